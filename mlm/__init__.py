@@ -1,0 +1,1 @@
+"""Pretrain, adapt and ship text encoders with JAX and Flax."""

@@ -1,0 +1,1 @@
+"""Text in: readers, tokenizers and the token store. Nothing here imports JAX."""

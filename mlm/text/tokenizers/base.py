@@ -1,0 +1,85 @@
+"""The interface that every kind of tokenizer offers."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+MASK = "[MASK]"
+
+
+@dataclasses.dataclass(frozen=True)
+class SpecialIds:
+    """The ids with a role. A vocabulary that lacks one (T5 has no `start` or `mask`) holds None there."""
+
+    pad: int
+    start: int | None
+    end: int
+    mask: int | None
+    unknown: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """Token ids, and for each the `(start, end)` of the characters that it stands for."""
+
+    ids: list[int]
+    offsets: list[tuple[int, int]]
+
+
+class Tokenizer(abc.ABC):
+    """Turns text into ids and back. No method adds the opening and closing tokens: rows do."""
+
+    kind: str
+    """`sentencepiece`, `wordpiece` or `bpe`."""
+    size: int
+    """Ids run from 0 to `size - 1`."""
+    special: SpecialIds
+
+    @property
+    @abc.abstractmethod
+    def fingerprint(self) -> str:
+        """A hex digest that differs whenever some text would get other ids. It survives save and load."""
+
+    @property
+    @abc.abstractmethod
+    def is_text(self) -> np.ndarray:
+        """[size] flags: false for control, unknown and reserved ids, which are never drawn or predicted."""
+
+    @property
+    @abc.abstractmethod
+    def starts_word(self) -> np.ndarray:
+        """[size] flags: whether a piece begins a word. Raises `UserError` if the vocabulary cannot tell."""
+
+    @abc.abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Encodes corpus text on all cores: the ids of all texts end to end, and how many each text has.
+
+        Text that spells a control token stays text.
+        """
+
+    @abc.abstractmethod
+    def encode(self, text: str) -> Encoding:
+        """Encodes one text as `encode_batch` does, with character offsets."""
+
+    @abc.abstractmethod
+    def encode_query(self, text: str) -> Encoding:
+        """As `encode`, but each `[MASK]`, or the vocabulary's own spelling of it, is exactly the mask id."""
+
+    @abc.abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without control tokens."""
+
+    @abc.abstractmethod
+    def piece(self, token_id: int) -> str:
+        """The vocabulary's own spelling of one id, such as `##ing` or `[CLS]`."""
+
+    @abc.abstractmethod
+    def surface(self, token_id: int) -> str:
+        """How one id reads in running text: with a leading space if it starts a word, and no markers."""
+
+    @abc.abstractmethod
+    def save(self, directory: Path) -> None:
+        """Writes files into `directory` (made if missing) from which `load_tokenizer` restores this."""
