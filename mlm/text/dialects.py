@@ -1,0 +1,99 @@
+"""Working out from its start how a CSV or TSV file is laid out."""
+
+import csv
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from mlm.text.columns import TEXT_NAMES
+
+SEPARATORS = ",\t;|"
+MAX_TITLE_ROWS = 10
+
+_SAMPLE_ROWS = 1000
+_ENOUGH_AGREEMENT = 0.8
+_NUMBER = re.compile(r"[-+]?\d[\d.,]*")
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoted: bool
+    """Whether quotes enclose cells, as in CSV, or are part of the text, as in most TSV."""
+    title_rows: int
+    """Rows above the header, empty ones aside."""
+    has_header: bool
+    width: int
+    agreement: float
+    """The share of the sampled rows that are `width` cells wide."""
+
+
+def split_rows(lines: Iterable[str], separator: str, quoted: bool, *, strict: bool = False) -> Iterator[Any]:
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    # Spaces may come between a separator and an opening quote.
+    return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
+
+
+def guess_dialect(lines: Sequence[str], usual_separator: str) -> Dialect:
+    """Keeps the separator that the file's name promises, unless another gives a better table.
+
+    >>> dialect = guess_dialect(["Reviews of 2024\\n", "id;text\\n", "1;Good, if slow.\\n"], ",")
+    >>> dialect.separator, dialect.title_rows
+    (';', 1)
+    """
+    usual = _with_separator(lines, usual_separator)
+    others = [_with_separator(lines, separator) for separator in SEPARATORS if separator != usual_separator]
+    tables = [
+        dialect
+        for dialect in (usual, *others)
+        if dialect.width > 1 and dialect.agreement >= _ENOUGH_AGREEMENT
+    ]
+    return max(tables, key=lambda table: (table.has_header, -table.title_rows, table.width), default=usual)
+
+
+def _with_separator(lines: Sequence[str], separator: str) -> Dialect:
+    quoted = _measure(lines, separator, quoted=True)
+    if separator != "\t":
+        return quoted
+    literal = _measure(lines, separator, quoted=False)
+    return quoted if quoted.agreement > literal.agreement or _written_with_quoting(lines) else literal
+
+
+def _written_with_quoting(lines: Sequence[str]) -> bool:
+    """Whether a TSV file comes from a spreadsheet or a data frame, which quote cells as in CSV."""
+    if lines and all(_QUOTED_CELL.fullmatch(cell.strip()) for cell in lines[0].split("\t")):
+        return True
+    cells = [cell.strip() for line in lines for cell in line.split("\t") if '"' in cell]
+    return all(map(_QUOTED_CELL.fullmatch, cells)) and any('""' in cell for cell in cells)
+
+
+def _measure(lines: Sequence[str], separator: str, *, quoted: bool) -> Dialect:
+    filled = (row for row in split_rows(lines, separator, quoted) if "".join(row).strip())
+    rows = list(itertools.islice(filled, _SAMPLE_ROWS)) or [[]]
+    titles = len(list(itertools.takewhile(_could_be_title, rows)))
+    if titles > MAX_TITLE_ROWS or titles == len(rows) or not _could_be_header(rows[titles]):
+        titles = 0
+    first, *rest = rows[titles:]
+    agreement = sum(len(row) == len(first) for row in rest) / len(rest) if rest else 0.0
+    if titles and agreement < _ENOUGH_AGREEMENT and not _names_text(first):
+        # Not a title after all: the header of one column, in which some rows hold a separator.
+        titles, first, agreement = 0, rows[0], 0.0
+    return Dialect(separator, quoted, titles, _could_be_header(first), len(first), agreement)
+
+
+def _names_text(row: list[str]) -> bool:
+    return any(cell.strip().casefold() in TEXT_NAMES for cell in row)
+
+
+def _could_be_title(row: list[str]) -> bool:
+    return not _names_text(row) and not "".join(row[1:]).strip()
+
+
+def _could_be_header(row: list[str]) -> bool:
+    cells = [cell.strip() for cell in row if cell.strip()]
+    has_prose = any(len(cell) > 80 or (" " in cell and cell.endswith((".", "!"))) for cell in cells)
+    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+    return _names_text(row) or not (has_prose or 2 * numbers >= len(cells))

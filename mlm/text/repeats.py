@@ -1,0 +1,54 @@
+"""Measuring how much of a text repeats earlier text, in bounded memory."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import xxhash
+
+
+class RepeatMeter:
+    """Finds the share of characters that lie in a line seen before.
+
+    It estimates the length of the *distinct* lines, by priority sampling (Duffield, Lund and Thorup 2007)
+    with a line's hash as its random draw. So the answer does not hang on whether a very frequent line was
+    sampled. It is exact up to `capacity` distinct lines, then within about `capacity ** -0.5`.
+
+    >>> meter = RepeatMeter()
+    >>> meter.add(["same\\nonce", "same\\nsame"])
+    >>> meter.share()
+    0.5
+    """
+
+    def __init__(self, capacity: int = 1 << 17) -> None:
+        self._capacity = capacity
+        self._characters = 0
+        # The sample is every distinct line whose rank, its hash over its length, is under the threshold.
+        self._threshold = np.inf
+        self._ranks, self._lengths = [np.empty(0)], [np.empty(0, np.int64)]
+        self._unmerged = 0
+
+    def add(self, texts: Iterable[str]) -> None:
+        lines = list(filter(None, map(str.strip, "\n".join(texts).split("\n"))))
+        lengths = np.fromiter(map(len, lines), np.int64, len(lines))
+        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, lines)), np.uint64, len(lines))
+        ranks = hashes / 2.0**64 / lengths
+        sampled = ranks < self._threshold
+        self._characters += int(lengths.sum())
+        self._ranks.append(ranks[sampled])
+        self._lengths.append(lengths[sampled])
+        self._unmerged += 1 + int(sampled.sum())
+        if self._unmerged > self._capacity // 4:
+            self._merge()
+
+    def share(self) -> float:
+        self._merge()
+        distinct = np.maximum(self._lengths[0], 1 / self._threshold).sum()
+        return max(0.0, 1 - float(distinct) / self._characters) if self._characters else 0.0
+
+    def _merge(self) -> None:
+        ranks, first = np.unique(np.concatenate(self._ranks), return_index=True)
+        if len(ranks) > self._capacity:
+            self._threshold = ranks[self._capacity]
+        self._ranks = [ranks[: self._capacity]]
+        self._lengths = [np.concatenate(self._lengths)[first[: self._capacity]]]
+        self._unmerged = 0

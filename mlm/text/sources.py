@@ -1,0 +1,122 @@
+"""Finding the files that a user's path, glob or list stands for, and their formats."""
+
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.text.streams import DECOMPRESSORS, reading
+
+FORMATS = {
+    ".txt": "text",
+    ".text": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+}
+NOT_TEXT = {
+    ".7z",
+    ".arrow",
+    ".doc",
+    ".docx",
+    ".epub",
+    ".pdf",
+    ".rar",
+    ".tar",
+    ".tgz",
+    ".xls",
+    ".xlsx",
+    ".zip",
+}
+READABLE = "plain text, JSONL, CSV, TSV or Parquet"
+
+
+def format_of(path: Path) -> str:
+    """The format that a file's name promises; plain text unless it says otherwise.
+
+    >>> format_of(Path("c4.00.JSON.gz")), format_of(Path("wiki_00"))
+    ('jsonl', 'text')
+    """
+    return FORMATS.get(_extension(path), "text")
+
+
+def find_files(source: str) -> tuple[Path, ...]:
+    """The files of a path, directory, glob or comma-separated list: each once, in a fixed order."""
+    names = [source] if _exists(source) else [name.strip() for name in source.split(",") if name.strip()]
+    if not names:
+        raise UserError("no text was named; give data.train or data.valid a file, a directory or a glob.")
+    files: dict[Path, Path] = {}
+    for name in names:
+        with reading(Path(name)):
+            for path in _expand(os.path.expanduser(name)):  # noqa: PTH111 (Path's own raises on `~draft`)
+                files.setdefault(path.resolve(), path.absolute())
+    return tuple(files.values())
+
+
+def _exists(name: str) -> bool:
+    return os.path.lexists(os.path.expanduser(name))  # noqa: PTH111
+
+
+def _extension(path: Path) -> str:
+    name = Path(path.name.lower())
+    return name.with_suffix("").suffix if name.suffix in DECOMPRESSORS else name.suffix
+
+
+def _expand(name: str) -> list[Path]:
+    if os.path.isdir(name):  # noqa: PTH112
+        return _readable(name, list(_walk(Path(name))), unknown_is_text=False)
+    if _exists(name):
+        return [_named_file(Path(name))]
+    matches = [Path(match) for match in sorted(glob.glob(name, recursive=True))]  # noqa: PTH207
+    if not matches:
+        raise UserError(
+            f"no file matches {name}." if glob.escape(name) != name else f"{name} does not exist."
+        )
+    files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
+    # A pattern such as `wiki_*` or `*.md` asks for those very files, while `corpus/*` is a directory.
+    return _readable(name, files, unknown_is_text=not any(_extension(file) in FORMATS for file in files))
+
+
+def _named_file(path: Path) -> Path:
+    size = path.stat().st_size
+    if not path.is_file():
+        raise UserError(f"{path} is not a regular file. Text is read more than once, so save it to one.")
+    if _extension(path) in NOT_TEXT:
+        raise UserError(f"{path} is not {READABLE}; unpack or convert it first.")
+    if size == 0:
+        raise UserError(f"{path} is empty.")
+    return path
+
+
+def _walk(directory: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if directory.resolve() in above:  # A link that leads back up.
+        return
+    for path in sorted(directory.iterdir()):
+        if not path.name.startswith("."):
+            yield from _walk(path, (*above, directory.resolve())) if path.is_dir() else [path]
+
+
+def _readable(name: str, files: list[Path], *, unknown_is_text: bool) -> list[Path]:
+    kept: list[Path] = []
+    skipped: dict[str, list[Path]] = {"of other types": [], "with nothing in them": []}
+    for file in files:
+        extension = _extension(file)
+        if extension not in FORMATS and (extension in NOT_TEXT or not unknown_is_text):
+            skipped["of other types"].append(file)
+        else:
+            (kept if file.stat().st_size else skipped["with nothing in them"]).append(file)
+    for reason, paths in skipped.items():
+        if paths:
+            examples = ", ".join(path.name for path in paths[:3]) + (", ..." if len(paths) > 3 else "")
+            log.warning(f"{name}: skipped files {reason} ({len(paths):,}): {examples}")
+    if not kept:
+        raise UserError(
+            f"{name} holds no text in files that end in {', '.join(FORMATS)}. "
+            "To read other files as plain text, name them with a glob such as '**/*.md'."
+        )
+    return kept

@@ -1,0 +1,130 @@
+"""The token store: a corpus as flat arrays on disk, read through memory maps."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlm.errors import UserError
+from mlm.files import read_json, write_json
+from mlm.text.digests import digest_of, file_digest
+
+FORMAT_VERSION = 1
+MANIFEST, TOKENS, OFFSETS, COUNTS = "manifest.json", "tokens.bin", "offsets.bin", "counts.bin"
+
+_INT64 = "<i8"
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What went into a store, and what did not."""
+
+    documents: int
+    tokens: int
+    unknown_share: float
+    """The share of tokens that are the unknown token."""
+    repeated_share: float
+    """The share of characters in lines that repeat an earlier line."""
+    dropped: dict[str, int]
+    doubts: list[str] = dataclasses.field(default_factory=list)
+    """Places that were read, but perhaps not as their author meant."""
+
+    def describe(self) -> str:
+        """
+        >>> print(Report(1200, 345678, 0.0001, 0.023, {"empty records": 2}).describe())
+        1,200 documents, 345,678 tokens; 0.01% unknown tokens, 2.3% repeated text.
+        Dropped: empty records (2).
+        """
+        summary = (
+            f"{self.documents:,} document{'s' * (self.documents != 1)}, {self.tokens:,} tokens; "
+            f"{self.unknown_share:.2%} unknown tokens, {self.repeated_share:.1%} repeated text."
+        )
+        dropped = ", ".join(f"{reason} ({count:,})" for reason, count in self.dropped.items())
+        return f"{summary}\nDropped: {dropped}." if dropped else summary
+
+
+class TokenStore:
+    """Document `i` is `tokens[offsets[i]:offsets[i + 1]]`: never empty, without opening or closing tokens."""
+
+    tokens: np.ndarray
+    """[tokens] ids: uint16 when the vocabulary fits, else uint32."""
+    offsets: np.ndarray
+    """[documents + 1] int64."""
+    counts: np.ndarray
+    """[vocabulary size] int64: how often each id occurs."""
+    fingerprint: str
+    """A hex digest of the three arrays."""
+
+    def __init__(self, directory: Path | str) -> None:
+        self.directory = Path(directory)
+        manifest = read_json(self.directory / MANIFEST)
+        try:
+            if manifest["version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{self.directory} is a token store of format {manifest['version']}, and this release "
+                    f"reads format {FORMAT_VERSION}; upgrade mlm, or prepare the text again."
+                )
+            self.report = Report(**manifest["report"])
+            self._digests = {name: manifest["digests"][name] for name in (TOKENS, OFFSETS, COUNTS)}
+            self.fingerprint = digest_of(self._digests)
+            self.tokens = self._map(TOKENS, _token_type(manifest["vocabulary"]), self.report.tokens)
+            self.offsets = self._map(OFFSETS, _INT64, self.report.documents + 1)
+            self.counts = np.array(self._map(COUNTS, _INT64, manifest["vocabulary"]))
+        except (OSError, KeyError, TypeError, ValueError) as error:
+            raise self._damaged(str(error)) from error
+
+    def verify(self) -> None:
+        """Checks the arrays' content, which opening does not. Unchanged files are read only once."""
+        for name, digest in self._digests.items():
+            if file_digest(self.directory / name) != digest:
+                raise self._damaged(f"{name} has changed")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process maps the files for itself, where a pickled memory map would copy them.
+        return type(self), (self.directory,)
+
+    def _map(self, name: str, dtype: str, length: int) -> np.ndarray:
+        array = np.memmap(self.directory / name, dtype, mode="r")
+        if len(array) != length:
+            raise ValueError(f"{name} holds {len(array):,} values, not {length:,}")
+        return array
+
+    def _damaged(self, cause: str) -> UserError:
+        return UserError(f"the token store {self.directory} is damaged ({cause}); prepare the text again.")
+
+
+def write_arrays(
+    directory: Path, batches: Iterable[tuple[np.ndarray, np.ndarray]], vocabulary: int
+) -> tuple[int, np.ndarray]:
+    """Streams batches of ids, each with the places in it where a document starts, into a new store.
+
+    Returns the number of documents and each id's count. `write_manifest` completes the store.
+    """
+    counts = np.zeros(vocabulary, _INT64)
+    documents = written = 0
+    with (directory / TOKENS).open("wb") as tokens, (directory / OFFSETS).open("wb") as offsets:
+        for ids, starts in batches:
+            tokens.write(ids.astype(_token_type(vocabulary)).data)
+            offsets.write((starts.astype(_INT64) + written).data)
+            counts += np.bincount(ids, minlength=vocabulary)
+            documents += len(starts)
+            written += len(ids)
+        offsets.write(np.array([written], _INT64).data)
+    (directory / COUNTS).write_bytes(counts.data)
+    return documents, counts
+
+
+def write_manifest(directory: Path, report: Report, vocabulary: int) -> None:
+    manifest = {
+        "version": FORMAT_VERSION,
+        "vocabulary": vocabulary,
+        "report": dataclasses.asdict(report),
+        "digests": {name: file_digest(directory / name) for name in (TOKENS, OFFSETS, COUNTS)},
+    }
+    write_json(directory / MANIFEST, manifest)
+
+
+def _token_type(vocabulary: int) -> str:
+    return "<u2" if vocabulary <= 1 << 16 else "<u4"

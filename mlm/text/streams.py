@@ -1,0 +1,143 @@
+"""From a file's bytes, compressed or not, to numbered lines of text."""
+
+import bz2
+import codecs
+import collections
+import contextlib
+import dataclasses
+import gzip
+import io
+import lzma
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from mlm.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+SAMPLE_CHARACTERS = 1_000_000
+"""How much of a file's start is examined to learn its layout."""
+
+
+def _open_zstd(file: Any) -> Any:
+    # Corpora packed with `zstd --long=31` need a larger window than is allowed by default.
+    return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".gzip": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+# UTF-32 comes first because its little-endian mark begins with that of UTF-16.
+_MARKED_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
+_BYTE_ORDER_MARK = "\ufeff"
+
+
+@dataclasses.dataclass
+class Tally:
+    """What a pass over some files has come across so far."""
+
+    bytes_read: int = 0
+    """Bytes as they lie on disk, before any decompression."""
+    dropped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    doubts: list[str] = dataclasses.field(default_factory=list)
+    """The first few places that could be read, but perhaps not as their author meant."""
+
+    def doubt(self, message: str) -> None:
+        if len(self.doubts) < 3:
+            self.doubts.append(message)
+
+
+class _TalliedFile(io.FileIO):
+    def __init__(self, path: Path, tally: Tally) -> None:
+        super().__init__(path)
+        self._tally = tally
+
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer) or 0
+        self._tally.bytes_read += count
+        return count
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns a failure to read or decompress `path` into a message that names it."""
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise UserError(f"cannot read {error.filename or path}: {error.strerror}.") from error
+        raise UserError(f"{path} is damaged, cut short or misnamed ({error}); get a fresh copy.") from error
+
+
+def check_encoding(encoding: str) -> str:
+    """The standard name of a text encoding.
+
+    >>> check_encoding("UTF8")
+    'utf-8'
+    """
+    try:
+        "a".encode(encoding)  # Unlike `lookup`, this turns down codecs such as base64.
+    except (LookupError, ValueError) as error:
+        raise UserError(f"data.encoding={encoding} is not an encoding; try utf-8 or cp1252.") from error
+    return codecs.lookup(encoding).name
+
+
+def read_lines(path: Path, encoding: str, tally: Tally, *, limit: int) -> Iterator[tuple[int, str]]:
+    """Yields each line with its number. A line of over `limit` characters comes in parts of that size.
+
+    Only LF, CRLF and CR end a line, and each arrives as LF. A byte-order mark overrules `encoding`.
+    """
+    decompress = DECOMPRESSORS.get(path.suffix.lower(), contextlib.nullcontext)
+    with reading(path), io.BufferedReader(_TalliedFile(path, tally)) as file, decompress(file) as stream:
+        encoding = _encoding_of(path, stream.peek(1024)[:1024], encoding)
+        text, number = io.TextIOWrapper(stream, encoding), 1
+        try:
+            while line := text.readline(limit):
+                # Files joined with `cat` keep a mark at the start of each part.
+                yield number, line.removeprefix(_BYTE_ORDER_MARK)
+                number += line[-1] == "\n"
+        except UnicodeDecodeError as error:
+            number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+            raise UserError(
+                f"{path}, line {number}: byte 0x{error.object[error.start]:02x} is not valid {encoding}. "
+                "Mend the line, or name the file's encoding, as in --config.data.encoding=cp1252."
+            ) from error
+        except UnicodeError as error:
+            raise UserError(f"{path} is not {encoding} ({error}); check data.encoding.") from error
+        if file.read(1):  # The bzip2 and xz readers stop without a word at a damaged later stream.
+            raise EOFError("unreadable data follows the last whole stream")
+
+
+def read_start(path: Path, encoding: str) -> list[str]:
+    """The lines at the start of a file, about `SAMPLE_CHARACTERS` in all."""
+    lines, size = [], 0
+    for _, line in read_lines(path, encoding, Tally(), limit=SAMPLE_CHARACTERS):
+        lines.append(line)
+        size += len(line)
+        if size >= SAMPLE_CHARACTERS:
+            break
+    return lines
+
+
+def _encoding_of(path: Path, start: bytes, encoding: str) -> str:
+    for marked in _MARKED_ENCODINGS:
+        if start.startswith(_BYTE_ORDER_MARK.encode(marked)):
+            return marked
+    # Zero bytes are valid UTF-8, so decoding alone would let such a file through as nonsense.
+    if start.count(0) > len(start) / 8 and not encoding.startswith(("utf-16", "utf-32")):
+        raise UserError(
+            f"{path} is full of zero bytes, so it is not {encoding} text. "
+            "If it is UTF-16, add --config.data.encoding=utf-16-le."
+        )
+    return encoding
