@@ -1,0 +1,1 @@
+"""Models in and out: work directories, Hugging Face directories and the hub."""

@@ -1,0 +1,141 @@
+"""The options that tell one model from another, as plain data."""
+
+import dataclasses
+
+from mlm.errors import UserError, suggest
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
+CHOICES = {
+    "relative_positions": ("rotary", "buckets", "disentangled", "none"),
+    "norm": ("layer", "rms"),
+    "norm_place": ("pre", "post"),
+    "activation": ACTIVATIONS,
+    "convolution_activation": ACTIVATIONS,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The shape of an encoder. The defaults are today's block: pre-norm, rotary, gated, without biases."""
+
+    vocab_size: int
+    layers: int
+    width: int
+    heads: int
+    head_width: int
+    ffn_width: int
+    embedding_width: int  # If narrower than `width`, a projection follows the embeddings.
+    max_length: int  # A hard limit with learned positions; otherwise the length that the model has met.
+    decoder_layers: int = 0
+
+    learned_positions: bool = False
+    position_offset: int = 0  # Rows of the position table that come before the first token's.
+    token_types: int = 0
+    embedding_norm: bool = True
+
+    relative_positions: str = "rotary"
+    rotary_base: float = 10_000.0
+    relative_buckets: int = 0  # Distances share this many rows; 0 gives each disentangled one its own.
+    relative_distance: int = 0  # Tokens further apart than this look equally far.
+    relative_norm: bool = False  # Disentangled: the table of distances is normalised...
+    relative_shares_projections: bool = False  # ...and goes through each layer's own query and key.
+
+    window: int = 0  # Keys that a local layer sees on each side; 0 makes every layer global.
+    global_every: int = 3  # With a window, layers 0, n, 2n ... stay global.
+    local_rotary_base: float = 10_000.0
+    scale_attention: bool = True
+    attention_bias: bool = False
+    key_bias: bool = True  # Of the attention biases, the keys' can be left out alone.
+
+    norm: str = "layer"
+    norm_place: str = "pre"
+    norm_bias: bool = False
+    norm_epsilon: float = 1e-5
+
+    gated: bool = True
+    activation: str = "gelu"
+    ffn_bias: bool = False
+
+    convolution_width: int = 0  # A convolution of the embeddings joins the first layer's output.
+    convolution_activation: str = "gelu"
+
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    init_std: float = 0.02
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise UserError(f"model.{name}={value} is not known; {suggest(value, choices)}")
+        sizes = ("vocab_size", "layers", "width", "heads", "head_width", "ffn_width", "embedding_width")
+        for name in (*sizes, "max_length", "global_every", "norm_epsilon", "rotary_base", "init_std"):
+            if not getattr(self, name) > 0:
+                raise UserError(f"model.{name}={getattr(self, name)} must be above 0.")
+        for name, value in vars(self).items():
+            if isinstance(value, int | float) and not value >= 0:
+                raise UserError(f"model.{name}={value} must be 0 or more.")
+        for name in ("dropout", "attention_dropout"):
+            if getattr(self, name) >= 1:
+                raise UserError(f"model.{name}={getattr(self, name)} must be below 1.")
+        self._check_positions()
+
+    def _check_positions(self) -> None:
+        kind = self.relative_positions
+        if kind == "rotary" and self.head_width % 2:
+            raise UserError(f"rotary positions need an even head width, not {self.head_width}.")
+        if kind in ("buckets", "disentangled"):
+            if self.window:
+                raise UserError(f"model.window={self.window} does not combine with {kind} positions.")
+            fewest = 4 if kind == "buckets" or self.relative_buckets else 0
+            if self.relative_buckets < fewest or self.relative_distance <= self.relative_buckets // 2 + 1:
+                raise UserError(
+                    f"{kind} positions need model.relative_buckets of 4 or more and a "
+                    f"model.relative_distance above half of it; they are {self.relative_buckets} "
+                    f"and {self.relative_distance}."
+                )
+
+    def window_of(self, layer: int) -> int:
+        return self.window if layer % self.global_every else 0
+
+    def check_length(self, length: int, setting: str) -> None:
+        """Refuses more tokens than there are position rows, since a JAX lookup would not."""
+        if self.learned_positions and length > self.max_length:
+            raise UserError(f"{setting}={length} is beyond the model's {self.max_length} learned positions.")
+
+    def check_vocabulary(self, tokenizer_size: int) -> None:
+        if tokenizer_size > self.vocab_size:
+            raise UserError(
+                f"the tokenizer has {tokenizer_size:,} ids but the embedding table (model.vocab_size) has "
+                f"only {self.vocab_size:,} rows; use the tokenizer that the model was made for."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HeadSpec:
+    """Every head of the family: [pooling] -> [dense -> activation -> [norm]] -> [output]."""
+
+    outputs: int  # 0 leaves the output layer out, as in a bare pooler.
+    pooling: str = ""  # "first", "mean", or "" for one output per token.
+    dense_width: int = 0  # 0 leaves the dense layer, its activation and its norm out.
+    dense_bias: bool = True
+    activation: str = "gelu"
+    norm: bool = False
+    tied: bool = False  # The output matrix is the token embedding table.
+    output_bias: bool = True
+    input_scale: float = 1.0
+    labels: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "labels", tuple(self.labels))  # JSON hands back a list.
+
+
+def masked_lm_head(architecture: Architecture, *, tied: bool = True) -> HeadSpec:
+    """BERT's prediction head (Devlin et al. 2019), with the biases that the encoder's blocks have."""
+    return HeadSpec(
+        outputs=architecture.vocab_size,
+        dense_width=architecture.embedding_width,
+        dense_bias=architecture.ffn_bias,
+        activation=architecture.activation,
+        norm=True,
+        tied=tied,
+    )

@@ -1,0 +1,96 @@
+"""Self-attention within documents, under any kind of position."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from mlm.models import kernels
+from mlm.models.layers import Dropout, Parts, select
+from mlm.models.positions import by_offset, rotate
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What every layer needs to know about a batch, beside its hidden states."""
+
+    segments: Array  # [B, L]: a number per document, 0 for padding.
+    relative: Array | None  # The output of a `BucketBias` or a `DistanceTable`.
+    dropout: Dropout
+
+
+class Projections(nnx.Module):
+    """The four matrices of an attention layer."""
+
+    def __init__(self, parts: Parts) -> None:
+        arch = self.architecture = parts.architecture
+        self.compute = parts.compute
+        inner, bias = arch.heads * arch.head_width, arch.attention_bias
+        self.query = parts.linear(arch.width, inner, bias=bias)
+        self.key = parts.linear(arch.width, inner, bias=bias and arch.key_bias)
+        self.value = parts.linear(arch.width, inner, bias=bias)
+        self.output = parts.linear(inner, arch.width, bias=bias, residual=True)
+
+    def split_heads(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:-1], self.architecture.heads, self.architecture.head_width)
+
+    def join_heads(self, x: Array) -> Array:
+        return self.output(x.reshape(*x.shape[:-2], -1))
+
+
+class SelfAttention(Projections):
+    def __init__(self, parts: Parts, window: int) -> None:
+        super().__init__(parts)
+        arch = parts.architecture
+        self.window = window
+        self.disentangled = arch.relative_positions == "disentangled"
+        terms = 3 if self.disentangled else 1
+        self.scale = (terms * arch.head_width) ** -0.5 if arch.scale_attention else 1.0
+        if self.disentangled and not arch.relative_shares_projections:
+            inner, bias = arch.heads * arch.head_width, arch.attention_bias
+            self.distance_query = parts.linear(arch.width, inner, bias=bias)
+            self.distance_key = parts.linear(arch.width, inner, bias=bias and arch.key_bias)
+
+    def __call__(self, x: Array, context: Context, at: Array | None = None) -> Array:
+        """Maps [B, L, D] to the same, or with `at` [B, T] to those positions alone."""
+        arch, segments, length = self.architecture, context.segments, x.shape[1]
+        drop = None
+        if context.dropout.acts(arch.attention_dropout):
+            drop = functools.partial(context.dropout, rate=arch.attention_dropout)
+        regular = context.relative is None and not self.window
+        fused = regular and self.compute.attention != "plain" and not drop and not length % kernels.FUSED_BLOCK
+        # The other paths count on a query at every position, and select afterwards.
+        early, late = (at, None) if regular and not fused else (None, at)
+
+        query = self.split_heads(self.query(select(x, early))) * self.scale
+        key, value = self.split_heads(self.key(x)), self.split_heads(self.value(x))
+        if arch.relative_positions == "rotary":
+            base = arch.local_rotary_base if self.window else arch.rotary_base
+            query, key = rotate(query, length, base, early), rotate(key, length, base)
+
+        if fused:
+            mixed = kernels.fused_attention(query, key, value, segments, self.compute)
+        elif self.window:
+            mixed = kernels.local_attention(query, key, value, segments, self.window, self.compute, drop)
+        else:
+            bias = context.relative
+            if self.disentangled and bias is not None:
+                bias = self._distance_scores(query, key, bias)
+            visible = kernels.same_document(select(segments, early), segments)
+            mixed = kernels.plain_attention(query, key, value, visible, self.compute, bias, drop)
+        return self.join_heads(select(mixed, late))
+
+    def _distance_scores(self, query: Array, key: Array, distances: Array) -> Array:
+        """Content-to-position plus position-to-content (He et al. 2021, section 3.1), as [B, H, L, L].
+
+        Both terms look up query minus key, as the authors' code does.
+        """
+        shared = self.architecture.relative_shares_projections
+        to_query, to_key = (self.query, self.key) if shared else (self.distance_query, self.distance_key)
+        # Along a query's row the distance falls; along a key's it rises.
+        falling, rising = self.split_heads(to_key(distances[-2::-1])), self.split_heads(to_query(distances[1:]))
+        from_query = self.compute.einsum("blhk,rhk->bhlr", query, falling, jnp.float32)
+        from_key = self.compute.einsum("blhk,rhk->bhlr", key, rising * self.scale, jnp.float32)
+        return by_offset(from_query) + by_offset(from_key).swapaxes(-1, -2)

@@ -1,0 +1,118 @@
+"""The encoder: embeddings and a stack of blocks."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from mlm.models.attention import Context, SelfAttention
+from mlm.models.layers import ACTIVATION, Dropout, FeedForward, Parts, select
+from mlm.models.positions import BucketBias, DistanceTable, positions_in_documents
+
+
+class Embeddings(nnx.Module):
+    def __init__(self, parts: Parts) -> None:
+        arch = self.architecture = parts.architecture
+        width, position_rows = arch.embedding_width, arch.position_offset + arch.max_length
+        self.tokens = parts.table(arch.vocab_size, width)
+        self.positions = parts.table(position_rows, width) if arch.learned_positions else None
+        self.types = parts.table(arch.token_types, width) if arch.token_types else None
+        self.norm = parts.norm(width) if arch.embedding_norm else None
+        self.projection = parts.linear(width, arch.width, bias=True) if width != arch.width else None
+
+    def __call__(self, tokens: Array, types: Array | None, context: Context) -> Array:
+        x = self.tokens(tokens)
+        if self.positions is not None:
+            self.architecture.check_length(tokens.shape[1], "length")
+            x += self.positions(positions_in_documents(context.segments) + self.architecture.position_offset)
+        if self.types is not None:
+            x += self.types.embedding[0] if types is None else self.types(types)
+        if self.norm is not None:
+            x = self.norm(x)
+        x = context.dropout(x, self.architecture.dropout)
+        return x if self.projection is None else self.projection(x).astype(x.dtype)
+
+
+class Block(nnx.Module):
+    def __init__(self, parts: Parts, index: int) -> None:
+        arch = self.architecture = parts.architecture
+        just_normalised = index == 0 and arch.norm_place == "pre" and arch.embedding_norm
+        self.attention_norm = None if just_normalised else parts.norm(arch.width)
+        self.attention = SelfAttention(parts, arch.window_of(index))
+        self.ffn_norm = parts.norm(arch.width)
+        self.ffn = FeedForward(parts)
+
+    def __call__(self, x: Array, context: Context, at: Array | None = None) -> Array:
+        def drop(branch: Array) -> Array:
+            return context.dropout(branch, self.architecture.dropout)
+
+        def attention_norm(h: Array) -> Array:
+            return h if self.attention_norm is None else self.attention_norm(h)
+
+        if self.architecture.norm_place == "pre":
+            x = select(x, at) + drop(self.attention(attention_norm(x), context, at))
+            return x + drop(self.ffn(self.ffn_norm(x)))
+        x = attention_norm(select(x, at) + drop(self.attention(x, context, at)))
+        return self.ffn_norm(x + drop(self.ffn(x)))
+
+
+class Convolution(nnx.Module):
+    """Adds each token's neighbours in its own document to the first layer's output (He et al. 2021)."""
+
+    def __init__(self, parts: Parts) -> None:
+        arch = self.architecture = parts.architecture
+        self.taps = parts.linear(arch.convolution_width * arch.width, arch.width, bias=True)
+        self.norm = parts.norm(arch.width)
+
+    def __call__(self, embedded: Array, x: Array, context: Context) -> Array:
+        arch, length = self.architecture, x.shape[1]
+        reach = arch.convolution_width // 2
+        padded = jnp.pad(embedded, [(0, 0), (reach, reach), (0, 0)])
+        segments = jnp.pad(context.segments, [(0, 0), (reach, reach)])
+        neighbours = [
+            padded[:, tap : tap + length] * (segments[:, tap : tap + length] == context.segments)[..., None]
+            for tap in range(arch.convolution_width)
+        ]
+        mixed = context.dropout(self.taps(jnp.concatenate(neighbours, axis=-1)), arch.dropout)
+        return self.norm(x + ACTIVATION[arch.convolution_activation](mixed))
+
+
+class Encoder(nnx.Module):
+    def __init__(self, parts: Parts) -> None:
+        arch = parts.architecture
+        relative = {"buckets": BucketBias, "disentangled": DistanceTable}.get(arch.relative_positions)
+        self.embeddings = Embeddings(parts)
+        self.relative = relative(parts) if relative else None
+        self.blocks = nnx.List([Block(parts, index) for index in range(arch.layers)])
+        self.convolution = Convolution(parts) if arch.convolution_width else None
+        self.final_norm = parts.norm(arch.width) if arch.norm_place == "pre" else None
+
+    def __call__(
+        self,
+        tokens: Array,
+        segments: Array | None = None,
+        *,
+        types: Array | None = None,
+        at: Array | None = None,
+        dropout_keys: Array | None = None,
+    ) -> Array:
+        """Returns the last hidden states, [B, L, D].
+
+        Args:
+            tokens: [B, L] ids.
+            segments: [B, L], a number per document and 0 for padding; tokens attend only within their
+                document. A usual attention mask of ones and zeros is the case of one document a row.
+            types: [B, L] token types, all 0 unless given.
+            at: [B, T] positions. The result is [B, T, D], and the last layer skips the other positions.
+            dropout_keys: [B] random keys, which switch dropout on.
+        """
+        segments = jnp.ones_like(tokens) if segments is None else segments.astype(jnp.int32)
+        relative = None if self.relative is None else self.relative(tokens.shape[1])
+        context = Context(segments, relative, Dropout(dropout_keys))
+        x = embedded = self.embeddings(tokens, types, context)
+        for index, block in enumerate(self.blocks):
+            wanted = at if index == len(self.blocks) - 1 else None
+            if index == 0 and self.convolution is not None:
+                x = select(self.convolution(embedded, block(x, context), context), wanted)
+            else:
+                x = block(x, context, wanted)
+        return x if self.final_norm is None else self.final_norm(x)

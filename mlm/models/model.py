@@ -1,0 +1,69 @@
+"""An encoder with its heads, and the flat form in which weights are trained, saved and exchanged."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import Array
+
+from mlm.models.architecture import Architecture, HeadSpec
+from mlm.models.compute import EXACT, Compute
+from mlm.models.encoder import Encoder
+from mlm.models.heads import Head
+from mlm.models.layers import Parts
+
+Weights = dict[str, Array]
+"""Arrays by dotted name, such as `encoder.blocks.0.ffn.up.kernel`."""
+
+
+class Model(nnx.Module):
+    def __init__(
+        self,
+        architecture: Architecture,
+        heads: Mapping[str, HeadSpec],
+        compute: Compute = EXACT,
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
+        parts = Parts(architecture, compute, rngs)
+        self.architecture = architecture
+        self.encoder = Encoder(parts)
+        self.heads = nnx.Dict({name: Head(parts, spec) for name, spec in sorted(heads.items())})
+
+    def logits(self, head: str, hidden: Array, segments: Array | None = None) -> Array:
+        """Applies the named head to the encoder's output."""
+        return self.heads[head](hidden, self.encoder.embeddings.tokens.embedding[...], segments)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def weights_of(module: nnx.Module) -> Weights:
+    return {_name(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(module))}
+
+
+class Blueprint:
+    """A model's structure without its numbers, so that pure functions can take weights as an argument."""
+
+    def __init__(self, build: Callable[[nnx.Rngs], Model]) -> None:
+        self._build = build
+        abstract = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
+        self._graph, state = nnx.split(abstract)
+        self._variables = list(nnx.to_flat_state(state))
+        self.shapes = {name: tuple(array.shape) for name, array in weights_of(abstract).items()}
+
+    @classmethod
+    def of(
+        cls, architecture: Architecture, heads: Mapping[str, HeadSpec], compute: Compute = EXACT
+    ) -> "Blueprint":
+        return cls(lambda rngs: Model(architecture, heads, compute, rngs=rngs))
+
+    def initialise(self, key: jax.Array) -> Weights:
+        return weights_of(self._build(nnx.Rngs(key)))
+
+    def bind(self, weights: Mapping[str, Array]) -> Model:
+        """The model that holds `weights`, without a copy. Names it has no place for are passed over."""
+        variables = {path: variable.replace(weights[_name(path)]) for path, variable in self._variables}
+        return nnx.merge(self._graph, nnx.from_flat_state(variables))
