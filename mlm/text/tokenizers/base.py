@@ -37,6 +37,8 @@ class Tokenizer(abc.ABC):
     size: int
     """Ids run from 0 to `size - 1`."""
     special: SpecialIds
+    separators: int
+    """How many `end` tokens stand between the two texts of a pair: one, or two as RoBERTa has it."""
 
     @property
     @abc.abstractmethod
@@ -83,3 +85,14 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def save(self, directory: Path) -> None:
         """Writes files into `directory` (made if missing) from which `load_tokenizer` restores this."""
+
+    @abc.abstractmethod
+    def export(self, directory: Path, *, max_length: int, token_types: bool) -> None:
+        """Writes files into `directory` from which transformers' `AutoTokenizer` gives the same ids.
+
+        `token_types` says whether the model is told which text of a pair a token belongs to.
+        """
+
+    @abc.abstractmethod
+    def with_words(self, words: Sequence[str]) -> "Tokenizer":
+        """A copy with one new id, after the old ones, for each of `words` that is not yet a single piece."""

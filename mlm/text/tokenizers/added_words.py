@@ -1,0 +1,72 @@
+"""Adding whole words to a finished vocabulary."""
+
+from collections.abc import Iterable
+
+from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+
+from mlm.text.tokenizers.spec import (
+    WORD_MARK,
+    Spec,
+    added_token,
+    describe,
+    has_step,
+    list_pieces,
+    literal,
+    steps,
+    with_steps,
+)
+from mlm.text.tokenizers.spelling import to_byte_level
+
+# A word may be spelt like a piece from the middle of other words, and would then be given that piece's id.
+# This noncharacter tells the two apart; it is deleted again before the word is looked for.
+TWIN_MARK = "\ufdd0"
+
+
+def is_word(token: Spec) -> bool:
+    return token["single_word"] and token["lstrip"] and not token["special"]
+
+
+def add_words(spec: Spec, words: Iterable[str]) -> Spec:
+    """A copy of `spec` in which each word, with the space before it, is one new token."""
+    pieces = list_pieces(spec)
+    taken = set(pieces)
+    spellings = {word: word + TWIN_MARK * (word in taken) for word in words}
+    tokens = [
+        added_token(token_id, spelling, special=False, single_word=True, lstrip=True)
+        for token_id, spelling in enumerate(spellings.values(), start=len(pieces))
+    ]
+    spec = spec | {"added_tokens": spec["added_tokens"] + tokens}
+    if taken & spellings.keys():
+        spec = with_steps(spec, "normalizer", before=[normalizers.Replace(TWIN_MARK, "")])
+    if spec["model"]["type"] == "WordPiece":
+        return spec
+    return _restoring_spaces(_without_invented_spaces(spec), spellings)
+
+
+def _without_invented_spaces(spec: Spec) -> Spec:
+    """Keeps a model that puts a space before every stretch of text from doing so after an added word."""
+    cuts = steps(spec["pre_tokenizer"])
+    if not any(step.get("prepend_scheme") == "always" for step in cuts):
+        return spec
+    kept = [step for step in cuts if step["type"] not in ("WhitespaceSplit", "Metaspace")]
+    metaspace = describe(pre_tokenizers.Metaspace(prepend_scheme="first"))
+    return with_steps(
+        spec | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [*kept, metaspace]}},
+        "normalizer",
+        # Deleting the first character would hide from `tokenizers` that the text starts with a word.
+        before=[normalizers.Replace(Regex(r"\A\p{Cc}"), " ")],
+        after=[normalizers.Replace(Regex(r"\s+"), " "), normalizers.Strip(left=False)],
+    )
+
+
+def _restoring_spaces(spec: Spec, words: Iterable[str]) -> Spec:
+    """Has the library's decoder, which an export relies on, write the space before each word."""
+    byte_level = has_step(spec["pre_tokenizer"], "ByteLevel")
+    respellings = [
+        decoders.Replace(
+            Regex(rf"\A{literal(word)}{literal(TWIN_MARK)}?\z"),
+            to_byte_level(f" {word}") if byte_level else WORD_MARK + word,
+        )
+        for word in words
+    ]
+    return with_steps(spec, "decoder", before=respellings)

@@ -1,0 +1,82 @@
+"""Finding a tokenizer's files and reading them."""
+
+import base64
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from mlm import files
+from mlm.errors import UserError
+from mlm.text.tokenizers import huggingface, vocabulary_files
+from mlm.text.tokenizers.base import Tokenizer
+from mlm.text.tokenizers.pipeline import FORMAT_VERSION, SAVED_FILE, PipelineTokenizer
+from mlm.text.tokenizers.sentence_piece import SentencePieceTokenizer
+
+_BY_PREFERENCE = ("tokenizer.json", *huggingface.VOCABULARY_FILES, "tokenizer.model")
+TOKENIZER_FILES = (*_BY_PREFERENCE, "merges.txt", *huggingface.SETTINGS_FILES)
+"""The files of a hub repository that `load_tokenizer` may read."""
+
+_FORMATS = "tokenizer.json, vocab.txt, vocab.json with merges.txt, or a SentencePiece .model"
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    """Reads what `Tokenizer.save` wrote, a Hugging Face model directory, or one vocabulary file."""
+    file = _find_file(Path(path))
+    try:
+        return _read(file)
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or file}: {error.strerror}.") from error
+    except UserError:
+        raise
+    except Exception as error:  # `tokenizers` reports a damaged file with the bare class.
+        raise UserError(
+            f"{file} is not a usable tokenizer: {_reason(error)}. Copy or download it again."
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return "it is not UTF-8 text"
+    if isinstance(error, DecodeError):
+        return "it is cut short, or no SentencePiece model"
+    return f"the entry {error} is missing" if isinstance(error, KeyError) else str(error)
+
+
+def _find_file(path: Path) -> Path:
+    if not path.exists():
+        raise UserError(f"there is no tokenizer at {path}; tokenizer.path takes a directory or {_FORMATS}.")
+    if not path.is_dir():
+        return path.with_name("vocab.json") if path.name == "merges.txt" else path
+    for file in [*(path / name for name in (SAVED_FILE, *_BY_PREFERENCE)), *sorted(path.glob("*.model"))]:
+        if file.is_file():
+            return file
+    raise UserError(f"{path} holds no tokenizer; it needs {_FORMATS}.")
+
+
+def _read(file: Path) -> Tokenizer:
+    if file.stat().st_size == 0:
+        raise ValueError("it is empty")
+    if file.name == SAVED_FILE:
+        return _restore(file)
+    match file.suffix.lower():
+        case ".model" | ".spm":
+            return huggingface.from_sentencepiece(vocabulary_files.read_sentencepiece(file), file)
+        case ".txt":
+            return huggingface.from_spec(vocabulary_files.read_vocab_txt(file), file)
+        case ".json" if file.stem.endswith("vocab"):
+            return huggingface.from_spec(vocabulary_files.read_vocab_and_merges(file), file)
+        case ".json":
+            return huggingface.from_spec(vocabulary_files.read_tokenizer_json(file), file)
+    raise UserError(f"{file} is no known kind of tokenizer file; tokenizer.path takes {_FORMATS}.")
+
+
+def _restore(file: Path) -> Tokenizer:
+    saved = files.read_json(file)
+    if saved["format_version"] != FORMAT_VERSION:
+        raise UserError(
+            f"{file} has format version {saved['format_version']}, and this mlm reads {FORMAT_VERSION}; "
+            "use the version of mlm that wrote it."
+        )
+    if model := saved.get("sentencepiece_model"):
+        return SentencePieceTokenizer(saved["spec"], saved["roles"], base64.b64decode(model))
+    return PipelineTokenizer(saved["spec"], saved["roles"], saved["separators"])
