@@ -78,6 +78,8 @@ class Architecture:
             if getattr(self, name) >= 1:
                 raise UserError(f"model.{name}={getattr(self, name)} must be below 1.")
         self._check_positions()
+        if self.decoder_layers:
+            self._check_decoder()
 
     def _check_positions(self) -> None:
         kind = self.relative_positions
@@ -93,6 +95,19 @@ class Architecture:
                     f"model.relative_distance above half of it; they are {self.relative_buckets} "
                     f"and {self.relative_distance}."
                 )
+
+    def _check_decoder(self) -> None:
+        """The decoder is T5's: pre-norm, with bucket positions, and fed straight from the token table."""
+        needed = {
+            "relative_positions": "buckets",
+            "norm_place": "pre",
+            "learned_positions": False,
+            "embedding_norm": False,
+            "embedding_width": self.width,
+        }
+        changes = [f"model.{name}={value}" for name, value in needed.items() if getattr(self, name) != value]
+        if changes:
+            raise UserError(f"model.decoder_layers={self.decoder_layers} needs {', '.join(changes)}.")
 
     def window_of(self, layer: int) -> int:
         return self.window if layer % self.global_every else 0

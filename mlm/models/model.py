@@ -9,6 +9,7 @@ from jax import Array
 
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.compute import EXACT, Compute
+from mlm.models.decoder import Decoder
 from mlm.models.encoder import Encoder
 from mlm.models.heads import Head
 from mlm.models.layers import Parts
@@ -29,11 +30,17 @@ class Model(nnx.Module):
         parts = Parts(architecture, compute, rngs)
         self.architecture = architecture
         self.encoder = Encoder(parts)
+        self.decoder = Decoder(parts) if architecture.decoder_layers else None
         self.heads = nnx.Dict({name: Head(parts, spec) for name, spec in sorted(heads.items())})
 
+    @property
+    def token_table(self) -> Array:
+        """[V, D]: the encoder's, which the decoder and tied heads share."""
+        return self.encoder.embeddings.tokens.embedding[...]
+
     def logits(self, head: str, hidden: Array, segments: Array | None = None) -> Array:
-        """Applies the named head to the encoder's output."""
-        return self.heads[head](hidden, self.encoder.embeddings.tokens.embedding[...], segments)
+        """Applies the named head to the encoder's or the decoder's output."""
+        return self.heads[head](hidden, self.token_table, segments)
 
 
 def _name(path: tuple[Any, ...]) -> str:
