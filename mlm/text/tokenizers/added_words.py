@@ -20,6 +20,8 @@ from mlm.text.tokenizers.spelling import to_byte_level
 # A word may be spelt like a piece from the middle of other words, and would then be given that piece's id.
 # This noncharacter tells the two apart; it is deleted again before the word is looked for.
 TWIN_MARK = "\ufdd0"
+# The control characters that SentencePiece's default table deletes.
+_DELETED = r"[\u0001-\u0008\u000b\u000e-\u001f\u007f\u008f\u009f]"
 
 
 def is_word(token: Spec) -> bool:
@@ -50,13 +52,13 @@ def _without_invented_spaces(spec: Spec) -> Spec:
         return spec
     kept = [step for step in cuts if step["type"] not in ("WhitespaceSplit", "Metaspace")]
     metaspace = describe(pre_tokenizers.Metaspace(prepend_scheme="first"))
-    return with_steps(
-        spec | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [*kept, metaspace]}},
-        "normalizer",
+    if has_step(spec["pre_tokenizer"], "WhitespaceSplit"):
+        blanks = [normalizers.Replace(Regex(r"\s+"), " "), normalizers.Strip(left=False)]
+        spec = with_steps(spec, "normalizer", after=blanks)
+    if has_step(spec["normalizer"], "Precompiled"):
         # Deleting the first character would hide from `tokenizers` that the text starts with a word.
-        before=[normalizers.Replace(Regex(r"\A\p{Cc}"), " ")],
-        after=[normalizers.Replace(Regex(r"\s+"), " "), normalizers.Strip(left=False)],
-    )
+        spec = with_steps(spec, "normalizer", before=[normalizers.Replace(Regex(rf"\A{_DELETED}"), " ")])
+    return spec | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [*kept, metaspace]}}
 
 
 def _restoring_spaces(spec: Spec, words: Iterable[str]) -> Spec:

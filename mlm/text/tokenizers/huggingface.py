@@ -10,14 +10,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from mlm import files
 from mlm.text.tokenizers.base import Tokenizer
 from mlm.text.tokenizers.export import ROLE_KEYS
 from mlm.text.tokenizers.pipeline import PipelineTokenizer
-from mlm.text.tokenizers.sentence_piece import SentencePieceTokenizer, convert_model
+from mlm.text.tokenizers.sentence_piece import ModelProto, SentencePieceTokenizer, convert_model
 from mlm.text.tokenizers.spec import (
     CONTROL_TOKENS,
     Spec,
@@ -35,6 +34,9 @@ SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tok
 Settings = Mapping[str, Any]
 
 _ANGLED = {"pad": "<pad>", "unknown": "<unk>", "start": "<s>", "end": "</s>", "mask": "<mask>"}
+# `tokenizers` may misread the last bit of a fraction in JSON, which breaks ties (as in "0000000") another
+# way than transformers does. Scaled to whole numbers the scores are read exactly, and rank paths as before.
+_SCORE_SCALE = 2**24
 
 
 def _wordpiece(spec: Spec, settings: Settings) -> Spec:
@@ -66,8 +68,9 @@ def _byte_level(spec: Spec, settings: Settings) -> Spec:
 
 
 def _unigram(spec: Spec, rules: list[Any], cuts: list[Any], scheme: str) -> Spec:
+    scored = [(piece, score * _SCORE_SCALE) for piece, score in spec["model"]["vocab"]]
     return assemble(
-        spec["model"] | {"byte_fallback": False},
+        spec["model"] | {"vocab": scored, "byte_fallback": False},
         normalizer=normalizers.Sequence(rules),
         pre_tokenizer=pre_tokenizers.Sequence([*cuts, pre_tokenizers.Metaspace(prepend_scheme=scheme)]),
         decoder=decoders.Metaspace(prepend_scheme=scheme),
@@ -160,14 +163,13 @@ def from_sentencepiece(model: ModelProto, path: Path) -> Tokenizer:
         )
         family = next((each for each in fitting if each.roles["end"] in list_pieces(spec)), None)
     own = [piece.piece for piece in model.pieces if piece.type in (piece.CONTROL, piece.UNKNOWN)]
-    spec = with_controls(spec, own, mask=None) if family is None else spec
     if family:
         spec["model"] = family.renumber(spec["model"], settings)
         sentinels = [piece for piece, _ in spec["model"]["vocab"][len(model.pieces) :] if "extra_id" in piece]
         return _build(family, with_controls(spec, own + sentinels, mask=None), settings)
     unknown = {"unknown": model.pieces[model.trainer_spec.unk_id].piece}
     roles = _roles(settings, CONTROL_TOKENS | _usual_roles(spec) | unknown)
-    spec = _with_controls(_with_added_tokens(spec, settings), roles, settings)
+    spec = _with_controls(_with_added_tokens(with_controls(spec, own, mask=None), settings), roles, settings)
     if all(token["special"] for token in spec["added_tokens"]):
         return SentencePieceTokenizer(spec, roles, model.SerializeToString())
     return PipelineTokenizer(spec, roles)

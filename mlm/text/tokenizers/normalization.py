@@ -28,7 +28,7 @@ def _accented_letters() -> dict[str, str]:
     """For each bare letter, all its forms with accents."""
     forms: dict[str, str] = collections.defaultdict(str)
     for letter in filter(str.isalpha, map(chr, range(0x2200))):
-        bare, *marks = unicodedata.normalize("NFD", letter)
+        bare, *marks = list(unicodedata.normalize("NFD", letter))
         if marks and all(mark in _ACCENTS for mark in marks):
             forms[bare] += letter
     return forms

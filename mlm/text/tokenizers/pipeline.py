@@ -53,7 +53,7 @@ class PipelineTokenizer(Tokenizer):
         self._engine = self._build_engine()
 
     def _build_engine(self) -> tokenizers.Tokenizer:
-        spec = self._spec | {"truncation": None, "padding": None, "post_processor": None}
+        spec: Spec = self._spec | {"truncation": None, "padding": None, "post_processor": None}
         if self.special.mask is not None:
             rstrip = self._added[self.special.mask]["rstrip"]
             alias = added_token(self.size, _QUERY_MASK, special=False, normalized=False, lstrip=True)
@@ -79,9 +79,9 @@ class PipelineTokenizer(Tokenizer):
 
     @functools.cached_property
     def is_text(self) -> np.ndarray:
-        return np.array(
-            [not (piece in self._controls or _RESERVED.fullmatch(piece)) for piece in self._pieces]
-        )
+        flags = ~np.fromiter(map(_RESERVED.fullmatch, self._pieces), bool, self.size)
+        flags[list(self._controls.values())] = False
+        return flags
 
     @functools.cached_property
     def starts_word(self) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import sentencepiece
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from mlm.text.tokenizers.base import Encoding
@@ -52,7 +52,9 @@ def convert_model(model: ModelProto, rules: Sequence[normalizers.Normalizer] | N
     if model.normalizer_spec.remove_extra_whitespaces:
         rules = [*rules, normalizers.Replace(Regex(" {2,}"), " "), normalizers.Strip(left=False)]
     scheme = "first" if model.normalizer_spec.add_dummy_prefix else "never"
-    cuts = [pre_tokenizers.Metaspace(prepend_scheme=scheme, split=model.trainer_spec.split_by_whitespace)]
+    cuts: list[Any] = [
+        pre_tokenizers.Metaspace(prepend_scheme=scheme, split=model.trainer_spec.split_by_whitespace)
+    ]
     if model.trainer_spec.byte_fallback:
         # Text that spells a byte's piece stays text. No learned piece spans this cut from digit to letter.
         cuts.append(pre_tokenizers.Split(Regex("<0(?=x[0-9A-F]{2}>)"), "merged_with_previous"))
@@ -66,10 +68,10 @@ def convert_model(model: ModelProto, rules: Sequence[normalizers.Normalizer] | N
 
 def _convert_pieces(model: ModelProto) -> Spec:
     unknown, byte_fallback = model.trainer_spec.unk_id, model.trainer_spec.byte_fallback
-    if model.trainer_spec.model_type == TrainerSpec.UNIGRAM:
+    if model.trainer_spec.model_type == model.trainer_spec.UNIGRAM:
         scored = [[piece.piece, piece.score] for piece in model.pieces]
         return {"type": "Unigram", "unk_id": unknown, "vocab": scored, "byte_fallback": byte_fallback}
-    if model.trainer_spec.model_type != TrainerSpec.BPE:
+    if model.trainer_spec.model_type != model.trainer_spec.BPE:
         raise ValueError("it is neither a unigram nor a BPE model")
     ids = {piece.piece: token_id for token_id, piece in enumerate(model.pieces)}
     # Pieces stand in the order in which they were learned, and any two that spell one may be merged.

@@ -65,13 +65,12 @@ def list_pieces(spec: Spec) -> list[str]:
     """The spelling of every id, in order."""
     vocabulary = spec["model"]["vocab"]
     if isinstance(vocabulary, dict):
-        by_id = {token_id: piece for piece, token_id in vocabulary.items()}
+        if sorted(vocabulary.values()) != list(range(len(vocabulary))):
+            raise ValueError("its ids do not run from 0 without a gap")
+        pieces = sorted(vocabulary, key=vocabulary.__getitem__)
     else:
-        by_id = {token_id: piece for token_id, (piece, _) in enumerate(vocabulary)}
-    by_id |= {token["id"]: token["content"] for token in spec["added_tokens"]}
-    if not by_id or by_id.keys() != set(range(len(by_id))):
-        raise ValueError("its ids do not run from 0 without a gap")
-    return [by_id[token_id] for token_id in range(len(by_id))]
+        pieces = [piece for piece, _ in vocabulary]
+    return pieces + [token["content"] for token in spec["added_tokens"] if token["id"] >= len(pieces)]
 
 
 def added_token(token_id: int, content: str, *, special: bool, **options: bool) -> Spec:
@@ -83,13 +82,13 @@ def added_token(token_id: int, content: str, *, special: bool, **options: bool) 
 def with_controls(spec: Spec, controls: Iterable[str], *, mask: str | None) -> Spec:
     """A copy of `spec` in which `controls` are special tokens; those that it lacks get the next free ids."""
     pieces = list_pieces(spec)
-    ids = {piece: token_id for token_id, piece in enumerate(pieces)}
     tokens = {token["content"]: token for token in spec["added_tokens"]}
     for control in controls:
-        if control not in ids:
-            ids[control] = len(pieces)
-            pieces.append(control)
-        token = tokens.get(control) or added_token(ids[control], control, special=True)
+        if control not in tokens:
+            if control not in pieces:
+                pieces.append(control)
+            tokens[control] = added_token(pieces.index(control), control, special=True)
+        token = tokens[control]
         # A mask stands for a piece together with the space before it.
         tokens[control] = token | {"special": True, "lstrip": token["lstrip"] or control == mask}
     return spec | {"added_tokens": sorted(tokens.values(), key=lambda token: token["id"])}

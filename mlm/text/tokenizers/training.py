@@ -5,11 +5,10 @@ import dataclasses
 import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import sentencepiece
 import tokenizers
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from mlm.errors import UserError, suggest
@@ -17,7 +16,7 @@ from mlm.text.tokenizers import normalization
 from mlm.text.tokenizers.base import MASK, Tokenizer
 from mlm.text.tokenizers.pipeline import PipelineTokenizer
 from mlm.text.tokenizers.sampling import sample_passages
-from mlm.text.tokenizers.sentence_piece import SentencePieceTokenizer, convert_model
+from mlm.text.tokenizers.sentence_piece import ModelProto, SentencePieceTokenizer, convert_model
 from mlm.text.tokenizers.spec import CONTROL_TOKENS, Spec, with_controls
 
 KINDS = ("sentencepiece", "wordpiece", "bpe")
@@ -26,7 +25,7 @@ SAMPLE_CHARACTERS_PER_PIECE = 1_000
 SMALLEST_SAMPLE = 4_000_000
 LARGEST_SIZE = 2_000_000
 # The share of the sample's characters that get a piece of their own; rarer ones are bytes, or unknown.
-CHARACTER_COVERAGE = 0.9995
+CHARACTER_COVERAGE = 0.9999
 # SentencePiece adds up one partial sum per thread, so its result depends on their number.
 SENTENCEPIECE_THREADS = 16
 # `sentencepiece` adds scores in float32 and `tokenizers` in float64. On this grid both sums are exact,
@@ -80,13 +79,11 @@ def _train_sentencepiece(sample: list[str], settings: TokenizerSettings) -> Toke
     rules, table = normalization.for_sentencepiece(
         lowercase=settings.lowercase, strip_accents=settings.strip_accents
     )
-    # No piece spans a space, so counted words teach as much as the text does, in a fraction of the time.
-    counts = collections.Counter(word for passage in sample for word in passage.split())
     written = io.BytesIO()
     sentencepiece.set_min_log_level(2)
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(f"{word}\t{count}" for word, count in sorted(counts.items())),
+            sentence_iterator=_counted_words(sample),
             input_format="tsv",
             model_writer=written,
             normalizer=sentencepiece.SentencePieceNormalizer(
@@ -96,7 +93,9 @@ def _train_sentencepiece(sample: list[str], settings: TokenizerSettings) -> Toke
             hard_vocab_limit=False,
             byte_fallback=True,
             character_coverage=CHARACTER_COVERAGE,
-            seed_sentencepiece_size=max(20_000, 8 * settings.size),
+            # Fewer candidates and rounds than the library's default: much faster, and as short an encoding.
+            seed_sentencepiece_size=max(16_000, 4 * settings.size),
+            shrinking_factor=0.6,
             num_threads=SENTENCEPIECE_THREADS,
             pad_id=0,
             unk_id=1,
@@ -117,6 +116,18 @@ def _train_sentencepiece(sample: list[str], settings: TokenizerSettings) -> Toke
         piece.score = round(piece.score / SCORE_GRID) * SCORE_GRID
     spec = _with_controls(convert_model(model, rules))
     return SentencePieceTokenizer(spec, CONTROL_TOKENS, model.SerializeToString())
+
+
+def _counted_words(sample: list[str]) -> Iterator[str]:
+    """No piece spans a space, so counted words teach as much as the text does, in a fraction of the time."""
+    counts = collections.Counter(word for passage in sample for word in passage.split())
+    for word, count in sorted(counts.items()):
+        # The trainer considers only strings that it sees continued in two ways, hence the pairs.
+        pairs, single = divmod(count, 2)
+        if pairs:
+            yield f"{word} {word}\t{pairs}"
+        if single:
+            yield f"{word}\t1"
 
 
 def _train_wordpiece(sample: list[str], settings: TokenizerSettings) -> Tokenizer:

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
 from mlm import files
+from mlm.text.tokenizers.sentence_piece import ModelProto
 from mlm.text.tokenizers.spec import CONTROL_TOKENS, Spec, wordpiece_model
 
 
