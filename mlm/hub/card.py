@@ -1,0 +1,102 @@
+"""The model card of an export."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from mlm.hub.fitting import Fit
+from mlm.hub.snapshot import Snapshot
+
+# By the end of a class's name: its `Auto` class and the hub's name for the task.
+_USES = {
+    "ForMaskedLM": ("AutoModelForMaskedLM", "fill-mask"),
+    "ForSequenceClassification": ("AutoModelForSequenceClassification", "text-classification"),
+    "ForTokenClassification": ("AutoModelForTokenClassification", "token-classification"),
+    "ForQuestionAnswering": ("AutoModelForQuestionAnswering", "question-answering"),
+    "ForConditionalGeneration": ("AutoModelForSeq2SeqLM", ""),
+    "ForNextSentencePrediction": ("AutoModelForNextSentencePrediction", ""),
+    "ForPreTraining": ("AutoModelForPreTraining", ""),
+    "EncoderModel": ("AutoModelForTextEncoding", "feature-extraction"),
+    "Model": ("AutoModel", "feature-extraction"),
+}
+# Each row's title, its place in `Snapshot.history`, and the format of a number there.
+_ROWS = (
+    ("Objective", "config.objective", ""),
+    ("Share of tokens masked", "config.masking.rate", ".0%"),
+    ("Tokens in a row", "config.data.length", ","),
+    ("Rows in a batch", "config.train.batch", ","),
+    ("Peak learning rate", "config.train.learning_rate", "g"),
+    ("Steps done", "step", ","),
+    ("Steps planned", "steps", ","),
+    ("Tokens seen", "tokens_seen", ",.0f"),
+    ("Documents in the data", "data.documents", ","),
+    ("Tokens in the data", "data.tokens", ","),
+    ("Held-out loss", "metrics.valid_loss", ".3f"),
+    ("Held-out accuracy", "metrics.valid_accuracy", ".1%"),
+    ("Loss of guessing by frequency", "metrics.baseline_loss", ".3f"),
+)
+
+
+def model_card(snapshot: Snapshot, fit: Fit, title: str) -> str:
+    """Markdown that names no local path: the model's shape, descent, use and training."""
+    auto_class, task = _USES[fit.task]
+    architecture, size = snapshot.architecture, sum(weight.size for weight in snapshot.weights.values())
+    source = snapshot.origin.get("source", "")
+    # Only a hub name has a slash, and only what the pattern allows may stand in the YAML.
+    base = source if snapshot.history and re.fullmatch(r"[\w.-]+/[\w.-]+", source, re.ASCII) else ""
+    facts = {"library_name": "transformers", "pipeline_tag": task, "base_model": base}
+    lines = [
+        "---",
+        *(f"{key}: {value}" for key, value in facts.items() if value),
+        "---",
+        "",
+        f"# {_plain(title)}",
+        "",
+        f"A `{fit.family.name}{fit.task}` with {architecture.layers} layers of width {architecture.width}, "
+        f"{architecture.vocab_size:,} token ids and {size / 1e6:,.1f}M weights. {_descent(snapshot)}",
+        "",
+        "```python",
+        f"from transformers import {auto_class}, AutoTokenizer",
+        "",
+        'path = "."  # This directory, or its name on the hub.',
+        "tokenizer = AutoTokenizer.from_pretrained(path)",
+        f"model = {auto_class}.from_pretrained(path)",
+        "```",
+    ]
+    if others := [head for head in snapshot.heads if head not in fit.heads[:1]]:
+        lines += ["", f"The weight file also holds these heads: {', '.join(map(_plain, others))}."]
+    if rows := _training_rows(snapshot.history):
+        lines += ["", "## Training", "", "| | |", "| --- | --- |", *rows]
+    return "\n".join(lines) + "\n"
+
+
+def _descent(snapshot: Snapshot) -> str:
+    if source := _plain(snapshot.origin.get("source", "")):
+        return (
+            f"Trained further with mlm, from {source}." if snapshot.history else f"Converted from {source}."
+        )
+    return "Trained with mlm."
+
+
+def _training_rows(history: Mapping[str, Any]) -> list[str]:
+    rows = []
+    for title, place, style in _ROWS:
+        value: Any = history
+        for key in place.split("."):
+            value = value.get(key) if isinstance(value, Mapping) else None
+        if isinstance(value, int | float):
+            rows.append(f"| {title} | {value:{style}} |")
+        elif isinstance(value, str) and value:
+            rows.append(f"| {title} | {_plain(PurePath(value).name)} |")  # An objective may be a file.
+    return rows
+
+
+def _plain(text: str) -> str:
+    r"""Keeps a user's text from being read as Markdown or HTML.
+
+    >>> print(_plain("<b>a|b</b>\n# c"))
+    \<b\>a\|b\</b\> \# c
+    """
+    one_line = " ".join(text.encode(errors="replace").decode().split())
+    return re.sub(r"([\\`*_\[\]<>|#&~!$:])", r"\\\1", one_line)

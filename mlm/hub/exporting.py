@@ -1,0 +1,106 @@
+"""Writing a model that transformers loads as it is."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from mlm import files
+from mlm.errors import UserError
+from mlm.hub.card import model_card
+from mlm.hub.contents import ASIDE, Contents
+from mlm.hub.download import CONFIG
+from mlm.hub.family import belongs
+from mlm.hub.fitting import Fit, choose_family, differences
+from mlm.hub.importing import read_directory
+from mlm.hub.links import Link, links_of
+from mlm.hub.snapshot import Snapshot
+from mlm.hub.tensors import SAFETENSORS
+from mlm.text.tokenizers import Tokenizer
+
+_PROBES = ("Plain words, CAPITALS and 3.14!", "  naïve cafe\u0301\tStraße\n", "中文 한국어 हिन्दी 👍🏽")
+
+
+def export_hf(snapshot: Snapshot, out: Path) -> None:
+    """Writes weights, config, tokenizer and model card. `out` appears only once they have been read back."""
+    with files.writing(out):
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise UserError(f"{out} already exists and is not an empty directory; choose another --out.")
+    fit, architecture = choose_family(snapshot), snapshot.architecture
+    with files.atomically(out.resolve()) as draft:
+        draft.mkdir()
+        files.write_json(draft / CONFIG, dict(sorted(fit.config.items())))
+        _write_weights(snapshot, fit, draft / SAFETENSORS, out)
+        snapshot.tokenizer.export(
+            draft, max_length=architecture.max_length, token_types=architecture.token_types > 1
+        )
+        (draft / "README.md").write_text(model_card(snapshot, fit, out.resolve().name), encoding="utf-8")
+        if changed := _changes(snapshot, read_directory(draft, out.name)):
+            raise UserError(f"{out} was not written, as it would not load back the same: {changed[0]}.")
+
+
+def _write_weights(snapshot: Snapshot, fit: Fit, file: Path, out: Path) -> None:
+    tensors, contents = _arrange(snapshot, fit)
+    try:
+        safetensors.numpy.save_file(tensors, file, metadata={"format": "pt", **contents.to_metadata()})
+    except safetensors.SafetensorError as error:
+        raise UserError(f"cannot write {out}: {error}.") from error
+    shutil.copymode(file.with_name(CONFIG), file)  # safetensors makes a file that only its owner can read.
+
+
+def _arrange(snapshot: Snapshot, fit: Fit) -> tuple[dict[str, np.ndarray], Contents]:
+    """Every tensor under the name that transformers expects, or set aside where there is no such place."""
+    family, weights = fit.family, snapshot.weights
+
+    def shapes(*beginnings: str) -> dict[str, tuple[int, ...]]:
+        return {name: weights[name].shape for name in weights if name.startswith(beginnings)}
+
+    def convert(heads: list[str], *beginnings: str) -> dict[str, np.ndarray]:
+        layouts = {head: family.heads[head] for head in heads}
+        links = links_of(family, snapshot.architecture, layouts, shapes(*beginnings))
+        return {name: link.join(weights) for name, link in links}
+
+    tensors, placed = convert([], "encoder.", "decoder."), []
+    for head in fit.heads:
+        own, layout = convert([head], f"heads.{head}."), family.heads[head]
+        if layout.bias_copy:
+            own[layout.bias_copy] = own[f"{layout.output}.bias"]
+        # Heads that share a module in transformers may have been trained apart here.
+        if all(np.array_equal(own[name], tensors[name]) for name in own.keys() & tensors.keys()):
+            tensors |= own
+            placed.append(head)
+    if fit.task == "Model" and set(placed) <= {"pooler"}:
+        tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
+
+    aside = {head: spec for head, spec in snapshot.heads.items() if head not in placed}
+    for name, shape in shapes(*(f"heads.{head}." for head in aside)).items():
+        tensors[ASIDE + name] = Link((name,), shape).join(weights)
+    # Transformers would load a stray tensor into a module of that name, whatever its size.
+    taken = {part for head in placed for part in family.heads[head].parts}
+    for name, tensor in snapshot.unused.items():
+        clashes = name in tensors or family.prefix + name in tensors or belongs(name, taken)
+        tensors[ASIDE + name if clashes else name] = np.asarray(tensor, order="C")
+    return tensors, Contents(placed, aside)
+
+
+def _changes(before: Snapshot, after: Snapshot) -> list[str]:
+    changed = differences(before.architecture, after.architecture)
+    for head in sorted(before.heads.keys() | after.heads.keys()):
+        if (
+            head not in before.heads
+            or head not in after.heads
+            or differences(before.heads[head], after.heads[head])
+        ):
+            changed.append(f"the {head} head differs")
+    for old, new in ((before.weights, after.weights), (before.unused, after.unused)):
+        for name in sorted(old.keys() | new.keys()):
+            if name not in old or name not in new or not np.array_equal(old[name], new[name], equal_nan=True):
+                changed.append(f"{name} differs")
+    if _behaviour(before.tokenizer) != _behaviour(after.tokenizer):
+        changed.append("the tokenizer gives other ids")
+    return changed
+
+
+def _behaviour(tokenizer: Tokenizer) -> object:
+    return tokenizer.size, tokenizer.special, [tokenizer.encode(text).ids for text in _PROBES]

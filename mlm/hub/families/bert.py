@@ -1,0 +1,209 @@
+"""BERT and the families that keep its block: RoBERTa, XLM-R, ELECTRA and DistilBERT."""
+
+import dataclasses
+
+from mlm.hub.family import Family, HeadLayout, within
+from mlm.hub.settings import ACTIVATIONS, LABELLED, OVER_VOCABULARY, Config, Setting, demand, entry
+
+SIZES = {
+    "vocab_size": entry("vocab_size"),
+    "layers": entry("num_hidden_layers"),
+    "width": entry("hidden_size"),
+    "heads": entry("num_attention_heads"),
+    "ffn_width": entry("intermediate_size"),
+    "init_std": entry("initializer_range", 0.02),
+}
+ACTIVATION = entry("hidden_act", "gelu", ACTIVATIONS)
+OPTIONS = SIZES | {
+    "max_length": entry("max_position_embeddings", 512),
+    "learned_positions": True,
+    "relative_positions": "none",
+    "token_types": Setting(
+        lambda config: config.get("type_vocab_size", 2),
+        lambda count, _: {"type_vocab_size": max(count, 1)},  # Transformers always looks up a type.
+    ),
+    "attention_bias": True,
+    "norm_place": "post",
+    "norm_bias": True,
+    "norm_epsilon": entry("layer_norm_eps", 1e-12),
+    "gated": False,
+    "activation": ACTIVATION,
+    "ffn_bias": True,
+    "dropout": entry("hidden_dropout_prob", 0.1),
+    "attention_dropout": entry("attention_probs_dropout_prob", 0.1),
+}
+EMBEDDINGS = {
+    "tokens": "word_embeddings",
+    "positions": "position_embeddings",
+    "types": "token_type_embeddings",
+    "norm": "LayerNorm",
+}
+BLOCK = {
+    "attention.query": "attention.self.query",
+    "attention.key": "attention.self.key",
+    "attention.value": "attention.self.value",
+    "attention.output": "attention.output.dense",
+    "attention_norm": "attention.output.LayerNorm",
+    "ffn.up": "intermediate.dense",
+    "ffn.down": "output.dense",
+    "ffn_norm": "output.LayerNorm",
+}
+
+
+def modules(prefix: str, block: dict[str, str] = BLOCK, layer: str = "encoder.layer.{}.") -> dict[str, str]:
+    embeddings = within("encoder.embeddings.", prefix + "embeddings.", EMBEDDINGS)
+    return embeddings | within("encoder.blocks.{}.", prefix + layer, block)
+
+
+MASKED_LM = HeadLayout(
+    "ForMaskedLM",
+    {**OVER_VOCABULARY, "activation": ACTIVATION},
+    dense="cls.predictions.transform.dense",
+    norm="cls.predictions.transform.LayerNorm",
+    output="cls.predictions.decoder",
+    bias_copy="cls.predictions.bias",
+)
+PER_TOKEN_HEADS = {
+    "tag": HeadLayout("ForTokenClassification", LABELLED, output="classifier"),
+    "answer": HeadLayout("ForQuestionAnswering", {"outputs": 2}, output="qa_outputs"),
+}
+
+
+def classifier(activation: str | Setting, dense: str, output: str = "classifier") -> HeadLayout:
+    options = {**LABELLED, "pooling": "first", "activation": activation}
+    return HeadLayout("ForSequenceClassification", options, dense=dense, output=output)
+
+
+def _check(config: Config) -> None:
+    demand(config, position_embedding_type="absolute", embedding_size=config["hidden_size"])
+
+
+_POOLED = {"pooling": "first", "activation": "tanh"}
+
+BERT = Family(
+    model_type="bert",
+    name="Bert",
+    prefix="bert.",
+    options=OPTIONS,
+    check=_check,
+    modules=modules("bert."),
+    heads={
+        "masked_lm": MASKED_LM,
+        "classify": classifier("tanh", "bert.pooler.dense"),
+        **PER_TOKEN_HEADS,
+        "next_sentence": HeadLayout(
+            "ForNextSentencePrediction",
+            _POOLED | {"outputs": 2},
+            dense="bert.pooler.dense",
+            output="cls.seq_relationship",
+        ),
+        "pooler": HeadLayout("Model", _POOLED | {"outputs": 0}, dense="bert.pooler.dense"),
+    },
+)
+
+
+def _position_offset(config: Config) -> int:
+    """RoBERTa counts positions on from the id of its padding token."""
+    return config.get("pad_token_id", 1) + 1
+
+
+ROBERTA = Family(
+    model_type="roberta",
+    name="Roberta",
+    prefix="roberta.",
+    options={
+        **OPTIONS,
+        "position_offset": Setting(_position_offset, lambda offset, _: {"pad_token_id": max(offset - 1, 0)}),
+        "max_length": Setting(
+            lambda config: config.get("max_position_embeddings", 512) - _position_offset(config),
+            lambda length, arch: {"max_position_embeddings": length + max(arch.position_offset, 1)},
+        ),
+    },
+    check=_check,
+    modules=modules("roberta."),
+    heads={
+        "masked_lm": HeadLayout(
+            "ForMaskedLM",
+            OVER_VOCABULARY,
+            dense="lm_head.dense",
+            norm="lm_head.layer_norm",
+            output="lm_head.decoder",
+            bias_copy="lm_head.bias",
+        ),
+        "classify": classifier("tanh", "classifier.dense", "classifier.out_proj"),
+        **PER_TOKEN_HEADS,
+        "pooler": HeadLayout("Model", _POOLED | {"outputs": 0}, dense="roberta.pooler.dense"),
+    },
+)
+
+XLM_ROBERTA = dataclasses.replace(ROBERTA, model_type="xlm-roberta", name="XLMRoberta")
+
+_EMBEDDING_WIDTH = entry("embedding_size", 128)
+
+ELECTRA = Family(
+    model_type="electra",
+    name="Electra",
+    prefix="electra.",
+    options=OPTIONS | {"embedding_width": _EMBEDDING_WIDTH},
+    check=lambda config: demand(config, position_embedding_type="absolute"),
+    modules=modules("electra.") | {"encoder.embeddings.projection": "electra.embeddings_project"},
+    heads={
+        "masked_lm": HeadLayout(
+            "ForMaskedLM",
+            {**OVER_VOCABULARY, "dense_width": _EMBEDDING_WIDTH},
+            dense="generator_predictions.dense",
+            norm="generator_predictions.LayerNorm",
+            output="generator_lm_head",
+        ),
+        "classify": classifier("gelu", "classifier.dense", "classifier.out_proj"),
+        **PER_TOKEN_HEADS,
+        "replaced": HeadLayout(
+            "ForPreTraining",
+            {"outputs": 1, "activation": ACTIVATION},
+            dense="discriminator_predictions.dense",
+            output="discriminator_predictions.dense_prediction",
+        ),
+    },
+)
+
+_DISTILBERT_ACTIVATION = entry("activation", "gelu", ACTIVATIONS)
+_DISTILBERT_BLOCK = {
+    "attention.query": "attention.q_lin",
+    "attention.key": "attention.k_lin",
+    "attention.value": "attention.v_lin",
+    "attention.output": "attention.out_lin",
+    "attention_norm": "sa_layer_norm",
+    "ffn.up": "ffn.lin1",
+    "ffn.down": "ffn.lin2",
+    "ffn_norm": "output_layer_norm",
+}
+
+DISTILBERT = Family(
+    model_type="distilbert",
+    name="DistilBert",
+    prefix="distilbert.",
+    options={
+        **OPTIONS,
+        "layers": entry("n_layers"),
+        "width": entry("dim"),
+        "heads": entry("n_heads"),
+        "ffn_width": entry("hidden_dim"),
+        "token_types": 0,
+        "norm_epsilon": 1e-12,
+        "activation": _DISTILBERT_ACTIVATION,
+        "dropout": entry("dropout", 0.1),
+        "attention_dropout": entry("attention_dropout", 0.1),
+    },
+    modules=modules("distilbert.", _DISTILBERT_BLOCK, "transformer.layer.{}."),
+    heads={
+        "masked_lm": HeadLayout(
+            "ForMaskedLM",
+            {**OVER_VOCABULARY, "activation": _DISTILBERT_ACTIVATION},
+            dense="vocab_transform",
+            norm="vocab_layer_norm",
+            output="vocab_projector",
+        ),
+        "classify": classifier("relu", "pre_classifier"),
+        **PER_TOKEN_HEADS,
+    },
+)

@@ -1,0 +1,135 @@
+"""Finding the family and config that express a model exactly: by writing a config and reading it back."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+from mlm.errors import UserError
+from mlm.hub.families import FAMILIES
+from mlm.hub.family import Family
+from mlm.hub.settings import Config, numbered_labels, write_options
+from mlm.hub.snapshot import Snapshot
+from mlm.models.architecture import Architecture, HeadSpec
+
+Described = TypeVar("Described", Architecture, HeadSpec)
+
+_TASK_HEADS = ("generate", "classify", "tag", "answer", "replaced")
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """How close one family comes to a model."""
+
+    family: Family
+    config: Config
+    task: str  # How the name of the transformers class ends.
+    heads: list[str]  # Those that `config` describes, the class's own first.
+    at_odds: list[str]
+
+
+def choose_family(snapshot: Snapshot) -> Fit:
+    """The model's own family if it has one and still fits, or else the first that fits."""
+    own = snapshot.origin.get("config", {}).get("model_type")
+    fits = [_fit(snapshot, FAMILIES[name]) for name in sorted(FAMILIES, key=lambda name: name != own)]
+    closest = min(fits, key=lambda fit: len(fit.at_odds))
+    if closest.at_odds:
+        raise UserError(
+            f"no transformers model has this architecture. The closest, {closest.family.model_type}, differs "
+            f"in {'; '.join(closest.at_odds)}."
+        )
+    return closest
+
+
+def _fit(snapshot: Snapshot, family: Family) -> Fit:
+    architecture, inherited = snapshot.architecture, snapshot.origin.get("config", {})
+    if inherited.get("model_type") != family.model_type:
+        inherited = {}
+    base = inherited | _token_ids(snapshot)
+    written = {"model_type": family.model_type, "dtype": "float32", **family.constants}
+    written |= write_options(family.options, architecture, architecture)
+    try:
+        at_odds = differences(architecture, family.read(base | written), "model.")
+    except UserError as error:
+        at_odds = [*_fixed_differences(architecture, family), str(error).rstrip(".")]
+    # RoBERTa's positions follow from this id, and transformers would skip every token that has it.
+    if (pad := (base | written)["pad_token_id"]) not in (base["pad_token_id"], inherited.get("pad_token_id")):
+        at_odds.append(f"the padding id, {base['pad_token_id']} (it needs {pad})")
+
+    main, heads = _main_head(snapshot), []
+    for name in sorted(snapshot.heads, key=lambda name: (name != main, name not in _TASK_HEADS, name)):
+        spec, problems = snapshot.heads[name], [f"having no {name} head"]
+        if layout := family.heads.get(name):
+            entries = write_options(layout.options, spec, architecture) | written
+            problems = differences(spec, layout.read(base | entries, architecture), f"the {name} head's ")
+            if not problems:
+                written = entries
+                heads.append(name)
+        if name == main:
+            at_odds += problems
+    task = family.heads[main].task if main in heads else family.headless_task(architecture)
+    return Fit(family, base | written | {"architectures": [family.name + task]}, task, heads, at_odds)
+
+
+def _main_head(snapshot: Snapshot) -> str:
+    """The head that picks the transformers class. After a run, an imported task head is out of date."""
+    first = ["masked_lm"] if snapshot.history else []
+    order = [*first, *_TASK_HEADS, "masked_lm", "next_sentence"]
+    return next((name for name in order if name in snapshot.heads), "")
+
+
+def _token_ids(snapshot: Snapshot) -> dict[str, int | None]:
+    special = snapshot.tokenizer.special
+    ids = {
+        "pad": special.pad,
+        "bos": special.start,
+        "cls": special.start,
+        "eos": special.end,
+        "sep": special.end,
+    }
+    if snapshot.architecture.decoder_layers:
+        ids["decoder_start"] = special.pad
+    return {f"{role}_token_id": token_id for role, token_id in ids.items()}
+
+
+def _fixed_differences(architecture: Architecture, family: Family) -> list[str]:
+    """What is at odds whatever the config says, for ranking a family whose config cannot even be read."""
+    fixed = {name: value for name, value in family.options.items() if isinstance(value, bool | int | str)}
+    return _compare(_effective(architecture), fixed, "model.")
+
+
+def differences(wanted: Described, got: Described, label: str = "") -> list[str]:
+    """The options in which two architectures or heads differ, of those that bear on their outputs."""
+    return _compare(_effective(wanted), _effective(got), label)
+
+
+def _compare(wanted: dict[str, Any], got: dict[str, Any], label: str) -> list[str]:
+    return [
+        f"{label}{name}={value} (it has {got[name]})"
+        for name, value in wanted.items()
+        if got.get(name, value) != value
+    ]
+
+
+def _effective(options: Architecture | HeadSpec) -> dict[str, Any]:
+    """Leaves out each option that has no effect beside the others."""
+    if isinstance(options, HeadSpec):
+        if options.labels == numbered_labels(len(options.labels)):
+            options = dataclasses.replace(options, labels=())
+        matters = {"dense_bias activation": options.dense_width, "tied output_bias": options.outputs}
+    else:
+        if options.global_every == 1:
+            options = dataclasses.replace(options, window=0)
+        positions = options.relative_positions
+        matters = {
+            "dropout attention_dropout init_std": False,
+            "position_offset": options.learned_positions,
+            "rotary_base": positions == "rotary",
+            "local_rotary_base": positions == "rotary" and options.window,
+            "global_every": options.window,
+            "relative_buckets relative_distance": positions in ("buckets", "disentangled"),
+            "relative_norm relative_shares_projections": positions == "disentangled",
+            "key_bias": options.attention_bias,
+            "norm_bias": options.norm == "layer",
+            "convolution_activation": options.convolution_width,
+        }
+    idle = {name for names, effect in matters.items() if not effect for name in names.split()}
+    return {name: value for name, value in vars(options).items() if name not in idle}

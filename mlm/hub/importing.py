@@ -1,0 +1,242 @@
+"""Reading a Hugging Face model, without PyTorch or transformers."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+
+from mlm import files
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.hub import download
+from mlm.hub.contents import ASIDE, Contents
+from mlm.hub.families import FAMILIES
+from mlm.hub.family import TOKEN_TABLE, Family, belongs
+from mlm.hub.links import Link, links_of
+from mlm.hub.settings import Config, demand
+from mlm.hub.snapshot import Snapshot
+from mlm.hub.tensors import Tensors, open_tensors
+from mlm.models.architecture import Architecture, HeadSpec
+from mlm.models.model import Blueprint, Weights
+from mlm.text.tokenizers import load_tokenizer
+
+_OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
+_BUFFERS = (".position_ids", ".token_type_ids", ".inv_freq")
+# These describe the file that was read, and would be wrong or private in an export.
+_NOT_INHERITED = re.compile(
+    r"_.*|architectures|auto_map|(torch_)?dtype|transformers_version|tokenizer_class|num_labels"
+)
+
+
+def import_model(source: str) -> Snapshot:
+    """Loads a Hugging Face directory or a hub name, and says what it holds."""
+    if download.is_hub_name(source):
+        directory, name = download.fetch(source, read_config), source
+    else:
+        directory = Path(os.path.expanduser(source))  # noqa: PTH111  Path's own raises on an unknown user.
+        if not os.path.isdir(directory):  # noqa: PTH112  Path's own raises on an overlong name.
+            raise UserError(
+                f"there is no directory {source}; a model is a directory or a hub name, owner/model."
+            )
+        name = directory.resolve().name
+    snapshot = read_directory(directory, name)
+    size = sum(weight.size for weight in snapshot.weights.values())
+    log.info(
+        f"Loaded {name}: {snapshot.origin['config']['model_type']}, {size / 1e6:,.1f}M weights, "
+        f"heads: {', '.join(snapshot.heads) or 'none'}."
+    )
+    if snapshot.unused:
+        log.info(f"Unused, but kept for export: {_some(snapshot.unused)}.")
+    return snapshot
+
+
+def read_directory(directory: Path, source: str) -> Snapshot:
+    """As `import_model`, but silent. `source` is recorded as the model's origin."""
+    family, config, architecture = read_config(directory / download.CONFIG)
+    stored, metadata = open_tensors(directory)
+    tensors = _under_usual_names(stored, family, architecture)
+    contents = Contents.from_metadata(metadata) or Contents(
+        _find_heads(family, config, architecture, tensors), {}
+    )
+    with _blaming(directory / download.CONFIG):
+        layouts = {name: family.heads[name] for name in contents.placed}
+        heads = {name: layout.read(config, architecture) for name, layout in layouts.items()}
+    heads = _settle_copies(family, architecture, heads, tensors) | contents.aside
+
+    shapes = Blueprint.of(architecture, heads).shapes
+    aside = {name for name in shapes if name.startswith(tuple(f"heads.{head}." for head in contents.aside))}
+    links = links_of(
+        family, architecture, layouts, {name: shapes[name] for name in shapes if name not in aside}
+    )
+    links += [(ASIDE + name, Link((name,), shapes[name])) for name in sorted(aside)]
+    weights = _convert(links, tensors, directory)
+
+    tokenizer = load_tokenizer(directory)
+    with _blaming(directory):
+        architecture.check_vocabulary(tokenizer.size)
+    inherited = {key: value for key, value in config.items() if not _NOT_INHERITED.fullmatch(key)}
+    return Snapshot(
+        architecture=architecture,
+        heads=heads,
+        weights={name: weights[name] for name in shapes},
+        tokenizer=tokenizer,
+        unused=_unused(stored, tensors, links),
+        origin={"source": source, "config": inherited | {"model_type": family.model_type}},
+    )
+
+
+def read_config(file: Path) -> tuple[Family, Config, Architecture]:
+    if not file.is_file():
+        raise UserError(f"{file.parent} is not a model: it has no {file.name}.")
+    config = files.read_json(file)
+    with _blaming(file):
+        if any(name.startswith("AutoModel") for name in config.get("auto_map") or {}):
+            raise UserError("auto_map asks for the model's own code, which is never run.")
+        family = _family_of(config)
+        demand(config, is_decoder=False, add_cross_attention=False, quantization_config=None, pruned_heads={})
+        return family, config, family.read(config)
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+    except KeyError as error:
+        raise UserError(f"{path} lacks the entry {error}.") from error
+    except (TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise UserError(f"{path} holds a value of the wrong kind ({error}).") from error
+
+
+def _family_of(config: Config) -> Family:
+    """Configs older than `model_type` are known by their class, or else by the entries that they have."""
+    if not (kind := config.get("model_type")) and config.get("architectures"):
+        kind = re.sub(r"(For[A-Z]|(Encoder|WithLMHead)?Model).*", "", config["architectures"][0])
+        kind = {family.name: family.model_type for family in FAMILIES.values()}.get(kind, kind)
+    kind = kind or ("t5" if "d_model" in config else "distilbert" if "dim" in config else "bert")
+    if kind not in FAMILIES:
+        raise UserError(
+            f"the architecture {kind} is not supported; these are: {', '.join(sorted(FAMILIES))}."
+        )
+    return FAMILIES[kind]
+
+
+def _under_usual_names(stored: Tensors, family: Family, architecture: Architecture) -> Tensors:
+    """Renames tensors as a present-day file with heads has them, and drops buffers and second copies."""
+    bare = _token_table_name(family, architecture).removeprefix(family.prefix) in stored
+    parts = {part for layout in family.heads.values() for part in layout.parts}
+    renamed = {}
+    for name in stored:
+        usual = name
+        for old, new in (_OLD_NAMES | dict(family.other_names)).items():
+            usual = re.sub(re.escape(old) + ("" if old.endswith(".") else "$"), new, usual)
+        if bare and not belongs(usual, parts) and not name.startswith(ASIDE):
+            usual = family.prefix + usual
+        if not name.endswith(_BUFFERS):
+            renamed[name] = usual
+    tensors: Tensors = {}
+    for name in sorted(renamed, key=lambda name: name != renamed[name]):
+        if renamed[name] not in tensors:
+            tensors[renamed[name]] = stored[name]
+        elif _digest(tensors[renamed[name]]()) != _digest(stored[name]()):
+            tensors[name] = stored[name]
+    return tensors
+
+
+def _token_table_name(family: Family, architecture: Architecture) -> str:
+    ((name, _),) = links_of(family, architecture, {}, {TOKEN_TABLE: ()})
+    return name
+
+
+def _digest(tensor: np.ndarray) -> object:
+    """Lets two large tensors be compared without both being in memory."""
+    return tensor.shape, xxhash.xxh3_128_digest(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+
+
+def _find_heads(family: Family, config: Config, architecture: Architecture, tensors: Tensors) -> list[str]:
+    """A head is known by a module that no other head has, or else by the class that the config names."""
+
+    def holds(modules: set[str]) -> bool:
+        return any(belongs(name, modules) for name in tensors)
+
+    layouts = dict(family.heads)
+    pooler = layouts.pop("pooler", None)
+    found = []
+    for name, layout in layouts.items():
+        shared = set().union(*(other.parts for other in layouts.values() if other is not layout))
+        named = any(str(each).endswith(layout.task) for each in config.get("architectures") or [])
+        if holds(layout.parts - shared) or (
+            named and holds(layout.parts - (pooler.parts if pooler else set()))
+        ):
+            found.append(name)
+    # Tied, T5's output layer has no tensor to be known by.
+    if architecture.decoder_layers and not found and config.get("tie_word_embeddings", True):
+        found.append("generate")
+    if pooler and holds(pooler.parts) and not any(layouts[name].dense == pooler.dense for name in found):
+        found.append("pooler")
+    return found
+
+
+def _settle_copies(
+    family: Family, architecture: Architecture, heads: dict[str, HeadSpec], tensors: Tensors
+) -> dict[str, HeadSpec]:
+    """Takes tied copies out of `tensors`. As in transformers, a matrix unlike the token table is not tied."""
+    settled = dict(heads)
+    table = tensors.get(_token_table_name(family, architecture))
+    for name, spec in heads.items():
+        layout = family.heads[name]
+        if layout.bias_copy in tensors:
+            tensors.setdefault(f"{layout.output}.bias", tensors.pop(layout.bias_copy))
+        if spec.tied and table and (matrix := tensors.get(f"{layout.output}.weight")):
+            if _digest(matrix()) == _digest(table()):
+                del tensors[f"{layout.output}.weight"]
+            else:
+                settled[name] = dataclasses.replace(spec, tied=False)
+    return settled
+
+
+def _convert(links: list[tuple[str, Link]], tensors: Tensors, directory: Path) -> Weights:
+    if missing := {name: link.ours[0].split(".") for name, link in links if name not in tensors}:
+        kind, head, *_ = next(iter(missing.values()))
+        part = f"{head} head" if kind == "heads" else kind
+        raise UserError(f"the {part} in {directory} is incomplete: the weights lack {_some(missing)}.")
+    weights = {}
+    # A tensor is in memory twice while it is converted, so the largest go first, when little else is.
+    for name, link in sorted(links, key=lambda each: -math.prod(each[1].shape)):
+        tensor = _widened(tensors[name]())
+        if tensor.shape != link.shape:
+            raise UserError(
+                f"{name} in {directory} has the shape {list(tensor.shape)}, but config.json implies "
+                f"{list(link.shape)}."
+            )
+        if tensor.dtype != np.float32:
+            raise UserError(f"{name} in {directory} is {tensor.dtype}; quantised weights are not supported.")
+        weights |= jax.block_until_ready(jax.device_put(link.split(tensor), may_alias=False))
+        del tensor
+    return weights
+
+
+def _widened(tensor: np.ndarray) -> np.ndarray:
+    return tensor.astype(np.float32) if tensor.dtype.name in ("float16", "bfloat16", "float64") else tensor
+
+
+def _unused(stored: Tensors, tensors: Tensors, links: list[tuple[str, Link]]) -> dict[str, np.ndarray]:
+    used = {name for name, _ in links}
+    left: set[Any] = {read for name, read in tensors.items() if name not in used}
+    return {
+        name.removeprefix(ASIDE): np.array(_widened(read())) for name, read in stored.items() if read in left
+    }
+
+
+def _some(names: Iterable[str], shown: int = 4) -> str:
+    listed = list(names)
+    return ", ".join(listed[:shown]) + (f" and {len(listed) - shown} more" if len(listed) > shown else "")
