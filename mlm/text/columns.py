@@ -1,5 +1,6 @@
 """Choosing the column that holds the text."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from mlm.errors import UserError
 
 TEXT_NAMES = ("text", "content", "body", "document", "article", "sentence")
+
+_TWO_WORDS = re.compile(r"[a-zA-Z][,.;:!?]?\s+[a-zA-Z]")
 
 
 def choose_column(path: Path, rows: Iterable[Mapping[str, Any]], wanted: str) -> str | None:
@@ -44,4 +47,4 @@ def choose_column(path: Path, rows: Iterable[Mapping[str, Any]], wanted: str) ->
 
 def _is_phrase(value: str) -> bool:
     # Chinese, Japanese and Thai put no spaces between words, but identifiers and labels are mostly ASCII.
-    return " " in value.strip() or not value.isascii()
+    return bool(_TWO_WORDS.search(value)) or not value.isascii()

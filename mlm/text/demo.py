@@ -3,7 +3,6 @@
 import ast
 import importlib.metadata
 import importlib.util
-import inspect
 import os
 import re
 import shutil
@@ -41,8 +40,8 @@ HELD_OUT_SHARE = 0.03
 
 _RECIPE_VERSION = 1
 _LEFT_OUT = {"test", "tests", "testing", "idle_test", "site-packages", "dist-packages", "__pycache__"}
-# Parsing whole modules takes several times longer than finding their docstrings and parsing only those.
-_TRIPLE_QUOTED = re.compile(r'([rRuU]?)""".*?"""', re.DOTALL)
+# Parsing whole modules takes several times longer than finding their docstrings by their quotes.
+_TRIPLE_QUOTED = re.compile(r'"""((?:[^"]++|"(?!""))*+)"""')
 
 
 def demo_corpus() -> tuple[Path, Path]:
@@ -117,11 +116,12 @@ def _docstrings(module: Path) -> list[str]:
             return [
                 node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)
             ]
-        return [text for literal in _TRIPLE_QUOTED.finditer(source) if (text := _value(literal[0]))]
+        return [_value(literal) for literal in _TRIPLE_QUOTED.finditer(source)]
 
 
-def _value(literal: str) -> str:
+def _value(literal: re.Match[str]) -> str:
+    is_raw = literal.string.endswith(("r", "R"), 0, literal.start())
     try:
-        return inspect.cleandoc(ast.literal_eval(literal))
+        return literal[1] if is_raw or "\\" not in literal[1] else ast.literal_eval(literal[0])
     except (SyntaxError, ValueError):
         return ""

@@ -5,13 +5,14 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Literal
 
 from mlm.text.columns import TEXT_NAMES
 
 SEPARATORS = ",\t;|"
 MAX_TITLE_ROWS = 10
 
+_NO_SEPARATOR = "\uffff"
 _SAMPLE_ROWS = 1000
 _ENOUGH_AGREEMENT = 0.8
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
@@ -31,8 +32,10 @@ class Dialect:
     """The share of the sampled rows that are `width` cells wide."""
 
 
-def split_rows(lines: Iterable[str], separator: str, quoted: bool, *, strict: bool = False) -> Iterator[Any]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+def split_rows(
+    lines: Iterable[str], separator: str, quoted: bool, *, strict: bool = False
+) -> Iterator[list[str]]:
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     # Spaces may come between a separator and an opening quote.
     return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
 
@@ -76,11 +79,15 @@ def _measure(lines: Sequence[str], separator: str, *, quoted: bool) -> Dialect:
     titles = len(list(itertools.takewhile(_could_be_title, rows)))
     if titles > MAX_TITLE_ROWS or titles == len(rows) or not _could_be_header(rows[titles]):
         titles = 0
+    if titles + 1 < len(rows) and _groups_columns(rows[titles], rows[titles + 1]):
+        titles += 1
     first, *rest = rows[titles:]
     agreement = sum(len(row) == len(first) for row in rest) / len(rest) if rest else 0.0
     if titles and agreement < _ENOUGH_AGREEMENT and not _names_text(first):
         # Not a title after all: the header of one column, in which some rows hold a separator.
         titles, first, agreement = 0, rows[0], 0.0
+    if len(first) == 1 and _names_text(first):
+        separator = _NO_SEPARATOR  # With one column, a comma can only be part of the text.
     return Dialect(separator, quoted, titles, _could_be_header(first), len(first), agreement)
 
 
@@ -90,6 +97,11 @@ def _names_text(row: list[str]) -> bool:
 
 def _could_be_title(row: list[str]) -> bool:
     return not _names_text(row) and not "".join(row[1:]).strip()
+
+
+def _groups_columns(row: list[str], below: list[str]) -> bool:
+    """Whether `row` is the upper half of a header, in which a spreadsheet's merged cells leave gaps."""
+    return not all(row[1:]) and not _names_text(row) and all(cell.strip().isidentifier() for cell in below)
 
 
 def _could_be_header(row: list[str]) -> bool:

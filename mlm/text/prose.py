@@ -1,13 +1,12 @@
 """Picking the English prose out of documentation written in reStructuredText or Markdown."""
 
 import re
-import textwrap
 from collections.abc import Iterator
 
 MIN_WORDS = 5
 
-_CODE = re.compile(r"^\s*```.*?^\s*```|^\s*>>>.*?(?=\n\s*\n|\Z)", re.DOTALL | re.MULTILINE)
-_OPENS_CODE = re.compile(r"^\s*\.\. (?:code|code-block|math|plot|testcode|autosummary)::|^(?!\s*\.\.).*::$")
+_CODE = re.compile(r"```.*?```|>>>.*?(?=\n *\n|\Z)", re.DOTALL)
+_OPENS_CODE = re.compile(r"\.\. (?:code|code-block|math|plot|testcode|autosummary)::|(?!\.\.).*::$")
 _STRUCTURE = re.compile(
     r"""
       [-=~^*+|#\s]{3,}$                      # a rule, or a table's border
@@ -20,11 +19,12 @@ _STRUCTURE = re.compile(
 )
 _LABEL = re.compile(r"(?:[-*+]|\d+[.)]|\.\. \w+::|:[\w ]+:|[*a-z_][*\w]*(?: \(.*?\))?(?::| --| -))\s+")
 _MARKUP = [
-    (re.compile(r"\s*\[\w+\]_"), ""),  # A citation.
-    (re.compile(r"\s*<[^<>\s]+>(?=`)"), ""),  # A link's target.
+    (re.compile(r" \[\w+\]_"), ""),  # A citation.
+    (re.compile(r" <[^<>\s]+>(?=`)"), ""),  # A link's target.
     (re.compile(r"\[([^\[\]]+)\]\([^()\s]+\)"), r"\1"),
-    (re.compile(r"(?::\w+)+:(?=`)|`+_*~?"), ""),  # A role, and the quotes of inline code.
-    (re.compile(r"\*{1,2}(\w[^*]*)\*{1,2}"), r"\1"),
+    (re.compile(r":[\w:]+:(?=`)"), ""),  # A role.
+    (re.compile(r"`(?:_+\b|~)?"), ""),
+    (re.compile(r"\*\*?(\w[^*]*)\*\*?"), r"\1"),
     (re.compile(r"::$"), ":"),
 ]
 _NOT_PROSE = re.compile(r"\\|://|>>>|::|[{}|`]")
@@ -37,8 +37,10 @@ def paragraphs(documentation: str) -> Iterator[str]:
     >>> list(paragraphs("Returns the *first* of\\nthe ``items``.\\n\\n>>> first([1])\\n1"))
     ['Returns the first of the items.']
     """
-    for lines in _blocks(textwrap.dedent(_CODE.sub("", documentation))):
+    for lines in _blocks(_CODE.sub("", documentation)):
         text = " ".join(" ".join(lines).split())
+        if text.count(" ") + 1 < MIN_WORDS:
+            continue
         for markup, replacement in _MARKUP:
             text = markup.sub(replacement, text)
         words = len(_WORD.findall(text))
@@ -54,9 +56,7 @@ def _blocks(text: str) -> Iterator[list[str]]:
         indent = len(raw) - len(raw.lstrip())
         if code_below is not None and (not line or indent > code_below):
             continue
-        code_below = indent if line.endswith("::") or line.startswith("..") else None
-        if code_below is not None and not _OPENS_CODE.match(line):
-            code_below = None
+        code_below = indent if "::" in line and _OPENS_CODE.match(line) else None
         is_prose = line and "    " not in line and not _STRUCTURE.match(line)
         label = _LABEL.match(line)
         if block and (label or not is_prose):
