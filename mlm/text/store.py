@@ -1,9 +1,10 @@
 """The token store: a corpus as flat arrays on disk, read through memory maps."""
 
 import dataclasses
+import mmap
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -80,6 +81,12 @@ class TokenStore:
         for name, digest in self._digests.items():
             if file_digest(self.directory / name) != digest:
                 raise self._damaged(f"{name} has changed")
+
+    def release_pages(self) -> None:
+        """Unmaps the pages read so far. The system still caches them, but the process does not grow."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            for array in (self.tokens, self.offsets):
+                cast(mmap.mmap, array.base).madvise(mmap.MADV_DONTNEED)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process maps the files for itself, where a pickled memory map would copy them.
