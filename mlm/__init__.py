@@ -1,1 +1,19 @@
 """Pretrain, adapt and ship text encoders with JAX and Flax."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mlm.errors import UserError
+
+if TYPE_CHECKING:
+    from mlm.api import load, train
+    from mlm.config import Config, default_config, load_config
+
+__all__ = ["Config", "UserError", "default_config", "load", "load_config", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Late, so that `mlm.text` and `mlm.masking` can be imported without the rest.
+    if name not in __all__:
+        raise AttributeError(f"module 'mlm' has no attribute {name!r}")
+    return getattr(importlib.import_module("mlm.api" if name in ("load", "train") else "mlm.config"), name)

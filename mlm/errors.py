@@ -8,12 +8,24 @@ class UserError(Exception):
     """Names the file, line or setting at fault, and the cure. The command line ends on it with status 2."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
     """Ends an error message about an unknown `word` with the nearest known one, or with all of them.
+
+    Where they are too many to list, `otherwise` stands in.
 
     >>> suggest("bpee", ["bpe", "wordpiece"])
     'did you mean bpe?'
     """
     choices = list(known)
     nearest = difflib.get_close_matches(word, choices, n=1)
-    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(choices)}."
+    if nearest:
+        return f"did you mean {nearest[0]}?"
+    return otherwise if otherwise and len(choices) > 8 else f"choose from {', '.join(choices)}."
+
+
+class Stopped(KeyboardInterrupt):
+    """A run was asked to stop by `signal`, and has saved its work."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal

@@ -60,7 +60,9 @@ class SelfAttention(Projections):
         if context.dropout.acts(arch.attention_dropout):
             drop = functools.partial(context.dropout, rate=arch.attention_dropout)
         regular = context.relative is None and not self.window
-        fused = regular and self.compute.attention != "plain" and not drop and not length % kernels.FUSED_BLOCK
+        fused = (
+            regular and self.compute.attention != "plain" and not drop and not length % kernels.FUSED_BLOCK
+        )
         # The other paths count on a query at every position, and select afterwards.
         early, late = (at, None) if regular and not fused else (None, at)
 
@@ -90,7 +92,10 @@ class SelfAttention(Projections):
         shared = self.architecture.relative_shares_projections
         to_query, to_key = (self.query, self.key) if shared else (self.distance_query, self.distance_key)
         # Along a query's row the distance falls; along a key's it rises.
-        falling, rising = self.split_heads(to_key(distances[-2::-1])), self.split_heads(to_query(distances[1:]))
+        falling, rising = (
+            self.split_heads(to_key(distances[-2::-1])),
+            self.split_heads(to_query(distances[1:])),
+        )
         from_query = self.compute.einsum("blhk,rhk->bhlr", query, falling, jnp.float32)
         from_key = self.compute.einsum("blhk,rhk->bhlr", key, rising * self.scale, jnp.float32)
         return by_offset(from_query) + by_offset(from_key).swapaxes(-1, -2)

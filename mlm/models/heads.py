@@ -29,8 +29,8 @@ class Head(nnx.Module):
         if not self.spec.outputs:
             return x
         matrix = token_table if self.output is None else self.output.embedding[...]
-        logits = self.compute.einsum("...d,vd->...v", x, matrix, jnp.float32)
-        return logits if self.bias is None else logits + self.bias[...]
+        logits = self.compute.einsum("nd,vd->nv", x.reshape(-1, x.shape[-1]), matrix, jnp.float32)
+        return (logits if self.bias is None else logits + self.bias[...]).reshape(*x.shape[:-1], -1)
 
 
 def pool(hidden: Array, segments: Array | None, pooling: str) -> Array:

@@ -46,7 +46,9 @@ def local_attention(
     batch, length = segments.shape
     if length <= 3 * window:
         near = abs(jnp.arange(length) - jnp.arange(length)[:, None]) <= window
-        return plain_attention(query, key, value, same_document(segments, segments) & near, compute, drop=drop)
+        return plain_attention(
+            query, key, value, same_document(segments, segments) & near, compute, drop=drop
+        )
 
     def blocks(x: Array, margin: int = 0) -> Array:
         edges = [(0, 0), (margin, margin + -length % window)] + [(0, 0)] * (x.ndim - 2)

@@ -22,6 +22,21 @@ ACTIVATION: dict[str, Callable[[Array], Array]] = {
 }
 
 
+class Linear(nnx.Module):
+    """As `nnx.Linear`, with the product carried out as `compute` says."""
+
+    def __init__(self, kernel: Array, bias: Array | None, compute: Compute) -> None:
+        self.kernel = nnx.Param(kernel)
+        self.bias = None if bias is None else nnx.Param(bias)
+        self.compute = compute
+
+    def __call__(self, x: Array) -> Array:
+        # With one leading axis, the kernel's gradient is a plain matrix product, and nothing is transposed.
+        y = self.compute.einsum("ni,io->no", x.reshape(-1, x.shape[-1]), self.kernel[...])
+        y = y if self.bias is None else y + self.bias[...].astype(y.dtype)
+        return y.reshape(*x.shape[:-1], -1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Parts:
     """Makes layers that follow one architecture, so that options need not be passed one by one."""
@@ -30,20 +45,13 @@ class Parts:
     compute: Compute
     rngs: nnx.Rngs
 
-    def linear(self, inputs: int, outputs: int, *, bias: bool, residual: bool = False) -> nnx.Linear:
+    def linear(self, inputs: int, outputs: int, *, bias: bool, residual: bool = False) -> Linear:
         """`residual` marks a branch's last layer, which starts small where no norm follows the sum."""
         std = self.architecture.init_std
         if residual and self.architecture.norm_place == "pre":
             std /= math.sqrt(2 * self.architecture.layers)
-        return nnx.Linear(
-            inputs,
-            outputs,
-            use_bias=bias,
-            dtype=self.compute.dtype,
-            precision=self.compute.precision,
-            kernel_init=nnx.initializers.truncated_normal(std),
-            rngs=self.rngs,
-        )
+        kernel = nnx.initializers.truncated_normal(std)(self.rngs.params(), (inputs, outputs))
+        return Linear(kernel, jnp.zeros(outputs) if bias else None, self.compute)
 
     def table(self, rows: int, width: int) -> nnx.Embed:
         init = nnx.initializers.truncated_normal(self.architecture.init_std)

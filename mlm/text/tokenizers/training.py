@@ -50,6 +50,18 @@ class TokenizerSettings:
             raise UserError(f"tokenizer.size={self.size} must lie between 1 and {LARGEST_SIZE}; try 30000.")
 
 
+class UnreachableSize(UserError):
+    """`reachable` is the nearest size that the text can give."""
+
+    def __init__(self, size: int, reachable: int) -> None:
+        self.reachable = reachable
+        super().__init__(
+            f"tokenizer.size={size} is more than this text can fill; use {reachable} or less, or more text."
+            if reachable < size
+            else f"tokenizer.size={size} cannot hold this text's alphabet; use {reachable} or more."
+        )
+
+
 def train_tokenizer(documents: Iterable[str], settings: TokenizerSettings) -> Tokenizer:
     """Learns exactly `settings.size` pieces from a sample of `documents`, which are read once."""
     limit = max(SMALLEST_SAMPLE, SAMPLE_CHARACTERS_PER_PIECE * settings.size)
@@ -59,16 +71,8 @@ def train_tokenizer(documents: Iterable[str], settings: TokenizerSettings) -> To
     train = {"sentencepiece": _train_sentencepiece, "wordpiece": _train_wordpiece, "bpe": _train_bpe}
     tokenizer = train[settings.kind](sample, settings)
     if tokenizer.size != settings.size:
-        raise _unreachable(settings.size, tokenizer.size)
+        raise UnreachableSize(settings.size, tokenizer.size)
     return tokenizer
-
-
-def _unreachable(size: int, reachable: int) -> UserError:
-    if reachable < size:
-        return UserError(
-            f"tokenizer.size={size} is more than this text can fill; use {reachable} or less, or more text."
-        )
-    return UserError(f"tokenizer.size={size} cannot hold this text's alphabet; use {reachable} or more.")
 
 
 def _with_controls(spec: Spec) -> Spec:
@@ -109,7 +113,7 @@ def _train_sentencepiece(sample: list[str], settings: TokenizerSettings) -> Toke
         )
     except (RuntimeError, ValueError) as error:
         if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
-            raise _unreachable(settings.size, int(needed[1])) from error
+            raise UnreachableSize(settings.size, int(needed[1])) from error
         raise UserError(f"SentencePiece cannot learn from this text ({error}); give more text.") from error
     model = ModelProto.FromString(written.getvalue())
     for piece in model.pieces:

@@ -1,0 +1,25 @@
+"""BERT's masked-token objective (Devlin et al. 2019, section 3.1) on today's block (Warner et al. 2024).
+
+    python main.py --config=configs/mlm_base.py                                        # a demonstration
+    python main.py --config=configs/mlm_base.py --config.data.train='text/*.txt'       # 12 x 768
+    python main.py --config=configs/mlm_base.py:mini --config.data.train='text/*.txt'  # 4 x 256
+
+Shape, vocabulary, batch, learning rate and budget follow the size: see docs/configuration.md.
+"""
+
+import mlm
+
+
+def get_config(size: str = "") -> mlm.Config:
+    config = mlm.default_config(size)
+    config.name = "mlm_base"
+    config.objective = "masked_lm"
+
+    config.masking.rate = 0.15
+    config.masking.mask_share = 0.8
+    config.masking.random_share = 0.1  # The last tenth is kept as it is, and still predicted.
+
+    config.model.norm_place = "pre"
+    config.model.relative_positions = "rotary"
+    config.model.gated = True
+    return config

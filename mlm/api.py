@@ -1,0 +1,19 @@
+"""The two calls that do in Python what the command line does."""
+
+import os
+
+from mlm.config import Config
+from mlm.hub.load import load_snapshot
+from mlm.inference.pretrained import Pretrained
+
+
+def load(model: str | os.PathLike[str]) -> Pretrained:
+    """Opens a work directory, one of its checkpoints, a Hugging Face directory or a hub name."""
+    return Pretrained(load_snapshot(os.fspath(model)))
+
+
+def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Pretrained:
+    """Runs `config` to the end of its budget, resuming if `workdir` holds part of it; returns the model."""
+    from mlm.training.run import run  # Inference starts a second sooner without the trainer's imports.
+
+    return load(run(config, workdir))

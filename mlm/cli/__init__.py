@@ -1,0 +1,68 @@
+"""The command line: one small module per verb, each with `add_arguments` and `run`."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from mlm.cli.arguments import Parser
+from mlm.errors import Stopped, UserError, suggest
+from mlm.runtime import process
+
+VERBS = {
+    "train": "train the model that --config describes; the verb may be left out",
+    "prepare": "tokenize a config's text ahead of training",
+    "show": "print a config's corrupted rows, and the measured shares",
+    "tokenizer": "train a tokenizer, or see how one splits a text",
+    "fill": "list candidates for each [MASK] in a text",
+    "eval": "measure a model on some text",
+    "export": "write a model that transformers can load",
+}
+
+
+def main() -> None:
+    process.keep_freed_memory()
+    # Orbax logs tracebacks for faults that we report in a line.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Carries out one command and returns its exit status."""
+    try:
+        _dispatch(list(arguments))
+        sys.stdout.flush()
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except Stopped as stopped:
+        print(stopped, file=sys.stderr)
+        return 128 + stopped.signal
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python's last flush fails too.
+        return 1
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    if arguments in ([], ["--help"], ["-h"]):
+        verbs = "\n".join(f"  {verb:<10} {purpose}" for verb, purpose in VERBS.items())
+        print(f"usage: {program()} --config=CONFIG[:SIZE] [--workdir=DIR] [--config.KEY=VALUE ...]")
+        print(f"       {program()} VERB [--help] ...\n\n{verbs}")
+        return
+    verb = "train" if arguments[0].startswith("-") else arguments.pop(0)
+    if verb not in VERBS:
+        raise UserError(f"there is no verb {verb!r}; {suggest(verb, VERBS)}")
+    module = importlib.import_module(f"mlm.cli.{verb}")
+    parser = Parser(prog=f"{program()} {verb}", description=VERBS[verb], allow_abbrev=False)
+    module.add_arguments(parser)
+    module.run(parser.parse(arguments))
+
+
+def program() -> str:
+    """How the user started us, for commands that we suggest."""
+    return f"python {sys.argv[0]}" if sys.argv[0].endswith("main.py") else "mlm"

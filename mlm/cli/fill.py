@@ -1,0 +1,34 @@
+"""Lists candidates for each mask."""
+
+import argparse
+import dataclasses
+import json
+
+import mlm
+from mlm.cli.arguments import Parser
+from mlm.cli.terminal import paint, printable
+from mlm.inference.fill import Candidate
+from mlm.runtime.process import cache_compilations
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_model()
+    parser.add_argument("text", nargs="+", help="a text with one [MASK] or more")
+    parser.add_argument("--top", type=int, default=5, help="candidates for each mask")
+    parser.add_json()
+
+
+def run(arguments: argparse.Namespace) -> None:
+    cache_compilations()
+    text = " ".join(arguments.text)
+    blanks = mlm.load(arguments.model).fill(text, arguments.top)
+    if arguments.json:
+        print(json.dumps([[dataclasses.asdict(candidate) for candidate in blank] for blank in blanks]))
+    else:
+        print_candidates(text, blanks)
+
+
+def print_candidates(text: str, blanks: list[list[Candidate]]) -> None:
+    print(printable(text))
+    for candidates in blanks:
+        print("   ", ", ".join(f"{paint(printable(c.token), 'green')} {c.score:.1%}" for c in candidates))

@@ -1,0 +1,27 @@
+"""Makes the tokenizer and token stores that training with the same flags will find in the cache."""
+
+import argparse
+import dataclasses
+import json
+
+from mlm.cli.arguments import Parser
+from mlm.console import log
+from mlm.training.setup import Setup
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_config()
+    parser.add_argument("--workdir", help="not used; accepted so that a training command can be pasted")
+    parser.add_json()
+
+
+def run(arguments: argparse.Namespace) -> None:
+    data = Setup.of(arguments.config).data
+    log.info(data.describe())
+    if arguments.json:
+        store = data.rows.store
+        print(
+            json.dumps(
+                dataclasses.asdict(store.report) | {"rows": len(data.rows), "store": str(store.directory)}
+            )
+        )

@@ -1,0 +1,66 @@
+"""Trains a tokenizer on files, or shows how one splits a text."""
+
+import argparse
+import json
+from pathlib import Path
+
+from mlm.cli.arguments import Parser, reading_options
+from mlm.cli.terminal import printable
+from mlm.config import SIZES
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.files import atomically
+from mlm.text.corpus import Corpus
+from mlm.text.prepare import prepare
+from mlm.text.tokenizer_cache import trained_tokenizer
+from mlm.text.tokenizers import KINDS, Tokenizer, TokenizerSettings
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_data(required=False)
+    parser.add_argument("--out", help="a new directory for the tokenizer trained on --data")
+    parser.add_argument("--kind", choices=KINDS, default=KINDS[0])
+    parser.add_argument("--size", type=int, help=f"pieces; by default up to {SIZES['base'].vocabulary:,}")
+    parser.add_argument("--lowercase", action="store_true")
+    parser.add_argument("--strip_accents", action="store_true")
+    parser.add_model(required=False)
+    parser.add_argument("text", nargs="*", help="a text to split with the tokenizer of --model")
+    parser.add_json()
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.model and not (arguments.data or arguments.out):
+        from mlm.hub.load import find_tokenizer
+
+        tokenizer = find_tokenizer(arguments.model)
+    elif arguments.data and arguments.out and not arguments.model:
+        tokenizer = _train(arguments, Path(arguments.out).expanduser())
+    else:
+        raise UserError("give --data and --out to train a tokenizer, or --model and a text to try one.")
+    encoding = tokenizer.encode_query(" ".join(arguments.text))
+    pieces = [tokenizer.piece(token) for token in encoding.ids]
+    if arguments.json:
+        facts = {"kind": tokenizer.kind, "size": tokenizer.size}
+        print(json.dumps(facts | {"ids": encoding.ids, "pieces": pieces, "offsets": encoding.offsets}))
+        return
+    print(f"{tokenizer.kind}, {tokenizer.size:,} pieces")
+    for token, piece, (start, end) in zip(encoding.ids, pieces, encoding.offsets, strict=True):
+        print(f"{token:>7}  {start:>4}-{end:<4} {printable(piece)}")
+
+
+def _train(arguments: argparse.Namespace, out: Path) -> Tokenizer:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already holds something; name a new directory with --out.")
+    settings = TokenizerSettings(
+        kind=arguments.kind,
+        size=SIZES["base"].vocabulary if arguments.size is None else arguments.size,
+        lowercase=arguments.lowercase,
+        strip_accents=arguments.strip_accents,
+    )
+    corpus = Corpus.find(arguments.data, **reading_options(arguments))
+    tokenizer = trained_tokenizer(corpus, settings, exact=arguments.size is not None)
+    with atomically(out.absolute()) as draft:
+        tokenizer.save(draft)
+    log.info(f"Saved the tokenizer; train with --config.tokenizer.path={out}.")
+    prepare(corpus, tokenizer)  # For its report of unknown tokens; training will reuse the store.
+    return tokenizer

@@ -1,0 +1,55 @@
+"""Trains, and after a demonstration shows what was learnt."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+import jax
+
+import mlm
+from mlm.cli import program
+from mlm.cli.arguments import Parser
+from mlm.cli.fill import print_candidates
+from mlm.config import is_demonstration
+from mlm.config.loading import split_size
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.runtime.process import cache_compilations
+from mlm.training import run as training
+
+BLANKS = (
+    "Return the number [MASK] elements in the array.",
+    "If the file does not exist, an exception is [MASK].",
+    "This function can be [MASK] to compute the mean.",
+    "The default [MASK] is zero.",
+)
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_config()
+    parser.add_argument("--workdir", help="where the run is kept; by default under runs/")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    cache_compilations()
+    try:
+        workdir = training.run(arguments.config, arguments.workdir)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UserError("out of memory; lower train.micro_batch, data.length or the size.") from error
+    if is_demonstration(arguments.config):
+        _show_off(workdir, arguments.config_name)
+
+
+def _show_off(workdir: Path, config_name: str) -> None:
+    model = mlm.load(workdir)
+    if "masked_lm" in model.snapshot.heads:
+        for text in BLANKS:
+            print_candidates(text, model.fill(text, top=3))
+    config = shlex.quote(split_size(config_name)[0])
+    log.info(
+        f"\nFill your own blanks:\n  {program()} fill --model={shlex.quote(str(workdir))} '{BLANKS[-1]}'\n"
+        "Train on your own text (without :tiny it is base size, which wants a GPU):\n"
+        f"  {program()} --config={config}:tiny --config.data.train='text/*.txt' --config.train.minutes=10"
+    )

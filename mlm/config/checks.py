@@ -1,0 +1,68 @@
+"""Refuses impossible settings. `Architecture` and the tokenizers check their own."""
+
+import math
+
+from mlm.config.defaults import BUDGETS, Config, flatten
+from mlm.errors import UserError, suggest
+
+_LARGEST = 2**31 - 1  # Seeds, steps and row numbers travel as 32-bit integers.
+_BETWEEN = {
+    "seed": (0, _LARGEST),
+    "data.length": (8, 1 << 20),
+    "data.valid_tokens": (1, 1 << 28),
+    "masking.rate": (0, 1),
+    "masking.mask_share": (0, 1),
+    "masking.random_share": (0, 1),
+    "model.layers": (1, 1_000),
+    "model.width": (1, 1 << 16),
+    "model.heads": (1, 1_024),
+    "train.steps": (1, _LARGEST),
+    "train.batch": (1, 1 << 20),
+    "train.warmup": (0, 1),
+    "train.decay": (0, 1),
+    "optimizer.beta1": (0, 0.999999),
+    "optimizer.beta2": (0, 0.999999),
+    "optimizer.weight_decay": (0, 10),
+}
+_POSITIVE = (
+    *(f"train.{name}" for name in (*BUDGETS, "micro_batch", "learning_rate")),
+    *("masking.rate", "optimizer.epsilon", "tokenizer.size", "log.every"),
+    *("checkpoint.every", "checkpoint.minutes", "checkpoint.keep"),
+)
+_CHOICES = {
+    "compute.precision": ("auto", "float32", "bfloat16"),
+    "compute.attention": ("auto", "plain", "fused"),
+}
+
+
+def check(config: Config) -> None:
+    values = {key: value for key, value in flatten(config).items() if value is not None}
+    for key, value in values.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise UserError(f"{key}={value} must be a finite number.")
+        if key in _POSITIVE and value <= 0:
+            raise UserError(f"{key}={value} must be above 0.")
+        if key in _BETWEEN and not _BETWEEN[key][0] <= value <= _BETWEEN[key][1]:
+            raise UserError(f"{key}={value} must be between {_BETWEEN[key][0]:,} and {_BETWEEN[key][1]:,}.")
+        if key in _CHOICES and value not in _CHOICES[key]:
+            raise UserError(f"{key}={value} is not known; {suggest(value, _CHOICES[key])}")
+
+    budgets = [f"train.{name}={config.train[name]}" for name in BUDGETS if config.train[name] is not None]
+    if len(budgets) > 1:
+        raise UserError(f"{' and '.join(budgets)} are each a whole budget; set only one.")
+    if config.optimizer.clip < 0:
+        raise UserError(f"optimizer.clip={config.optimizer.clip} must be above 0, or 0 for no clipping.")
+    masked, random = config.masking.mask_share, config.masking.random_share
+    if masked + random > 1 + 1e-9:
+        raise UserError(
+            f"masking.mask_share={masked} and masking.random_share={random} add up to more than 1; lower one."
+        )
+    if config.init and config.tokenizer.path:
+        raise UserError(
+            f"init={config.init} brings the tokenizer that its weights were trained with; drop "
+            "tokenizer.path, or extend the vocabulary with tokenizer.add_words."
+        )
+    if config.init and not config.data.train:
+        raise UserError(f"init={config.init} needs text to continue on; add --config.data.train=FILES.")
+    if config.data.valid and not config.data.train:
+        raise UserError(f"data.valid={config.data.valid} is set but data.train is not; name both.")

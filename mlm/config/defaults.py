@@ -1,0 +1,82 @@
+"""Every setting and its default. One that is None is filled in by `resolve`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from mlm.models.architecture import Architecture
+
+Config = ConfigDict
+
+BUDGETS = ("steps", "tokens", "minutes", "epochs")
+
+
+def default_config(size: str = "") -> Config:
+    """A locked config, so that a mistyped key is an error. With no `size`, it is `base` on real text."""
+    settings = {
+        "name": "mlm",
+        "size": size,
+        "seed": 0,
+        "init": "",
+        "objective": "masked_lm",
+        "data": {
+            "train": "",
+            "valid": "",
+            "valid_tokens": 50_000,
+            "column": "",
+            "documents": "auto",
+            "encoding": "utf-8",
+            "length": placeholder(int),
+        },
+        "tokenizer": {
+            "path": "",
+            "kind": "sentencepiece",
+            "size": placeholder(int),
+            "lowercase": False,
+            "strip_accents": False,
+            "add_words": "",
+        },
+        "masking": {"rate": 0.15, "mask_share": 0.8, "random_share": 0.1, "whole_words": False},
+        "model": _model_settings(),
+        "train": {
+            "steps": placeholder(int),
+            "tokens": placeholder(int),
+            "minutes": placeholder(float),
+            "epochs": placeholder(float),
+            "batch": placeholder(int),
+            "micro_batch": placeholder(int),
+            "learning_rate": placeholder(float),
+            "warmup": 0.06,
+            "decay": 1.0,
+        },
+        "optimizer": {"beta1": 0.9, "beta2": 0.98, "epsilon": 1e-6, "weight_decay": 0.01, "clip": 1.0},
+        "compute": {"precision": "auto", "attention": "auto"},
+        "checkpoint": {"every": placeholder(int), "minutes": 15.0, "keep": 2, "keep_best": True},
+        "log": {"every": placeholder(int)},
+    }
+    return Config(settings).lock()
+
+
+def _model_settings() -> dict[str, Any]:
+    settings = {
+        field.name: placeholder(int) if field.default is dataclasses.MISSING else field.default
+        for field in dataclasses.fields(Architecture)
+        if field.name != "decoder_layers"
+    }
+    unset = {name: placeholder(float) for name in ("dropout", "attention_dropout", "init_std")}
+    return settings | unset | {"tied_output": True}
+
+
+def flatten(settings: Config | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """
+    >>> flatten({"seed": 0, "train": {"batch": 8}})
+    {'seed': 0, 'train.batch': 8}
+    """
+    flat = {}
+    for key, value in settings.items():
+        nested = isinstance(value, Config | Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat

@@ -1,0 +1,86 @@
+"""Finds a config file, runs it, and applies settings typed as text."""
+
+import re
+import runpy
+import traceback
+from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from mlm.config.defaults import BUDGETS, Config, flatten
+from mlm.errors import UserError, suggest
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package once installed, beside it in a checkout.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def load_config(name: str) -> Config:
+    """Loads a file, or a shipped config by name; `:SIZE` may follow either.
+
+    >>> load_config("mlm_base:mini").size
+    'mini'
+    """
+    source, size = split_size(name)
+    path = _find(source)
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        config = get_config(*filter(None, [size])) if callable(get_config) else None
+    except Exception as error:  # The file is the user's own, and any fault in it is theirs to mend.
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(f"{place}: {type(error).__name__}: {' '.join(str(error).split())}") from error
+    if not isinstance(config, Config):
+        raise UserError(f"{path} must define get_config(size), returning a changed mlm.default_config(size).")
+    return config
+
+
+def split_size(name: str) -> tuple[str, str]:
+    with_size = re.fullmatch(r"(.+):([\w-]*)", name)
+    return (with_size[1], with_size[2]) if with_size else (name, "")
+
+
+def _find(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.py"))}
+    if path.parent in (Path(), Path("configs")) and path.stem in shipped:
+        return shipped[path.stem]
+    raise UserError(f"there is no config {source}; {suggest(path.stem, shipped)}")
+
+
+def override(config: Config, typed: Mapping[str, str]) -> None:
+    """Sets dotted keys from text. A typed budget replaces the config's own."""
+    known = flatten(config)
+    if any(f"train.{name}" in typed for name in BUDGETS):
+        for name in BUDGETS:
+            config.train[name] = None
+    for key, text in typed.items():
+        if key not in known:
+            namesakes = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+            hint = suggest(key, namesakes or known, otherwise="docs/configuration.md lists them all.")
+            raise UserError(f"there is no setting {key}; {hint}")
+        section, _, leaf = key.rpartition(".")
+        config[key] = _parse(key, text, (config[section] if section else config).get_type(leaf))
+
+
+def _parse(key: str, text: str, kind: type) -> Any:
+    try:
+        if kind is bool:
+            return _BOOLEANS[text.lower()]
+        if kind is int:
+            number = Decimal(text)  # Takes 1e6 and 1_000_000, exactly.
+            if abs(number) > 10**18 or number != int(number):
+                raise ValueError
+            return int(number)
+        if kind in (float, str):
+            return kind(text)
+    except (ArithmeticError, KeyError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+        raise UserError(f"{key}={text} must be {wanted}.") from None
+    raise UserError(f"{key} is a {kind.__name__}, which only a config file can set.")

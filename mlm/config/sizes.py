@@ -1,0 +1,104 @@
+"""The sizes, and how the settings that were left open follow from them."""
+
+import copy
+import dataclasses
+import math
+
+from mlm.config.checks import check
+from mlm.config.defaults import Config
+from mlm.errors import UserError, suggest
+from mlm.models.architecture import Architecture
+
+HEAD_WIDTH = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    layers: int
+    width: int
+    vocabulary: int
+    length: int
+    batch: int
+    learning_rate: float
+    tokens: int  # The budget where none is set and the corpus is large enough.
+
+
+# The shapes are those of Turc et al. 2019.
+SIZES = {
+    "tiny": Size(2, 128, vocabulary=8_192, length=128, batch=32, learning_rate=3e-3, tokens=10**8),
+    "mini": Size(4, 256, vocabulary=16_384, length=128, batch=32, learning_rate=1.5e-3, tokens=10**9),
+    "small": Size(4, 512, vocabulary=32_768, length=128, batch=128, learning_rate=1e-3, tokens=4 * 10**9),
+    "base": Size(12, 768, vocabulary=32_768, length=512, batch=64, learning_rate=3e-4, tokens=3 * 10**10),
+    "large": Size(24, 1024, vocabulary=32_768, length=512, batch=256, learning_rate=3e-4, tokens=10**11),
+}
+DEMONSTRATION = dataclasses.replace(SIZES["tiny"], vocabulary=2_048, length=64, batch=32, tokens=4_000_000)
+
+
+def is_demonstration(config: Config) -> bool:
+    return not config.data.train
+
+
+def scale_of(config: Config) -> Size:
+    """Where a resolved config's vocabulary, rows and budget come from unless they are set."""
+    return DEMONSTRATION if is_demonstration(config) else SIZES[config.size or "base"]
+
+
+def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
+    """A checked copy of `config` with the open settings filled in; `pretrained` is the shape of `init`."""
+    check(config)
+    config = copy.deepcopy(config)
+    if config.size and config.size not in SIZES:
+        raise UserError(f"the size {config.size!r} is not known; {suggest(config.size, SIZES)}")
+    if pretrained is not None:
+        # About a quarter of BERT-base's pretraining rate, and more for narrower models.
+        rate = round(5e-5 * 768 / pretrained.width, 6)
+        _fill(config, {"data.length": min(256, pretrained.max_length), "train.batch": 16})
+        _fill(config, {"train.learning_rate": rate})
+        return config
+
+    config.size = config.size or ("tiny" if is_demonstration(config) else "base")
+    size = SIZES[config.size]
+    _fill(config, {"model.layers": size.layers, "model.width": size.width})
+    _fill(config, {"train.learning_rate": size.learning_rate})
+    _fill(config, {"data.length": scale_of(config).length, "train.batch": scale_of(config).batch})
+    _fill_model(config)
+    # Made only to be checked now, before a tokenizer takes minutes to train.
+    architecture_of(config, config.tokenizer.size or 1)
+    return config
+
+
+def _fill_model(config: Config) -> None:
+    model = config.model
+    _fill(model, {"heads": max(1, model.width // HEAD_WIDTH)})
+    if model.head_width is None and model.width % model.heads:
+        raise UserError(f"model.width={model.width} does not divide among model.heads={model.heads}.")
+    # A gate is a third matrix, so two thirds of the width keep the number of weights.
+    ffn_width = 64 * round(model.width * 8 / 3 / 64) or 64 if model.gated else 4 * model.width
+    defaults = {
+        "head_width": model.width // model.heads,
+        "ffn_width": ffn_width,
+        "embedding_width": model.width,
+        "max_length": max(config.data.length, 512 if model.learned_positions else 0),
+        "dropout": 0.0,
+        "attention_dropout": 0.0,
+        "init_std": round(math.sqrt(2 / (5 * model.width)), 4),  # Nguyen and Salazar 2019; 0.023 for base.
+    }
+    _fill(model, defaults)
+
+
+def _fill(config: Config, defaults: dict[str, float]) -> None:
+    for key, value in defaults.items():
+        if config[key] is None:
+            config[key] = value
+
+
+def architecture_of(config: Config, tokenizer_size: int) -> Architecture:
+    """The encoder that a resolved config without `init` describes."""
+    options = config.model.to_dict()
+    del options["tied_output"]
+    if options["vocab_size"] is None:
+        options["vocab_size"] = tokenizer_size
+    architecture = Architecture(**options)
+    architecture.check_vocabulary(tokenizer_size)
+    architecture.check_length(config.data.length, "data.length")
+    return architecture

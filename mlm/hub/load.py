@@ -1,0 +1,89 @@
+"""Opens whatever `--model` or `init` names."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlm.errors import UserError
+from mlm.hub.download import is_hub_name, locate
+from mlm.hub.importing import import_model
+from mlm.hub.snapshot import Snapshot
+from mlm.models.model import Blueprint
+from mlm.text.tokenizers import Tokenizer, load_tokenizer
+from mlm.workdir.directory import Workdir
+
+_UNUSED = "unused/"
+
+
+def load_snapshot(source: str) -> Snapshot:
+    """`source` is a work directory, one of its `checkpoints/STEP`, a Hugging Face directory or a hub name."""
+    workdir, step = _find_run(source)
+    if workdir is None:
+        return import_model(source)
+    if not workdir.saved_steps():
+        raise UserError(f"{source} has no checkpoint yet; run its training command until it saves one.")
+    return _read_run(workdir, workdir.saved_steps()[-1] if step is None else step)
+
+
+def find_tokenizer(source: str) -> Tokenizer:
+    """`source` is a tokenizer's file or directory, or any model."""
+    workdir, _ = _find_run(source)
+    if workdir is not None:
+        return workdir.tokenizer()
+    return load_tokenizer(locate(source, weights=False) if is_hub_name(source) else Path(source).expanduser())
+
+
+def tensors_to_carry(snapshot: Snapshot, trained: set[str]) -> dict[str, np.ndarray]:
+    """What a run must store beside its checkpoints for `load_snapshot` to give back all of `snapshot`."""
+    untrained = {name: array for name, array in snapshot.weights.items() if name not in trained}
+    unused = {_UNUSED + name: array for name, array in snapshot.unused.items()}
+    return {name: np.array(array, order="C") for name, array in (untrained | unused).items()}
+
+
+def _find_run(source: str) -> tuple[Workdir | None, int | None]:
+    path = Path(source).expanduser()
+    if Workdir(path).has_run():
+        return Workdir(path), None
+    above = Workdir(path.absolute().parent.parent)
+    if path.name.isdecimal() and path.absolute().parent == above.checkpoints and above.has_run():
+        if int(path.name) not in above.saved_steps():
+            raise UserError(f"there is no checkpoint {source}; the saved steps are {above.saved_steps()}.")
+        return above, int(path.name)
+    return None, None
+
+
+def _read_run(workdir: Workdir, step: int) -> Snapshot:
+    from mlm.workdir.checkpoints import restore  # Orbax is slow to import, and hub models do without.
+
+    record, carried = workdir.record(), workdir.carried()
+    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    shapes = Blueprint.of(record.architecture, record.heads).shapes
+    trained = {
+        name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=here)
+        for name, shape in shapes.items()
+        if name not in carried
+    }
+    weights = restore(workdir.checkpoints / str(step), "weights", trained)
+    weights |= {name: jnp.asarray(carried[name]) for name in shapes.keys() - trained.keys()}
+    tokenizer = workdir.tokenizer()
+    record.architecture.check_vocabulary(tokenizer.size)
+    measured = [line for line in workdir.metrics_until(step) if "valid_loss" in line]
+    history = {
+        "config": record.config,
+        "step": step,
+        "steps": record.steps,
+        "tokens_seen": step * record.config["train"]["batch"] * record.config["data"]["length"],
+        "data": {key: record.data[key] for key in ("documents", "tokens")},
+        "metrics": measured[-1] if measured and measured[-1]["step"] == step else {},
+    }
+    return Snapshot(
+        architecture=record.architecture,
+        heads=record.heads,
+        weights=weights,
+        tokenizer=tokenizer,
+        unused={name.removeprefix(_UNUSED): x for name, x in carried.items() if name.startswith(_UNUSED)},
+        origin=record.origin,
+        history=history,
+    )

@@ -1,0 +1,89 @@
+"""Candidates for the blanks in a text."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from jax import Array
+
+from mlm.errors import UserError
+from mlm.hub.snapshot import Snapshot
+from mlm.models.model import Blueprint, Weights
+from mlm.pipeline.packing import FRAME
+from mlm.text.tokenizers import MASK
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    token: str
+    score: float  # Its probability.
+    id: int
+    text: str  # The query with this one blank filled in.
+
+
+class Filler:
+    def __init__(self, snapshot: Snapshot, length: int) -> None:
+        """`length` is the most tokens that the model is shown at once."""
+        if "masked_lm" not in snapshot.heads or snapshot.tokenizer.special.mask is None:
+            raise UserError(
+                "this model has no trained masked-LM head, so its guesses would be noise "
+                f"(its heads: {', '.join(snapshot.heads) or 'none'})."
+            )
+        self._tokenizer, self._weights, self._length = snapshot.tokenizer, snapshot.weights, length
+        blueprint = Blueprint.of(snapshot.architecture, snapshot.heads)
+
+        def probabilities(weights: Weights, tokens: Array, segments: Array, at: Array) -> Array:
+            model = blueprint.bind(weights)
+            return jax.nn.softmax(model.logits("masked_lm", model.encoder(tokens, segments, at=at)))
+
+        self._probabilities = jax.jit(probabilities)
+
+    def __call__(self, text: str, top: int = 5) -> list[list[Candidate]]:
+        """The `top` candidates for each mask. In a text too long for the model, each gets a window."""
+        if top < 1:
+            raise UserError(f"top={top} must be 1 or more.")
+        query = self._tokenizer.encode_query(text)
+        blanks = [index for index, token in enumerate(query.ids) if token == self._tokenizer.special.mask]
+        if not blanks:
+            raise UserError(f"the text has no blank to fill; mark one with {MASK}.")
+        room = self._length - FRAME
+        windows: dict[int, list[int]] = {}
+        for blank in blanks:
+            windows.setdefault(max(0, min(blank - room // 2, len(query.ids) - room)), []).append(blank)
+        answers = []
+        for start, inside in windows.items():
+            scores = self._scores(query.ids[start : start + room], [blank - start for blank in inside])
+            for blank, row in zip(inside, scores, strict=True):
+                answers.append(self._candidates(row, top, text, query.offsets[blank]))
+        return answers
+
+    def _scores(self, ids: list[int], blanks: list[int]) -> np.ndarray:
+        special = self._tokenizer.special
+        framed = np.array([special.start, *ids, special.end], np.int32)
+        # Padding to powers of two keeps the number of compiled shapes small.
+        padding = (0, min(max(32, _power_of_two(len(framed))), self._length) - len(framed))
+        tokens, segments = (
+            np.pad(framed, padding, constant_values=special.pad),
+            np.pad(np.ones_like(framed), padding),
+        )
+        at = np.pad(np.array(blanks, np.int32) + 1, (0, _power_of_two(len(blanks)) - len(blanks)))
+        return np.asarray(self._probabilities(self._weights, tokens[None], segments[None], at[None]))[
+            0, : len(blanks)
+        ]
+
+    def _candidates(self, scores: np.ndarray, top: int, text: str, span: tuple[int, int]) -> list[Candidate]:
+        text_ids = np.flatnonzero(self._tokenizer.is_text)
+        best = text_ids[np.argsort(-scores[text_ids], kind="stable")[:top]].tolist()
+        # Some tokenizers count the spaces around a mask as part of it; they stay in the text.
+        mask = text[span[0] : span[1]]
+        before = text[: span[0] + len(mask) - len(mask.lstrip())]
+        after = text[span[0] + len(mask.rstrip()) :]
+        words = [self._tokenizer.surface(token).strip(" ") or " " for token in best]
+        return [
+            Candidate(word, float(scores[token]), token, before + word + after)
+            for token, word in zip(best, words, strict=True)
+        ]
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

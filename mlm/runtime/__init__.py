@@ -1,0 +1,1 @@
+"""The devices at hand, and the way to get the most from them."""

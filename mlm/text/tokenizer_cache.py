@@ -1,0 +1,40 @@
+"""Tokenizers trained on a corpus, kept so that every run on that text gets the very same one."""
+
+import contextlib
+import dataclasses
+import shutil
+
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.files import atomically, cache_root
+from mlm.text.cache import sole_builder
+from mlm.text.corpus import Corpus
+from mlm.text.digests import digest_of
+from mlm.text.tokenizers import Tokenizer, TokenizerSettings, load_tokenizer, train_tokenizer
+from mlm.text.tokenizers.training import UnreachableSize
+
+
+def trained_tokenizer(corpus: Corpus, settings: TokenizerSettings, *, exact: bool = True) -> Tokenizer:
+    """Unless the size must be `exact`, a text that cannot reach it gets the nearest size that it can."""
+    key = digest_of([corpus.fingerprint, dataclasses.asdict(settings)])
+    directory = cache_root() / "tokenizers" / key
+    with sole_builder(directory):
+        with contextlib.suppress(UserError):  # A missing or damaged one is trained again.
+            tokenizer = load_tokenizer(directory)
+            if tokenizer.size == settings.size or not exact:
+                log.info(f"Reusing the tokenizer in {directory}.")
+                return tokenizer
+        log.info(f"Training a {settings.kind} tokenizer of {settings.size:,} pieces.")
+        try:
+            tokenizer = train_tokenizer(corpus.documents(), settings)
+        except UnreachableSize as error:
+            if exact:
+                raise
+            log.info(f"This text cannot give {settings.size:,} pieces; making {error.reachable:,}.")
+            tokenizer = train_tokenizer(
+                corpus.documents(), dataclasses.replace(settings, size=error.reachable)
+            )
+        shutil.rmtree(directory, ignore_errors=True)
+        with atomically(directory) as draft:
+            tokenizer.save(draft)
+    return tokenizer

@@ -1,0 +1,1 @@
+"""The one loop, and what a run needs around it."""

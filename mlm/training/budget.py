@@ -1,0 +1,65 @@
+"""Turns a budget of any kind into a number of steps, once."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from mlm.config import Config, is_demonstration, scale_of
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.pipeline.batches import TrainingBatches
+from mlm.training.step import State, Step
+
+MOST_STEPS = 2**31 - 1
+MOST_EPOCHS_BY_DEFAULT = 40  # BERT's number.
+EPOCHS_FROM_INIT = 3
+
+
+def count_steps(config: Config, rows_per_epoch: int, by_the_clock: Callable[[float], int]) -> int:
+    """`by_the_clock` says how many steps fit in so many seconds. Tokens count `data.length` a row."""
+    train = config.train
+
+    def of_tokens(tokens: float) -> float:
+        return tokens / (train.batch * config.data.length)
+
+    def of_epochs(epochs: float) -> float:
+        return epochs * rows_per_epoch / train.batch
+
+    if train.steps:
+        steps = train.steps
+    elif train.minutes:
+        steps = by_the_clock(60 * train.minutes)
+    elif train.tokens:
+        steps = of_tokens(train.tokens)
+    elif train.epochs or config.init:
+        steps = of_epochs(train.epochs or EPOCHS_FROM_INIT)
+    elif is_demonstration(config):
+        steps = of_tokens(scale_of(config).tokens)
+    else:
+        steps = min(of_tokens(scale_of(config).tokens), of_epochs(MOST_EPOCHS_BY_DEFAULT))
+    if steps > MOST_STEPS:
+        raise UserError(f"the budget comes to more than {MOST_STEPS:,} steps; lower it or raise train.batch.")
+    return max(1, math.ceil(round(steps, 6)))
+
+
+def steps_by_the_clock(
+    seconds: float, step: Step, state: State, batches: TrainingBatches, overhead: Callable[[int], float]
+) -> int:
+    """Times some steps on a copy of `state`, so that the run itself depends on the count alone.
+
+    Compiling and timing come out of the `seconds`, as does `overhead(steps)`, which is measured in steps.
+    """
+    log.info("Timing the first steps.")
+    began = time.monotonic()
+    state, _ = jax.block_until_ready(step(jax.tree.map(jnp.copy, state), batches[0], 0, 0.0))
+    times: list[float] = []
+    while not times or sum(times) < min(0.02 * seconds, 20):
+        before = time.monotonic()
+        state, _ = jax.block_until_ready(step(state, batches[len(times)], len(times), 0.0))
+        times.append(time.monotonic() - before)
+    steps = (seconds - (time.monotonic() - began)) / statistics.mean(times[len(times) // 4 :])
+    return max(1, int(steps - overhead(max(1, int(steps)))))

@@ -1,0 +1,154 @@
+"""The training loop: it keeps the devices busy, and logs, measures and saves at intervals."""
+
+import collections
+import dataclasses
+import math
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlm.config import Config
+from mlm.console import Progress, log
+from mlm.errors import Stopped, UserError
+from mlm.objectives import Objective
+from mlm.objectives.evaluation import Evaluation
+from mlm.pipeline.batches import TrainingBatches
+from mlm.training.metrics import MetricsLog
+from mlm.training.optimizer import learning_rate
+from mlm.training.step import Outcome, State, Step
+from mlm.training.stopping import StopRequest
+from mlm.workdir.checkpoints import Checkpoints
+
+MOST_SKIPS_IN_A_ROW = 10
+
+
+def steps_between_saves(config: Config, steps: int) -> int:
+    return config.checkpoint.every or min(max(steps // 1_000 * 100, 100), 5_000)
+
+
+def steps_between_lines(config: Config, steps: int) -> int:
+    return config.log.every or (1 if steps < 200 else 10 if steps < 20_000 else 100)
+
+
+class Window:
+    """Adds up the steps since the last line of metrics."""
+
+    def __init__(self) -> None:
+        self.terms: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
+        self.gradient_norm = math.nan
+        self.tokens = 0
+        self.began = time.monotonic()
+
+    def add(self, outcome: Outcome, tokens: int) -> None:
+        self.tokens += tokens
+        if outcome.applied:
+            self.gradient_norm = float(outcome.gradient_norm)
+            for name, term in outcome.terms.items():
+                self.terms[name] += term
+
+    def figures(self, objective: Objective) -> dict[str, float]:
+        speed = self.tokens / (time.monotonic() - self.began)
+        return objective.means(self.terms) | {"tokens_per_s": speed, "gradient_norm": self.gradient_norm}
+
+
+@dataclasses.dataclass
+class Loop:
+    config: Config
+    steps: int
+    objective: Objective
+    step: Step
+    batches: TrainingBatches
+    evaluate: Evaluation
+    baseline: float | None
+    metrics: MetricsLog
+    checkpoints: Checkpoints
+
+    def __post_init__(self) -> None:
+        self._window = Window()
+        self._unread: collections.deque[tuple[Outcome, int]] = collections.deque()
+        self._skipped, self._skipped_in_a_row = self.metrics.latest("skipped_steps", 0), 0
+        self._last_save = time.monotonic()
+
+    def run(self, state: State, done: int) -> None:
+        """Takes `state`, which has had `done` updates, to the end of the budget."""
+        if done == 0 and self.config.init:
+            self.metrics.write(0, self._measure(state, 0))
+        save_every = steps_between_saves(self.config, self.steps)
+        line_every = steps_between_lines(self.config, self.steps)
+        self.step.compile(state, self.batches[done])
+        self._window = Window()
+        with StopRequest() as stop, Progress("Training", self.steps, done=done, unit="steps") as progress:
+            for step, rows in enumerate(self.batches.prefetch(done, self.steps), done + 1):
+                rate = learning_rate(step - 1, self.steps, self.config.train)
+                state, outcome = self.step(state, rows, step - 1, rate)
+                self._unread.append((outcome, int(np.count_nonzero(rows["segments"]))))
+                # The step before is read only now, so the devices always have one in hand.
+                self._read(leave=1)
+                scheduled = step % save_every == 0 or step == self.steps
+                overdue = time.monotonic() - self._last_save > 60 * self.config.checkpoint.minutes
+                signal = stop.signal
+                if signal:
+                    log.info(f"Stopping after step {step:,}; signal again to quit without saving.")
+                if scheduled or overdue or signal:
+                    self._save(state, step, rate, measure=scheduled and (not signal or step == self.steps))
+                elif step % line_every == 0:
+                    self.metrics.write(step, self._close_window(rate))
+                    self.checkpoints.check()
+                if signal and step < self.steps:
+                    raise Stopped(signal, f"Saved step {step:,} of {self.steps:,}; the same command resumes.")
+                progress.update(step, self._note())
+
+    def _read(self, leave: int) -> None:
+        while len(self._unread) > leave:
+            outcome, tokens = jax.device_get(self._unread.popleft())
+            self._window.add(outcome, tokens)
+            self._skipped += not outcome.applied
+            self._skipped_in_a_row = 0 if outcome.applied else self._skipped_in_a_row + 1
+            if self._skipped_in_a_row == 1:
+                log.warning(f"skipped a step whose loss or gradient is not finite ({self._skipped} so far).")
+            if self._skipped_in_a_row == MOST_SKIPS_IN_A_ROW:
+                raise self._diverged(f"{MOST_SKIPS_IN_A_ROW} steps in a row were not finite")
+
+    def _diverged(self, sign: str) -> UserError:
+        return UserError(
+            f"training has diverged: {sign}. Start again with a train.learning_rate below "
+            f"{self.config.train.learning_rate:g}, or with compute.precision=float32."
+        )
+
+    def _close_window(self, rate: float) -> dict[str, float]:
+        self._read(leave=0)
+        figures = self._window.figures(self.objective)
+        self._window = Window()
+        return figures | {"learning_rate": rate, "skipped_steps": self._skipped} | self._baseline()
+
+    def _baseline(self) -> dict[str, float]:
+        return {} if self.baseline is None else {"baseline_loss": self.baseline}
+
+    def _measure(self, state: State, step: int) -> dict[str, float]:
+        figures = {f"valid_{name}": value for name, value in self.evaluate(state.weights).items()}
+        if "valid_loss" not in figures:
+            log.warning("the held-out text is too short to have a chosen token; name more with data.valid.")
+        elif not math.isfinite(figures["valid_loss"]):
+            raise self._diverged(f"the held-out loss is {figures['valid_loss']} at step {step:,}")
+        else:
+            log.info(f"Step {step:,}: held-out loss {figures['valid_loss']:.3f}{self._beside_baseline()}.")
+        return figures | self._baseline()
+
+    def _save(self, state: State, step: int, rate: float, *, measure: bool) -> None:
+        figures = self._close_window(rate)
+        if measure:
+            figures |= self._measure(state, step)
+        self.metrics.write(step, figures)
+        self.checkpoints.save(step, state.weights, state.optimizer, figures.get("valid_loss"))
+        self._window, self._last_save = Window(), time.monotonic()
+
+    def _beside_baseline(self) -> str:
+        return "" if self.baseline is None else f" (baseline {self.baseline:.3f})"
+
+    def _note(self) -> str:
+        line = self.metrics.lines[-1] if self.metrics.lines else {}
+        if "loss" not in line:
+            return ""
+        return f"loss {line['loss']:.3f}{self._beside_baseline()}, {line['tokens_per_s']:,.0f} tokens/s"

@@ -1,0 +1,30 @@
+"""Decides whether a command continues the run in a work directory."""
+
+from mlm.config import Config, default_config, flatten
+from mlm.training.data import Texts
+from mlm.workdir.directory import Record
+
+# These change neither the data nor, beyond rounding, the updates. The text is compared by content instead.
+FREE = ("name", "checkpoint.", "log.", "compute.", "train.micro_batch", "data.train", "data.valid")
+
+
+def differences(record: Record, config: Config, texts: Texts) -> list[str]:
+    """Names each thing that `config` and its text ask for and the recorded run did otherwise."""
+    before, now = flatten(default_config()) | flatten(record.config), flatten(config)
+    changed = [
+        f"{key} was {_spell(before.get(key))} and is now {_spell(value)}"
+        for key, value in now.items()
+        if not _is_free(key) and before.get(key) != (list(value) if isinstance(value, tuple) else value)
+    ]
+    for part, fingerprint in texts.fingerprints().items():
+        if record.data[part] != fingerprint:
+            changed.append(f"the text of data.{part} is not what it was ({_spell(before[f'data.{part}'])})")
+    return changed
+
+
+def _is_free(key: str) -> bool:
+    return key in FREE or f"{key.partition('.')[0]}." in FREE
+
+
+def _spell(value: object) -> str:
+    return "unset" if value is None or value == "" else str(value)

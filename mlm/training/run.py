@@ -1,0 +1,188 @@
+"""A run from start to end: begin or resume, train, and say how it went."""
+
+import os
+import shutil
+from pathlib import Path
+
+from mlm.config import Config, is_demonstration, resolve
+from mlm.config.checks import check
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.hub.load import tensors_to_carry
+from mlm.hub.snapshot import Snapshot
+from mlm.runtime.mesh import Mesh
+from mlm.training import budget
+from mlm.training.data import Texts
+from mlm.training.loop import Loop, steps_between_saves
+from mlm.training.metrics import MetricsLog
+from mlm.training.resuming import differences
+from mlm.training.setup import Setup
+from mlm.training.step import State, Step
+from mlm.workdir.checkpoints import Checkpoints, restore
+from mlm.workdir.directory import Record, Workdir
+
+_BYTES_PER_WEIGHT = 12  # Float32, with Adam's two moments.
+
+
+def run(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
+    """Trains to the end of the budget and returns the work directory, by default one under `runs/`."""
+    check(config)
+    if not config.init:
+        resolve(config)
+    texts = Texts.of(config)
+    directory = Workdir(Path(workdir).expanduser() if workdir else default_workdir(config))
+    with directory.locked():
+        record = _same_run(directory, config, texts)
+        if record and directory.saved_steps():
+            _resume(directory, record, config, texts)
+        else:
+            _begin(directory, Setup.of(config, texts), record.steps if record else None)
+        _sum_up(directory)
+    return directory.path
+
+
+def default_workdir(config: Config) -> Path:
+    if config.init:
+        return Path("runs", f"{config.name}-from-{Path(config.init).name}")
+    label = "-".join(filter(None, ["demo" if is_demonstration(config) else "", config.size])) or "base"
+    return Path("runs", f"{config.name}-{label}")
+
+
+def _same_run(workdir: Workdir, config: Config, texts: Texts) -> Record | None:
+    """The record in `workdir` if it is of this very run. Another's is given up only if it saved nothing."""
+    if not workdir.has_run():
+        if workdir.saved_steps():
+            raise UserError(f"{workdir.path} has checkpoints but no run.json; choose another --workdir.")
+        return None
+    record = workdir.record()
+    changed = differences(record, resolve(config, record.architecture if config.init else None), texts)
+    if changed and workdir.saved_steps():
+        more = f"; and {len(changed) - 4} more" if len(changed) > 4 else ""
+        raise UserError(
+            f"{workdir.path} holds a run with other settings: {'; '.join(changed[:4])}{more}.\nResume it with "
+            f"the old ones, or choose another --workdir (--config.init={workdir.path} starts from its weights)."
+        )
+    return None if changed else record
+
+
+def _begin(workdir: Workdir, setup: Setup, steps: int | None) -> None:
+    config, start = setup.config, setup.start
+    log.info(setup.data.describe())
+    log.info(setup.describe())
+    _check_room(workdir, setup)
+    if config.init:
+        _say_what_is_new(setup)
+    carried = tensors_to_carry(start, set(setup.blueprint.shapes))
+    step = setup.step()
+    state = step.start(setup.first_weights())
+    start.weights.clear()  # The state has them now, and the first update reuses their memory.
+    record = Record(
+        config=config.to_dict(),
+        steps=steps or _count_steps(setup, step, state),
+        architecture=start.architecture,
+        heads=start.heads | setup.heads,
+        data=setup.texts.fingerprints()
+        | {
+            "documents": setup.data.rows.store.report.documents,
+            "tokens": setup.data.rows.store.report.tokens,
+        },
+        origin=start.origin,
+    )
+    workdir.begin(record, start.tokenizer, carried)
+    epochs = record.steps * config.train.batch / setup.data.batches.rows_per_epoch
+    log.info(
+        f"Training for {record.steps:,} steps ({epochs:,.3g} epochs) at a peak rate of "
+        f"{config.train.learning_rate:g}, in {workdir.path}."
+    )
+    _train(workdir, setup, step, state, 0, record.steps)
+
+
+def _resume(workdir: Workdir, record: Record, config: Config, texts: Texts) -> None:
+    done = workdir.saved_steps()[-1]
+    if done >= record.steps:
+        log.info(f"{workdir.path} has finished its {record.steps:,} steps already.")
+        return
+    start = Snapshot(
+        architecture=record.architecture, heads=record.heads, weights={}, tokenizer=workdir.tokenizer()
+    )
+    setup = Setup(resolve(config, record.architecture if config.init else None), texts, start, Mesh())
+    log.info(setup.data.describe())
+    log.info(setup.describe())
+    log.info(f"Resuming {workdir.path} after step {done:,} of {record.steps:,}.")
+    step = setup.step()
+    checkpoint = workdir.checkpoints / str(done)
+    state = State(
+        *(restore(checkpoint, item, like) for item, like in step.abstract_state()._asdict().items())
+    )
+    _train(workdir, setup, step, state, done, record.steps)
+
+
+def _train(workdir: Workdir, setup: Setup, step: Step, state: State, done: int, steps: int) -> None:
+    config, evaluate = setup.config, setup.evaluation()
+    baseline = evaluate.baseline(setup.data.log_frequencies)
+    saves = Checkpoints(
+        workdir.checkpoints, keep=config.checkpoint.keep, keep_best=config.checkpoint.keep_best
+    )
+    with saves, MetricsLog(workdir, done) as metrics:
+        loop = Loop(
+            config, steps, setup.objective, step, setup.data.batches, evaluate, baseline, metrics, saves
+        )
+        loop.run(state, done)
+
+
+def _count_steps(setup: Setup, step: Step, state: State) -> int:
+    config, data = setup.config, setup.data
+
+    def measuring(steps: int) -> float:
+        # A forward pass costs about a third of an update.
+        evaluations = -(-steps // steps_between_saves(config, steps)) + bool(config.init)
+        return evaluations * len(data.valid.indices) / config.train.batch / 3
+
+    return budget.count_steps(
+        config,
+        data.batches.rows_per_epoch,
+        lambda seconds: budget.steps_by_the_clock(seconds, step, state, data.batches, measuring),
+    )
+
+
+def _check_room(workdir: Workdir, setup: Setup) -> None:
+    each, free = _BYTES_PER_WEIGHT * setup.parameters, shutil.disk_usage(workdir.path).free
+    facts = f"a checkpoint takes {each / 1e6:,.0f} MB and {workdir.path} has {free / 1e6:,.0f} MB free"
+    if free < each:
+        raise UserError(f"{facts}; make room, or choose another --workdir.")
+    # A new checkpoint is whole before an old one goes.
+    if free < each * (held := setup.config.checkpoint.keep + setup.config.checkpoint.keep_best + 1):
+        log.warning(f"{facts}; up to {held} are held at once (see checkpoint.keep).")
+
+
+def _say_what_is_new(setup: Setup) -> None:
+    had, trained = setup.start.heads.keys(), setup.heads.keys()
+    parts = {
+        "continuing": ["encoder", *sorted(had & trained)],
+        "new": sorted(trained - had),
+        "kept for export but not trained": sorted(had - trained),
+    }
+    listed = "; ".join(f"{what}: {', '.join(names)}" for what, names in parts.items() if names)
+    log.info(f"From {setup.config.init}, {listed}.")
+
+
+def _sum_up(workdir: Workdir) -> None:
+    measured = [line for line in workdir.metrics_until(workdir.record().steps) if "valid_loss" in line]
+    if not measured:
+        return
+    first, last = measured[0], measured[-1]
+    summary = f"Held-out loss {last['valid_loss']:.3f}"
+    if first["step"] == 0:
+        summary = f"Held-out loss {first['valid_loss']:.3f} before and {last['valid_loss']:.3f} after"
+    gain = last.get("baseline_loss", float("inf")) - last["valid_loss"]
+    if "baseline_loss" in last:
+        side = "under" if gain >= 0 else "above"
+        summary += f", {abs(gain):.2f} nats {side} the word-frequency baseline of {last['baseline_loss']:.3f}"
+    log.info(f"{summary}.")
+    if gain < 0.1:
+        log.warning("the model does little better than word frequencies; it needs more steps or more text.")
+    best = min(measured, key=lambda line: line["valid_loss"])
+    if best is not last and best["step"] in workdir.saved_steps():
+        log.info(
+            f"It was lowest, {best['valid_loss']:.3f}, at --model={workdir.checkpoints / str(best['step'])}."
+        )

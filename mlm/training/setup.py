@@ -1,0 +1,120 @@
+"""Puts a config's pieces together. Training, `prepare`, `show` and the benchmarks all start here."""
+
+import dataclasses
+import functools
+import math
+from typing import Self
+
+from mlm.config import Config, architecture_of, resolve
+from mlm.errors import UserError
+from mlm.hub.load import load_snapshot
+from mlm.hub.snapshot import Snapshot
+from mlm.models.compute import Compute
+from mlm.models.model import Blueprint, Weights
+from mlm.objectives import Objective, find_objective, make_objective
+from mlm.objectives.evaluation import Evaluation
+from mlm.runtime.choices import choose_compute, rows_that_fit
+from mlm.runtime.mesh import Mesh
+from mlm.training.data import Data, Texts, choose_tokenizer
+from mlm.training.start import adapt, added_words, first_weights
+from mlm.training.step import Step
+
+
+@dataclasses.dataclass
+class Setup:
+    config: Config  # Resolved.
+    texts: Texts
+    start: Snapshot  # Its weights and heads are those of `init`, or none.
+    mesh: Mesh
+
+    @classmethod
+    def of(cls, config: Config, texts: Texts | None = None, mesh: Mesh | None = None) -> Self:
+        """Checks what it can before the slow parts: loading `init`, and training a tokenizer."""
+        mesh = mesh or Mesh()
+        find_objective(config.objective)
+        if config.init:
+            texts = texts or Texts.of(config)
+            pretrained = load_snapshot(config.init)
+            config = resolve(config, pretrained.architecture)
+            return cls(config, texts, adapt(pretrained, config), mesh)
+        config = resolve(config)
+        check_batches(config, mesh)
+        texts, words = texts or Texts.of(config), added_words(config)
+        tokenizer = choose_tokenizer(config, texts.train)
+        tokenizer = tokenizer.with_words(words) if words else tokenizer
+        architecture = architecture_of(config, tokenizer.size)
+        return cls(
+            config,
+            texts,
+            Snapshot(architecture=architecture, heads={}, weights={}, tokenizer=tokenizer),
+            mesh,
+        )
+
+    def __post_init__(self) -> None:
+        check_batches(self.config, self.mesh)
+        self.objective: Objective = make_objective(self.config, self.start.tokenizer)
+        wanted = self.objective.heads(self.start.architecture)
+        self.heads = {name: self.start.heads.get(name, head) for name, head in wanted.items()}
+
+    @functools.cached_property
+    def data(self) -> Data:
+        return Data.of(self.config, self.texts, self.start.tokenizer, self.start.architecture.vocab_size)
+
+    @functools.cached_property
+    def compute(self) -> Compute:
+        length, asked = self.config.data.length, self.config.compute
+        return choose_compute(
+            self.start.architecture, length, self.mesh.device, asked.precision, asked.attention
+        )
+
+    @functools.cached_property
+    def blueprint(self) -> Blueprint:
+        return Blueprint.of(self.start.architecture, self.heads, self.compute)
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.blueprint.shapes.values()))
+
+    @functools.cached_property
+    def micro_batch(self) -> int:
+        """Rows at a time over all devices: as set, or the largest part of the batch that should fit."""
+        train, length, rate = self.config.train, self.config.data.length, self.config.masking.rate
+        if train.micro_batch:
+            return min(train.micro_batch, train.batch)
+        fit = rows_that_fit(self.start.architecture, length, rate, self.parameters, self.compute, self.mesh)
+        per_device = train.batch // self.mesh.size
+        return self.mesh.size * max(n for n in range(1, min(fit, per_device) + 1) if per_device % n == 0)
+
+    def step(self) -> Step:
+        return Step(
+            self.config,
+            self.objective,
+            self.blueprint,
+            self.mesh,
+            self.config.train.batch // self.micro_batch,
+        )
+
+    def evaluation(self) -> Evaluation:
+        return Evaluation(self.objective, self.blueprint, self.data.valid, self.mesh, self.micro_batch)
+
+    def first_weights(self) -> Weights:
+        head_start = self.objective.head_start(self.data.log_frequencies)
+        return first_weights(self.blueprint, self.config.seed, head_start, self.start.weights)
+
+    def describe(self) -> str:
+        arch, batch = self.start.architecture, self.config.train.batch
+        at_a_time = f" ({self.micro_batch} at a time)" if self.micro_batch < batch else ""
+        return (
+            f"{arch.layers} x {arch.width} model with {self.parameters / 1e6:,.1f}M weights and "
+            f"{arch.vocab_size:,} pieces; batches of {batch} rows{at_a_time} on {self.mesh.describe()}, "
+            f"{self.compute.describe()}."
+        )
+
+
+def check_batches(config: Config, mesh: Mesh) -> None:
+    batch, micro_batch = config.train.batch, config.train.micro_batch
+    mesh.check_divides(batch, "train.batch")
+    if micro_batch and micro_batch < batch:
+        mesh.check_divides(micro_batch, "train.micro_batch")
+        if batch % micro_batch:
+            raise UserError(f"train.micro_batch={micro_batch} must divide train.batch={batch}.")

@@ -1,0 +1,101 @@
+"""The model that a run starts from: a new one, or the one that `init` names."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlm.config import Config, default_config, flatten
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.hub.snapshot import Snapshot
+from mlm.models.model import Blueprint, Weights
+from mlm.text.corpus import Corpus
+from mlm.text.tokenizers import Tokenizer
+
+TOKEN_TABLE = "encoder.embeddings.tokens.embedding"
+_ADJUSTABLE = ("dropout", "attention_dropout")
+
+
+def adapt(snapshot: Snapshot, config: Config) -> Snapshot:
+    """Fits a pretrained model to a resolved config: its dropout, its length and its added words."""
+    _warn_of_unused_settings(config)
+    architecture = snapshot.architecture
+    architecture.check_length(config.data.length, "data.length")
+    changes: dict[str, Any] = {n: config.model[n] for n in _ADJUSTABLE if config.model[n] is not None}
+    changes["max_length"] = max(architecture.max_length, config.data.length)
+    snapshot = dataclasses.replace(snapshot, architecture=dataclasses.replace(architecture, **changes))
+    words = added_words(config)
+    return grow_vocabulary(snapshot, words) if words else snapshot
+
+
+def _warn_of_unused_settings(config: Config) -> None:
+    defaults = flatten(default_config())
+    adjustable = {"tokenizer.add_words", *(f"model.{name}" for name in _ADJUSTABLE)}
+    unused = [
+        f"{key}={value}"
+        for key, value in flatten(config).items()
+        if key.startswith(("size", "model.", "tokenizer."))
+        and key not in adjustable
+        and value != defaults[key]
+    ]
+    if unused:
+        log.warning(f"architecture and tokenizer follow init={config.init}; not used: {', '.join(unused)}.")
+
+
+def added_words(config: Config) -> list[str]:
+    """`tokenizer.add_words` is a file with a word on each line, or words between commas."""
+    setting = config.tokenizer.add_words
+    if "," not in setting and Path(setting).suffix.lower() in (".txt", ".csv", ".tsv", ".jsonl"):
+        words = list(Corpus.find(setting, documents="line").documents())
+    else:
+        words = setting.split(",")
+    return [word.strip() for word in words if word.strip()]
+
+
+def grow_vocabulary(snapshot: Snapshot, words: list[str]) -> Snapshot:
+    """Gives each word an id and, in every table over the vocabulary, the mean row of its former pieces.
+
+    Its logit is then the mean of theirs, so a new word starts near them and cannot swamp predictions.
+    """
+    old, new = snapshot.tokenizer, snapshot.tokenizer.with_words(words)
+    log.info(f"Added {new.size - old.size:,} of {len(words):,} words; any others were one token already.")
+    pieces = [_former_pieces(old, new, token) for token in range(old.size, new.size)]
+    rows = snapshot.architecture.vocab_size
+    vocab_size = max(rows, new.size)
+    heads = {name: head for name, head in snapshot.heads.items() if head.outputs == rows and not head.labels}
+    tables = {
+        TOKEN_TABLE,
+        *(f"heads.{name}.{leaf}" for name in heads for leaf in ("bias", "output.embedding")),
+    }
+
+    def grown(array: jax.Array) -> jax.Array:
+        table = np.pad(array, [(0, vocab_size - rows)] + [(0, 0)] * (array.ndim - 1))
+        for token, former in enumerate(pieces, old.size):
+            table[token] = table[former].mean(axis=0)
+        return jnp.asarray(table)
+
+    return dataclasses.replace(
+        snapshot,
+        tokenizer=new,
+        architecture=dataclasses.replace(snapshot.architecture, vocab_size=vocab_size),
+        heads=snapshot.heads | {n: dataclasses.replace(h, outputs=vocab_size) for n, h in heads.items()},
+        weights={name: grown(array) if name in tables else array for name, array in snapshot.weights.items()},
+    )
+
+
+def _former_pieces(old: Tokenizer, new: Tokenizer, token: int) -> list[int]:
+    if not (pieces := old.encode(new.surface(token)).ids):
+        raise UserError(f"tokenizer.add_words: {new.surface(token)!r} has no character the tokenizer keeps.")
+    return pieces
+
+
+def first_weights(blueprint: Blueprint, seed: int, head_start: Weights, pretrained: Weights) -> Weights:
+    """Pretrained weights where there are any, else the objective's head start, else random ones."""
+    known = head_start | pretrained
+    if blueprint.shapes.keys() - known.keys():
+        known = blueprint.initialise(jax.random.key(seed)) | known
+    return {name: known[name] for name in blueprint.shapes}

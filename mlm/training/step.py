@@ -1,0 +1,113 @@
+"""One update, as one sharded program: corrupt, predict, differentiate, apply."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from mlm.config import Config
+from mlm.models.model import Blueprint, Weights
+from mlm.objectives.base import Batch, Objective, Term, row_keys
+from mlm.pipeline.packing import Rows
+from mlm.runtime.mesh import Mesh
+from mlm.training.optimizer import make_optimizer
+
+
+class State(NamedTuple):
+    weights: Weights
+    optimizer: Any
+
+
+class Outcome(NamedTuple):
+    terms: dict[str, Term]
+    gradient_norm: Array
+    applied: Array  # False if the loss or a gradient was not finite, and the state was left as it was.
+
+
+class Step:
+    """Calling it dispatches an update and returns at once. The state that is passed in is used up."""
+
+    def __init__(
+        self, config: Config, objective: Objective, blueprint: Blueprint, mesh: Mesh, micro_batches: int = 1
+    ) -> None:
+        self._objective, self._blueprint, self._mesh = objective, blueprint, mesh
+        self._seed, self._clip, self._micro_batches = config.seed, config.optimizer.clip, micro_batches
+        self._optimizer = make_optimizer(config.optimizer)
+        self.program = jax.jit(self._update, donate_argnums=0, out_shardings=mesh.everywhere)
+
+    def start(self, weights: Weights) -> State:
+        weights = self._mesh.replicate(weights)
+        return State(weights, jax.jit(self._optimizer.init, out_shardings=self._mesh.everywhere)(weights))
+
+    def abstract_state(self) -> State:
+        """The shapes and shardings of a state, with no memory behind them."""
+        weights = {name: jax.ShapeDtypeStruct(s, jnp.float32) for name, s in self._blueprint.shapes.items()}
+        state = State(weights, jax.eval_shape(self._optimizer.init, weights))
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._mesh.everywhere), state
+        )
+
+    def compile(self, state: State, rows: Rows) -> jax.stages.Compiled:
+        """Compiles now what the first call would."""
+        with self._mesh.active():
+            return self.program.lower(state, *self._arguments(rows, 0, 0.0)).compile()
+
+    def __call__(self, state: State, rows: Rows, step: int, learning_rate: float) -> tuple[State, Outcome]:
+        with self._mesh.active():
+            return self.program(state, *self._arguments(rows, step, learning_rate))
+
+    def _arguments(self, rows: Rows, step: int, learning_rate: float) -> tuple[Any, ...]:
+        scalars = np.int32(self._seed), np.int32(step), np.float32(learning_rate)
+        return self._mesh.split(rows), *self._mesh.replicate(scalars)
+
+    def _update(
+        self, state: State, rows: Batch, seed: Array, step: Array, learning_rate: Array
+    ) -> tuple[State, Outcome]:
+        numbers = jax.lax.with_sharding_constraint(jnp.arange(len(rows["tokens"])), self._mesh.by_row)
+        corruption_keys, dropout_keys = row_keys(seed, step, numbers)
+        batch = self._objective.corrupt_batch(corruption_keys, rows)
+        gradients, terms = self._gradients(state.weights, batch, dropout_keys)
+
+        norm = optax.tree.norm(gradients)
+        if self._clip:
+            gradients = optax.tree.scale(jnp.minimum(1, self._clip / norm), gradients)
+        updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.weights)
+        updated = State(optax.tree.add_scale(state.weights, learning_rate, updates), optimizer)
+        finite = jnp.isfinite(norm + sum(terms[name].total for name in self._objective.loss_weights))
+        return optax.tree.where(finite, updated, state), Outcome(terms, norm, finite)
+
+    def _gradients(self, weights: Weights, batch: Batch, keys: Array) -> tuple[Weights, dict[str, Term]]:
+        def terms_of(weights: Weights, part: tuple[Batch, Array]) -> dict[str, Term]:
+            return self._objective.terms(self._blueprint.bind(weights), *part)
+
+        def loss(weights: Weights, part: Any, whole: dict[str, Term] | None) -> tuple[Array, Any]:
+            terms = terms_of(weights, part)
+            shares = (
+                weight * terms[name].total / jnp.maximum((whole or terms)[name].n, 1)
+                for name, weight in self._objective.loss_weights.items()
+            )
+            return jnp.asarray(sum(shares)), terms
+
+        gradients = functools.partial(jax.grad(loss, has_aux=True), weights)
+        if self._micro_batches == 1:
+            return gradients((batch, keys), None)
+        # Every n-th row, so that each micro-batch has rows on every device and none has to move.
+        parts = jax.tree.map(
+            lambda x: x.reshape(-1, self._micro_batches, *x.shape[1:]).swapaxes(0, 1), (batch, keys)
+        )
+        # Each term is divided by its count in the whole batch. Only the counts of this first pass are used,
+        # so the compiler drops the model from it.
+        whole = jax.tree.map(jnp.sum, jax.lax.map(functools.partial(terms_of, weights), parts))
+        return _add_up(lambda part: gradients(part, whole), parts, like=(weights, whole))
+
+
+def _add_up(function: Callable[[Any], Any], parts: Any, like: Any) -> Any:
+    def add(total: Any, part: Any) -> tuple[Any, None]:
+        return optax.tree.add(total, function(part)), None
+
+    return jax.lax.scan(add, optax.tree.zeros_like(like), parts)[0]

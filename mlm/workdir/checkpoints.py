@@ -1,0 +1,98 @@
+"""Orbax checkpoints: `weights` by dotted name, and the `optimizer` state beside them."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import orbax.checkpoint as ocp
+from orbax.checkpoint import checkpoint_managers as policies
+
+from mlm.errors import UserError
+from mlm.models.model import Weights
+
+
+class Checkpoints:
+    """Saves in the background. Keeps the newest few and, if asked, the one with the least held-out loss."""
+
+    def __init__(self, directory: Path, *, keep: int, keep_best: bool) -> None:
+        self._directory = directory
+        kept: list[Any] = [policies.LatestN(keep)]
+        if keep_best:
+            best = policies.BestN(
+                get_metric_fn=_loss, reverse=True, n=1, keep_checkpoints_without_metrics=False
+            )
+            kept.append(best)
+        options = ocp.CheckpointManagerOptions(
+            best_fn=_loss,  # Without it Orbax stores no metrics.
+            best_mode="min",
+            preservation_policy=policies.AnyPreservationPolicy(kept),
+            cleanup_tmp_directories=True,
+        )
+        with self._saving():
+            self._manager = ocp.CheckpointManager(directory.absolute(), options=options)
+
+    def save(self, step: int, weights: Weights, optimizer: Any, valid_loss: float | None = None) -> None:
+        """Returns once the arrays are copied, so the next step may overwrite them."""
+        items = ocp.args.Composite(
+            weights=ocp.args.StandardSave(weights), optimizer=ocp.args.StandardSave(optimizer)
+        )
+        with self._saving():
+            self._manager.save(
+                step, args=items, metrics=None if valid_loss is None else {"valid_loss": valid_loss}
+            )
+
+    def check(self) -> None:
+        """Raises at once if a background save has failed."""
+        with self._saving():
+            self._manager.check_for_errors()
+
+    def best_step(self) -> int | None:
+        return self._manager.best_step()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._saving():
+            self._manager.close()  # Waits for the last save, and raises if it failed.
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+            raise UserError(
+                f"cannot save a checkpoint in {self._directory}: {_cause(error)}. Earlier checkpoints are "
+                "unharmed, and the same command resumes from the newest."
+            ) from error
+
+
+def restore(checkpoint: Path, item: str, like: Any) -> Any:
+    """Reads `weights` or `optimizer` into the shapes and shardings of `like`, whatever mesh saved them."""
+    try:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+            layout = ocp.checkpoint_utils.construct_restore_args(like)
+            wanted = ocp.args.PyTreeRestore(like, restore_args=layout, partial_restore=True)
+            return jax.block_until_ready(reader.restore(checkpoint.absolute() / item, args=wanted))
+    except Exception as error:  # Orbax has no one type for a damaged file.
+        raise UserError(
+            f"cannot read the checkpoint {checkpoint}: {_cause(error)}. If it is damaged, move it away, and "
+            "the one before it will be used."
+        ) from error
+
+
+def _loss(metrics: dict[str, float]) -> float:
+    return metrics["valid_loss"]
+
+
+def _cause(error: BaseException) -> str:
+    """The system's own words if they can be found, since TensorStore's messages run to pages."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    if code := re.search(r"(?:OS error |Errno )(\d+)", str(error)):
+        return os.strerror(int(code[1]))
+    return str(error).partition("\n")[0][:200].rstrip(".") or type(error).__name__

@@ -1,0 +1,127 @@
+"""The work directory: its files, its format and its lock."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import safetensors.numpy
+
+from mlm.errors import UserError
+from mlm.files import atomically, read_json, write_json, writing
+from mlm.models.architecture import Architecture, HeadSpec
+from mlm.text.tokenizers import Tokenizer, load_tokenizer
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Record:
+    """What is settled when a run starts and holds to its end."""
+
+    config: dict[str, Any]  # Resolved.
+    steps: int
+    architecture: Architecture
+    heads: dict[str, HeadSpec]  # Those that are trained, and those that are only carried.
+    data: dict[str, Any]  # `documents`, `tokens`, and the fingerprints of the `train` and `valid` text.
+    origin: dict[str, Any]
+
+
+class Workdir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self._config, self._run = path / "config.json", path / "run.json"
+        self._tokenizer, self._carried = path / "tokenizer", path / "carried.safetensors"
+        self._lock = path / ".lock"
+
+    def has_run(self) -> bool:
+        return self._run.is_file()
+
+    def saved_steps(self) -> list[int]:
+        """The complete checkpoints, oldest first: Orbax gives one its bare number only once it is whole."""
+        return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. The system lets go of the lock however the process ends."""
+        ours = (
+            self._config,
+            self._tokenizer,
+            self._carried,
+            self.checkpoints,
+            self.metrics,
+            self.tensorboard,
+        )
+        if not (self.has_run() or self._lock.exists()) and (found := [p.name for p in ours if p.exists()]):
+            raise UserError(
+                f"{self.path} holds {found[0]} but is no work directory; choose another --workdir."
+            )
+        lock = filelock.FileLock(self._lock, blocking=False)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise UserError(
+                    f"another run is using {self.path}; stop it, or choose another --workdir."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def begin(self, record: Record, tokenizer: Tokenizer, carried: dict[str, np.ndarray]) -> None:
+        """Writes a new run's files, over those of one that never reached a checkpoint."""
+        with writing(self.path):
+            self._run.unlink(missing_ok=True)
+            self._carried.unlink(missing_ok=True)
+            for directory in (self._tokenizer, self.tensorboard):
+                shutil.rmtree(directory, ignore_errors=True)
+        with atomically(self._tokenizer) as draft:
+            tokenizer.save(draft)
+        if carried:
+            with atomically(self._carried) as draft:
+                draft.write_bytes(safetensors.numpy.save(carried))
+        fields = dataclasses.asdict(record)
+        write_json(self._config, fields.pop("config"))
+        write_json(self._run, {"format_version": FORMAT_VERSION} | fields)  # Last: it marks the rest whole.
+
+    def record(self) -> Record:
+        fields = read_json(self._run)
+        try:
+            if (version := fields.pop("format_version")) > FORMAT_VERSION:
+                raise UserError(
+                    f"{self.path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade mlm."
+                )
+            fields["architecture"] = Architecture(**fields["architecture"])
+            fields["heads"] = {name: HeadSpec(**head) for name, head in fields["heads"].items()}
+            return Record(config=read_json(self._config), **fields)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise UserError(f"{self._run} is damaged: {error!r}.") from error
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._tokenizer)
+
+    def carried(self) -> dict[str, np.ndarray]:
+        """The tensors that came with `init` and are not trained."""
+        try:
+            return safetensors.numpy.load_file(self._carried) if self._carried.exists() else {}
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{self._carried} is damaged: {error}.") from error
+
+    def metrics_until(self, step: int) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl` up to `step`, less one that a kill cut short."""
+        lines = []
+        for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                if (line := json.loads(text))["step"] <= step:
+                    lines.append(line)
+        return lines
