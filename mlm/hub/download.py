@@ -1,6 +1,7 @@
 """From what a user calls a model to the directory that holds it, by way of the hub only if need be."""
 
 import errno
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -31,28 +32,39 @@ def is_hub_name(source: str) -> bool:
     return bool(spelt_so) and not Path(source.partition("/")[0]).exists()
 
 
-def fetch(name: str, check_config: Callable[[Path], object]) -> Path:
-    """The cached directory of a hub model. `check_config` may refuse it before any weights are downloaded."""
-    import huggingface_hub  # Slow to import, and a local model does without.
+def locate(
+    source: str, *, weights: bool = True, check_config: Callable[[Path], object] | None = None
+) -> Path:
+    """The directory that `source` is, or the hub's cached one, downloaded if it lacks what is wanted.
 
-    config = huggingface_hub.try_to_load_from_cache(name, CONFIG) if "--" not in name else None
-    if isinstance(config, str) and _is_complete(Path(config).parent):
-        return Path(config).parent
+    `check_config` may refuse a model before its weights are downloaded.
+    """
+    if not is_hub_name(source):
+        # Unlike these two, `Path` raises on an unknown user and on an overlong name.
+        if not os.path.isdir(directory := os.path.expanduser(source)):  # noqa: PTH111, PTH112
+            raise UserError(f"there is no directory {source}; give one, or a hub name such as owner/model.")
+        return Path(directory)
     try:
-        return _download(name, check_config)
+        return _cached(source, weights) or _download(source, weights, check_config)
     except UserError:
         raise
     except Exception as error:  # The classes of network errors vary with the hub's HTTP library.
-        raise UserError(_explain(name, error)) from error
+        raise UserError(_explain(source, error)) from error
 
 
-def _is_complete(directory: Path) -> bool:
-    weights = find_weights(directory)
-    has_tokenizer = any((directory / name).is_file() for name in _VOCABULARIES)
-    return has_tokenizer and weights is not None and all(shard.is_file() for shard in shards_of(weights))
+def _cached(name: str, weights: bool) -> Path | None:
+    import huggingface_hub  # Slow to import, and a local model does without.
+
+    found = (huggingface_hub.try_to_load_from_cache(name, file) for file in _VOCABULARIES)
+    directory = next((Path(file).parent for file in found if isinstance(file, str)), None)
+    if directory is None or not weights:
+        return directory
+    file = find_weights(directory)
+    complete = file and all(each.is_file() for each in (directory / CONFIG, *shards_of(file)))
+    return directory if complete else None
 
 
-def _download(name: str, check_config: Callable[[Path], object]) -> Path:
+def _download(name: str, weights: bool, check_config: Callable[[Path], object] | None) -> Path:
     import huggingface_hub
 
     def download(file: str) -> Path:
@@ -60,21 +72,23 @@ def _download(name: str, check_config: Callable[[Path], object]) -> Path:
 
     info = huggingface_hub.model_info(name, timeout=SECONDS_TO_ANSWER)
     offered = {sibling.rfilename for sibling in info.siblings or []}
-    weights = next((file for file in WEIGHT_FILES if file in offered), None)
-    if CONFIG not in offered or weights is None:
-        raise UserError(
-            f"{name} is no transformers model: it needs {CONFIG} and safetensors or .bin weights."
-        )
-    config = download(CONFIG)
-    check_config(config)
+    weight_file = next((file for file in WEIGHT_FILES if file in offered), "") if weights else ""
+    if weights:
+        if CONFIG not in offered or not weight_file:
+            raise UserError(f"{name} on the hub lacks {CONFIG}, or weights as safetensors or a PyTorch .bin.")
+        if check_config:
+            check_config(download(CONFIG))
+    if offered.isdisjoint(_VOCABULARIES):
+        raise UserError(f"{name} on the hub has no tokenizer; put one beside its weights in a directory.")
     log.info(f"Downloading {name} from the Hugging Face hub.")
-    # The weights come last, so that a directory which has them has everything.
-    for file in sorted(offered & set(TOKENIZER_FILES) - {CONFIG}):
-        download(file)
-    for shard in shards_of(download(weights)):
-        if shard.name != weights:
-            download(shard.name)
-    return config.parent
+    # Settings come before the vocabulary, so that a broken-off download never looks complete.
+    for file in sorted((file for file in TOKENIZER_FILES if file in offered), key=_VOCABULARIES.__contains__):
+        directory = download(file).parent
+    if weight_file:
+        for shard in shards_of(download(weight_file)):
+            if shard.name != weight_file:
+                download(shard.name)
+    return directory
 
 
 def _explain(name: str, error: Exception) -> str:

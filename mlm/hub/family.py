@@ -28,7 +28,7 @@ class HeadLayout:
 
     def read(self, config: Config, architecture: Architecture) -> HeadSpec:
         implied = {"dense_width": architecture.width if self.dense else 0, "norm": bool(self.norm)}
-        return HeadSpec(**(implied | read_options(self.options, config)))
+        return HeadSpec(**read_options({**implied, **self.options}, config))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

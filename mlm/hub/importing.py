@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,7 +25,7 @@ from mlm.hub.snapshot import Snapshot
 from mlm.hub.tensors import Tensors, open_tensors
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Blueprint, Weights
-from mlm.text.tokenizers import load_tokenizer
+from mlm.text.tokenizers import Tokenizer, load_tokenizer
 
 _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
 _BUFFERS = (".position_ids", ".token_type_ids", ".inv_freq")
@@ -38,15 +37,8 @@ _NOT_INHERITED = re.compile(
 
 def import_model(source: str) -> Snapshot:
     """Loads a Hugging Face directory or a hub name, and says what it holds."""
-    if download.is_hub_name(source):
-        directory, name = download.fetch(source, read_config), source
-    else:
-        directory = Path(os.path.expanduser(source))  # noqa: PTH111  Path's own raises on an unknown user.
-        if not os.path.isdir(directory):  # noqa: PTH112  Path's own raises on an overlong name.
-            raise UserError(
-                f"there is no directory {source}; a model is a directory or a hub name, owner/model."
-            )
-        name = directory.resolve().name
+    directory = download.locate(source, check_config=read_config)
+    name = source if download.is_hub_name(source) else directory.resolve().name
     snapshot = read_directory(directory, name)
     size = sum(weight.size for weight in snapshot.weights.values())
     log.info(
@@ -56,6 +48,11 @@ def import_model(source: str) -> Snapshot:
     if snapshot.unused:
         log.info(f"Unused, but kept for export: {_some(snapshot.unused)}.")
     return snapshot
+
+
+def import_tokenizer(source: str) -> Tokenizer:
+    """Loads the tokenizer alone, of a model of any architecture; no weights are downloaded."""
+    return load_tokenizer(download.locate(source, weights=False))
 
 
 def read_directory(directory: Path, source: str) -> Snapshot:
@@ -209,7 +206,7 @@ def _convert(links: list[tuple[str, Link]], tensors: Tensors, directory: Path) -
         kind, head, *_ = next(iter(missing.values()))
         part = f"{head} head" if kind == "heads" else kind
         raise UserError(f"the {part} in {directory} is incomplete: the weights lack {_some(missing)}.")
-    weights = {}
+    weights: Weights = {}
     # A tensor is in memory twice while it is converted, so the largest go first, when little else is.
     for name, link in sorted(links, key=lambda each: -math.prod(each[1].shape)):
         tensor = _widened(tensors[name]())
