@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
+from mlm.console import log
 from mlm.text.tokenizers.base import Encoding
 from mlm.text.tokenizers.pipeline import PipelineTokenizer, valid_unicode, without_leading_space
-from mlm.text.tokenizers.spec import Spec, assemble
+from mlm.text.tokenizers.spec import Spec, assemble, has_step
 
 
 class SentencePieceTokenizer(PipelineTokenizer):
@@ -39,6 +41,14 @@ class SentencePieceTokenizer(PipelineTokenizer):
             for token_id, (start, end) in zip(encoded["ids"], encoded["offsets"], strict=True)
         ]
         return Encoding(encoded["ids"], without_leading_space(text, offsets))
+
+    def export(self, directory: Path, *, max_length: int, token_types: bool) -> None:
+        if has_step(self._spec["normalizer"], "Precompiled"):
+            log.warning(
+                "this SentencePiece model was trained elsewhere; "
+                "transformers may split combining marks and runs of one character differently."
+            )
+        super().export(directory, max_length=max_length, token_types=token_types)
 
     def _state(self) -> dict[str, Any]:
         return super()._state() | {"sentencepiece_model": base64.b64encode(self._model).decode()}

@@ -1,10 +1,8 @@
-import io
 import json
 import shutil
 from pathlib import Path
 
 import huggingface_hub
-import sentencepiece
 from absl.testing import parameterized
 
 from mlm.errors import UserError
@@ -13,10 +11,10 @@ from tests.text.tokenizers.awkward import AWKWARD_TEXTS
 from tests.text.tokenizers.samples import (
     assert_same_ids,
     assert_same_queries,
-    corpus,
     pieces,
     reference,
     scratch,
+    sentencepiece_model,
     trained,
 )
 
@@ -47,15 +45,8 @@ class FamiliesTest(parameterized.TestCase):
 
     def write_sentencepiece(self, model_type):
         name, options = SENTENCEPIECE_FAMILIES[model_type]
-        written, directory = io.BytesIO(), scratch(self)
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(corpus()[:20]),
-            model_writer=written,
-            vocab_size=150,
-            minloglevel=2,
-            **options,
-        )
-        (directory / name).write_bytes(written.getvalue())
+        directory = scratch(self)
+        (directory / name).write_bytes(sentencepiece_model(**options))
         return directory
 
     @parameterized.parameters(*SENTENCEPIECE_FAMILIES)

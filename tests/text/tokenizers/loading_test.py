@@ -1,4 +1,3 @@
-import io
 import json
 
 import sentencepiece
@@ -8,17 +7,9 @@ from absl.testing import parameterized
 from mlm.errors import UserError
 from mlm.text.tokenizers import KINDS, load_tokenizer
 from tests.text.tokenizers.awkward import AWKWARD_TEXTS
-from tests.text.tokenizers.samples import corpus, pieces, scratch, trained
+from tests.text.tokenizers.samples import pieces, scratch, sentencepiece_model, trained
 
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[unused0]", "the", "cat", "##s"]
-
-
-def sentencepiece_model(**options):
-    written = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(corpus()[:20]), model_writer=written, vocab_size=150, minloglevel=2, **options
-    )
-    return written.getvalue()
 
 
 class LoadingTest(parameterized.TestCase):

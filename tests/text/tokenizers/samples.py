@@ -1,10 +1,12 @@
 """A small seeded corpus, and the tokenizers that the tests share."""
 
 import functools
+import io
 import json
 import random
 from pathlib import Path
 
+import sentencepiece
 from hypothesis import settings
 from hypothesis import strategies as st
 
@@ -38,6 +40,14 @@ def corpus():
 def trained(kind, *, lowercase=False, strip_accents=False):
     chosen = TokenizerSettings(kind=kind, size=SIZE, lowercase=lowercase, strip_accents=strip_accents)
     return train_tokenizer(corpus(), chosen)
+
+
+def sentencepiece_model(**options):
+    written = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(corpus()[:20]), model_writer=written, vocab_size=150, minloglevel=2, **options
+    )
+    return written.getvalue()
 
 
 def pieces(tokenizer, ids):
