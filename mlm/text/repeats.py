@@ -7,7 +7,7 @@ import xxhash
 
 
 class RepeatMeter:
-    """Finds the share of characters that lie in a line seen before.
+    """Finds the share of bytes that lie in a line seen before.
 
     It estimates the length of the *distinct* lines, by priority sampling (Duffield, Lund and Thorup 2007)
     with a line's hash as its random draw. So the answer does not hang on whether a very frequent line was
@@ -21,19 +21,19 @@ class RepeatMeter:
 
     def __init__(self, capacity: int = 1 << 17) -> None:
         self._capacity = capacity
-        self._characters = 0
+        self._bytes = 0
         # The sample is every distinct line whose rank, its hash over its length, is under the threshold.
         self._threshold = np.inf
         self._ranks, self._lengths = [np.empty(0)], [np.empty(0, np.int64)]
         self._unmerged = 0
 
     def add(self, texts: Iterable[str]) -> None:
-        lines = list(filter(None, map(str.strip, "\n".join(texts).split("\n"))))
+        lines = list(filter(None, map(bytes.strip, b"\n".join(map(str.encode, texts)).split(b"\n"))))
         lengths = np.fromiter(map(len, lines), np.int64, len(lines))
-        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, lines)), np.uint64, len(lines))
+        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, lines), np.uint64, len(lines))
         ranks = hashes / 2.0**64 / lengths
         sampled = ranks < self._threshold
-        self._characters += int(lengths.sum())
+        self._bytes += int(lengths.sum())
         self._ranks.append(ranks[sampled])
         self._lengths.append(lengths[sampled])
         self._unmerged += 1 + int(sampled.sum())
@@ -43,7 +43,7 @@ class RepeatMeter:
     def share(self) -> float:
         self._merge()
         distinct = np.maximum(self._lengths[0], 1 / self._threshold).sum()
-        return max(0.0, 1 - float(distinct) / self._characters) if self._characters else 0.0
+        return max(0.0, 1 - float(distinct) / self._bytes) if self._bytes else 0.0
 
     def _merge(self) -> None:
         ranks, first = np.unique(np.concatenate(self._ranks), return_index=True)

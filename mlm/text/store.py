@@ -27,7 +27,7 @@ class Report:
     unknown_share: float
     """The share of tokens that are the unknown token."""
     repeated_share: float
-    """The share of characters in lines that repeat an earlier line."""
+    """The share of bytes in lines that repeat an earlier line."""
     dropped: dict[str, int]
     doubts: list[str] = dataclasses.field(default_factory=list)
     """Places that were read, but perhaps not as their author meant."""

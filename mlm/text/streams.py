@@ -5,14 +5,14 @@ import codecs
 import collections
 import contextlib
 import dataclasses
-import gzip
 import io
 import lzma
 import sys
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from isal import igzip, isal_zlib
 
 from mlm.errors import UserError
 
@@ -31,8 +31,8 @@ def _open_zstd(file: Any) -> Any:
 
 
 DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    ".gz": gzip.open,
-    ".gzip": gzip.open,
+    ".gz": igzip.open,  # With zlib, inflating would take a tenth of the time of preparing.
+    ".gzip": igzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": _open_zstd,
@@ -74,7 +74,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turns a failure to read or decompress `path` into a message that names it."""
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except (OSError, EOFError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         if isinstance(error, OSError) and error.errno:
             raise UserError(f"cannot read {error.filename or path}: {error.strerror}.") from error
         raise UserError(f"{path} is damaged, cut short or misnamed ({error}); get a fresh copy.") from error

@@ -201,8 +201,9 @@ class PrepareTest(parameterized.TestCase):
     @parameterized.named_parameters(("many_documents", "\n\n"), ("one_document", "\n"), ("one_line", " "))
     def test_memory_is_level_on_twenty_times_the_text(self, separator):
         class CharacterCounter(WordHasher):
-            def ids(self, text):
-                return [5] * (len(text) // 100 + 1)
+            def encode_batch(self, texts):
+                lengths = np.array([len(text) // 4 + 1 for text in texts])
+                return np.full(lengths.sum(), 5), lengths
 
         self.enter_context(mock.patch.object(preparing, "BATCH_CHARACTERS", 20_000))
         for module in (parts, plain):

@@ -8,7 +8,7 @@ from mlm.text.repeats import RepeatMeter
 
 
 def exact_share(lines):
-    return 1 - sum(map(len, set(lines))) / sum(map(len, lines))
+    return 1 - len("".join(set(lines)).encode()) / len("".join(lines).encode())
 
 
 def measured_share(lines, **options):
