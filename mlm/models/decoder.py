@@ -24,6 +24,14 @@ class Memory(NamedTuple):
     key: Array
     value: Array
 
+    def with_slots(self, first: Array | int, new: "Memory") -> "Memory":
+        """A copy that holds `new` from position `first` on. In a compiled loop, XLA writes in place."""
+
+        def write(old: Array, part: Array) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(old, part.astype(old.dtype), first, axis=1)
+
+        return jax.tree.map(write, self, new)
+
 
 class Cache(NamedTuple):
     """What `Decoder.step` carries from one token to the next.
@@ -89,8 +97,7 @@ class Block(nnx.Module):
         normed = self.attention_norm(x)
         targets = self.attention.remember(normed)
         if past is not None:
-            write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=context.slot, axis=1)
-            targets = jax.tree.map(write, past, targets)
+            targets = past.with_slots(context.slot, targets)
         x += drop(self.attention(normed, targets, context.sees_targets, context.dropout, context.bias))
         normed = self.cross_attention_norm(x)
         x += drop(self.cross_attention(normed, inputs, context.sees_inputs, context.dropout))

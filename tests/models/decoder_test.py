@@ -9,6 +9,7 @@ from absl.testing import parameterized
 from mlm.errors import UserError
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.compute import EXACT, Compute
+from mlm.models.layers import Dropout
 from mlm.models.model import Blueprint
 
 T5 = Architecture(
@@ -28,7 +29,6 @@ T5 = Architecture(
     scale_attention=False,
     norm="rms",
     dropout=0.2,
-    attention_dropout=0.2,
 )
 HEADS = {"generate": HeadSpec(outputs=40, tied=True, output_bias=False, input_scale=0.25)}
 
@@ -47,16 +47,11 @@ def random_weights():
 
 
 @jax.jit
-def forced_logits(weights, inputs, input_segments, targets, segments, keys=None):
+def forced_logits(weights, inputs, input_segments, targets, segments):
     model = blueprint().bind(weights)
     encoded = model.encoder(inputs, input_segments)
     hidden = model.decoder(
-        targets,
-        model.token_table,
-        encoded,
-        segments=segments,
-        input_segments=input_segments,
-        dropout_keys=keys,
+        targets, model.token_table, encoded, segments=segments, input_segments=input_segments
     )
     return model.logits("generate", hidden)
 
@@ -136,23 +131,20 @@ class DecoderTest(parameterized.TestCase):
             forced = self.logits(targets=tokens[steps, rows, path])
             np.testing.assert_allclose(cached[steps, rows, path], forced, atol=tolerance)
 
-    def test_dropout_follows_each_rows_own_key(self):
-        keys = jax.random.split(jax.random.key(0), 3)
-        first, second = self.logits(keys=keys[:2]), self.logits(keys=keys[::2])
-        np.testing.assert_array_equal(first[0], second[0])
-        self.assertGreater(np.abs(first[1] - second[1]).max(), 0.01)
-
-    def test_dropout_draws_are_not_the_encoders(self):
-        @jax.jit
-        def kept(weights, keys):
-            model = blueprint().bind(weights)
-            tokens = jnp.zeros((2, 16), int)
-            decoded = model.decoder(tokens, model.token_table, jnp.ones((2, 4, 16)), dropout_keys=keys)
-            return model.encoder(tokens, dropout_keys=keys) != 0, decoded != 0
-
-        # With all branches silent, each stack's output is zero just where its embeddings were dropped.
+    def test_dropout_follows_each_rows_key_and_differs_from_the_encoders(self):
+        # With all branches silent, a stack's output is zero just where its embeddings were dropped.
         silent = {name: array * ("kernel" not in name) for name, array in self.weights.items()}
-        encoder, decoder = map(np.asarray, kept(silent, jax.random.split(jax.random.key(0), 2)))
+        model = Blueprint.of(dataclasses.replace(T5, decoder_layers=1), HEADS).bind(silent)
+
+        @jax.jit
+        def kept(seeds):
+            tokens, keys = jnp.zeros((3, 16), int), jax.vmap(jax.random.key)(seeds)
+            decoded = model.decoder(tokens, model.token_table, jnp.ones((3, 4, 16)), dropout_keys=keys)
+            return decoded != 0, Dropout(keys)(jnp.ones_like(decoded), T5.dropout) != 0
+
+        decoder, encoder = map(np.asarray, kept(np.array([0, 1, 0])))
+        np.testing.assert_array_equal(decoder[0], decoder[2])
+        self.assertTrue((decoder[0] != decoder[1]).any())
         self.assertAlmostEqual(decoder.mean(), 0.8, delta=0.07)
         self.assertAlmostEqual((encoder == decoder).mean(), 0.8**2 + 0.2**2, delta=0.07)
 

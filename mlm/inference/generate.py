@@ -1,0 +1,229 @@
+"""Text from a model with a decoder, by greedy or beam search.
+
+Shapes in names: B batch, N beams, S room for generated tokens, V vocabulary.
+"""
+
+import functools
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mlm.errors import UserError
+from mlm.hub.snapshot import Snapshot
+from mlm.models.compute import EXACT, Compute
+from mlm.models.decoder import Cache
+from mlm.models.layers import select
+from mlm.models.model import Blueprint, Model, Weights
+
+HEAD = "generate"
+MAX_BEAMS = 32
+MAX_TOKENS = 1024
+MAX_PENALTY = 10  # Beyond it, a length to that power overflows float32.
+MAX_INPUT_TOKENS = 2048  # Unless the model has met longer ones. Memory grows with the square.
+BATCH_ROWS = 32
+BATCH_POSITIONS = 8192  # Of inputs and of all beams together: it bounds the cache.
+SHORTEST_BUCKET = 32
+
+
+class Generator:
+    """Writes a text for each input. Searches choose just as transformers' `generate` does by default."""
+
+    def __init__(self, snapshot: Snapshot, compute: Compute = EXACT) -> None:
+        architecture, special = snapshot.architecture, snapshot.tokenizer.special
+        if not architecture.decoder_layers or HEAD not in snapshot.heads:
+            missing = f"trained `{HEAD}` head" if architecture.decoder_layers else "decoder"
+            raise UserError(
+                f"this model cannot generate text, since it has no {missing}; use one such as T5."
+            )
+        blueprint = Blueprint.of(architecture, {HEAD: snapshot.heads[HEAD]}, compute)
+        self._tokenizer, self._vocab_size = snapshot.tokenizer, architecture.vocab_size
+        self._longest_input = max(architecture.max_length, MAX_INPUT_TOKENS)
+        self._weights = {name: jnp.asarray(snapshot.weights[name]) for name in blueprint.shapes}
+        search = functools.partial(_search, blueprint, special.pad, special.end)
+        self._search = jax.jit(search, static_argnames=("beams", "room"))
+
+    def __call__(
+        self, texts: Sequence[str], *, beams: int = 1, max_tokens: int = 64, length_penalty: float = 1.0
+    ) -> list[str]:
+        """Returns one text for each of `texts`, in their order.
+
+        Args:
+            texts: The inputs, each with its task's prefix if the model expects one.
+            beams: How many candidates to keep; 1 takes the likeliest token each time.
+            max_tokens: Where a text is cut off if it has not ended. The end token counts.
+            length_penalty: Finished beams are ranked by log-probability over length to this power, so
+                higher values favour longer texts.
+        """
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise UserError("generate takes a list of strings; put a single text in brackets.")
+        inputs = [[*self._tokenizer.encode(text).ids, self._tokenizer.special.end] for text in texts]
+        outputs = self.generate_ids(inputs, beams=beams, max_tokens=max_tokens, length_penalty=length_penalty)
+        return [self._tokenizer.decode(ids) for ids in outputs]
+
+    def generate_ids(
+        self,
+        inputs: Sequence[Sequence[int]],
+        *,
+        beams: int = 1,
+        max_tokens: int = 64,
+        length_penalty: float = 1.0,
+    ) -> list[list[int]]:
+        """As a call, for ids. Inputs bring their own end token; outputs have one unless they were cut off."""
+        _check_range("beams", beams, numbers.Integral, 1, MAX_BEAMS)
+        _check_range("max_tokens", max_tokens, numbers.Integral, 1, MAX_TOKENS)
+        _check_range("length_penalty", length_penalty, numbers.Real, -MAX_PENALTY, MAX_PENALTY)
+        self._check_inputs(inputs)
+        room, end = _bucket(max_tokens, SHORTEST_BUCKET), self._tokenizer.special.end
+        outputs: list[list[int]] = [[] for _ in inputs]
+        for indices, tokens, segments in _batches(inputs, beams * room):
+            limits = np.int32(max_tokens), np.float32(length_penalty)
+            found = self._search(self._weights, tokens, segments, *limits, beams=beams, room=room)
+            for index, ids in zip(indices, np.asarray(found)[:, :max_tokens].tolist(), strict=False):
+                outputs[index] = ids[: ids.index(end) + 1] if end in ids else ids
+        return outputs
+
+    def _check_inputs(self, inputs: Sequence[Sequence[int]]) -> None:
+        for number, ids in enumerate(inputs, 1):
+            if len(ids) > self._longest_input:
+                raise UserError(
+                    f"input {number} has {len(ids):,} tokens, but generation takes at most "
+                    f"{self._longest_input:,}; shorten or split it."
+                )
+            if not len(ids) or min(ids) < 0 or max(ids) >= self._vocab_size:
+                raise UserError(f"input {number} must be one or more ids from 0 to {self._vocab_size - 1}.")
+
+
+def _check_range(name: str, value: Any, kind: type, least: int, most: int) -> None:
+    if not (isinstance(value, kind) and least <= value <= most):  # type: ignore[operator]
+        number = "a whole number" if kind is numbers.Integral else "a number"
+        raise UserError(f"{name}={value!r} must be {number} from {least} to {most}.")
+
+
+def _bucket(size: int, smallest: int = 1) -> int:
+    """Rounds up to a power of two, so that few shapes are ever compiled.
+
+    >>> [_bucket(size) for size in (1, 3, 64, 65)]
+    [1, 4, 64, 128]
+    """
+    return max(smallest, 1 << int(size - 1).bit_length())
+
+
+def _batches(
+    inputs: Sequence[Sequence[int]], generated_positions: int
+) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
+    """Yields the indices of inputs of like length, with their tokens and segments. Spare rows are padding."""
+    waiting = sorted(range(len(inputs)), key=lambda index: len(inputs[index]))
+    while waiting:
+        length = _bucket(len(inputs[waiting[-1]]), SHORTEST_BUCKET)
+        rows = min(BATCH_ROWS, _bucket(len(inputs)))
+        while rows > 1 and rows * (length + generated_positions) > BATCH_POSITIONS:
+            rows //= 2
+        indices, waiting[-rows:] = waiting[-rows:], []
+        tokens, segments = np.zeros((2, rows, length), np.int32)
+        for row, index in enumerate(indices):
+            tokens[row, : len(inputs[index])] = inputs[index]
+            segments[row, : len(inputs[index])] = 1
+        yield indices, tokens, segments
+
+
+def _search(
+    blueprint: Blueprint,
+    pad: int,
+    end: int,
+    weights: Weights,
+    tokens: Array,
+    segments: Array,
+    max_tokens: Array,
+    length_penalty: Array,
+    *,
+    beams: int,
+    room: int,
+) -> Array:
+    """Returns [B, S] ids. Whatever follows a row's end token, or its first `max_tokens`, means nothing."""
+    model = blueprint.bind(weights)
+    assert model.decoder is not None
+    cache = model.decoder.start(model.encoder(tokens, segments), segments, length=room, continuations=beams)
+    # Each step reads the token before its position. At 0 that wraps round to a pad, from which T5 starts.
+    blank_BNS = jnp.full((len(tokens), beams, room), pad, jnp.int32)
+    open_B = segments.any(axis=1)
+    if beams == 1:
+        return _greedy_search(model, cache, blank_BNS, open_B, end, max_tokens)
+    return _beam_search(model, cache, blank_BNS, open_B, end, max_tokens, length_penalty)
+
+
+def _next_logits(model: Model, cache: Cache, tokens_BNS: Array) -> tuple[Array, Cache]:
+    assert model.decoder is not None
+    hidden, cache = model.decoder.step(tokens_BNS[..., cache.position - 1], model.token_table, cache)
+    return model.logits(HEAD, hidden), cache
+
+
+class _Greedy(NamedTuple):
+    cache: Cache
+    tokens: Array  # [B, 1, S]
+    open: Array  # [B]
+
+
+def _greedy_search(
+    model: Model, cache: Cache, blank_BNS: Array, open_B: Array, end: int, max_tokens: Array
+) -> Array:
+    def extend(state: _Greedy) -> _Greedy:
+        logits_BNV, cache = _next_logits(model, state.cache, state.tokens)
+        chosen_B = logits_BNV[:, 0].argmax(axis=-1)
+        tokens_BNS = state.tokens.at[:, 0, state.cache.position].set(chosen_B)
+        return _Greedy(cache, tokens_BNS, state.open & (chosen_B != end) & (cache.position < max_tokens))
+
+    first = _Greedy(cache, blank_BNS, open_B)
+    return jax.lax.while_loop(lambda state: state.open.any(), extend, first).tokens[:, 0]
+
+
+class _Beams(NamedTuple):
+    cache: Cache
+    tokens: Array  # [B, N, S]: the beams that still grow, likeliest first...
+    log_probs: Array  # [B, N]: ...and their log-probabilities.
+    finished_scores: Array  # [B, N]: the best so far, falling, with the length penalty applied.
+    best: Array  # [B, S]: the tokens that have the first of those scores.
+    open: Array  # [B]
+
+
+def _beam_search(
+    model: Model,
+    cache: Cache,
+    blank_BNS: Array,
+    open_B: Array,
+    end: int,
+    max_tokens: Array,
+    length_penalty: Array,
+) -> Array:
+    batch, beams, _ = blank_BNS.shape
+
+    def extend(state: _Beams) -> _Beams:
+        logits_BNV, cache = _next_logits(model, state.cache, state.tokens)
+        totals_BNV = state.log_probs[..., None] + jax.nn.log_softmax(logits_BNV)
+        # Each beam can end in one way, so of twice as many candidates at least N go on.
+        totals, choices = jax.lax.top_k(totals_BNV.reshape(batch, -1), 2 * beams)
+        parents, chosen = jnp.divmod(choices, logits_BNV.shape[-1])
+        candidates = select(state.tokens, parents).at[..., state.cache.position].set(chosen)
+        ends = (chosen == end) | (cache.position == max_tokens)
+        log_probs, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, totals), beams)
+
+        # Only a candidate that would have earned a beam may finish.
+        divisor = cache.position**length_penalty
+        scores = jnp.where(ends & state.open[:, None], totals / divisor, -jnp.inf)[:, :beams]
+        improves = scores.max(axis=1, keepdims=True) > state.finished_scores[:, :1]
+        best = jnp.where(improves, candidates[jnp.arange(batch), scores.argmax(axis=1)], state.best)
+        finished_scores, _ = jax.lax.top_k(jnp.hstack([state.finished_scores, scores]), beams)
+
+        # A row closes once its likeliest beam, if it ended now at no cost, would not be among the N best.
+        hopeful = log_probs[:, 0] / divisor > finished_scores[:, -1]
+        cache = cache.branch(select(parents, kept))
+        return _Beams(cache, select(candidates, kept), log_probs, finished_scores, best, state.open & hopeful)
+
+    none_BN = jnp.full((batch, beams), -jnp.inf, jnp.float32)
+    # All beams start alike, so only one of them counts at first.
+    first = _Beams(cache, blank_BNS, none_BN.at[:, 0].set(0), none_BN, blank_BNS[:, 0], open_B)
+    return jax.lax.while_loop(lambda state: state.open.any(), extend, first).best
