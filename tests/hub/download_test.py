@@ -1,0 +1,102 @@
+import contextlib
+import errno
+import json
+import types
+from pathlib import Path
+from unittest import mock
+
+import huggingface_hub
+from absl.testing import absltest, parameterized
+from huggingface_hub import constants, errors
+
+from mlm.errors import UserError
+from mlm.hub.download import locate
+from mlm.hub.importing import import_model
+
+NAME = "owner/model"
+TOKENIZER = {"vocab.txt": "", "tokenizer_config.json": "{}"}
+MODEL = {"config.json": "{}", **TOKENIZER, "model.safetensors": ""}
+
+
+def hub_error(kind, status):
+    return kind("refused", response=mock.Mock(status_code=status, headers={}))
+
+
+class DownloadTest(parameterized.TestCase):
+    """The hub is a mock that fills a real cache."""
+
+    def setUp(self):
+        root = Path(self.create_tempdir())
+        self.repository, self.offered, self.downloaded = root / "cache/models--owner--model", MODEL, []
+        self.enter_context(contextlib.chdir(root))
+        self.enter_context(mock.patch.object(constants, "HF_HUB_CACHE", str(root / "cache")))
+        self.enter_context(mock.patch.object(huggingface_hub, "hf_hub_download", self.download))
+        self.ask = self.enter_context(
+            mock.patch.object(huggingface_hub, "model_info", side_effect=self.describe)
+        )
+
+    def describe(self, name, timeout):
+        return types.SimpleNamespace(
+            siblings=[types.SimpleNamespace(rfilename=file) for file in self.offered]
+        )
+
+    def download(self, name, file):
+        self.downloaded.append(file)
+        for path, text in {"refs/main": "0" * 40, f"snapshots/{'0' * 40}/{file}": self.offered[file]}.items():
+            (self.repository / path).parent.mkdir(parents=True, exist_ok=True)
+            (self.repository / path).write_text(text)
+        return str(self.repository / path)
+
+    @parameterized.parameters(
+        "runs/typo", "./model", "../a", "/a/b", "~/a", "~nobody/a", "a/b/c", "run", "", "a" * 300
+    )
+    def test_a_mistyped_path_stays_off_the_network(self, source):
+        Path("runs").mkdir()
+        with self.assertRaisesRegex(UserError, "there is no directory"):
+            locate(source)
+        self.ask.assert_not_called()
+
+    def test_only_what_is_needed_is_downloaded_and_only_once(self):
+        self.offered = MODEL | dict.fromkeys(["pytorch_model.bin", "onnx/model.onnx", "code.py"], "")
+        self.assertEqual(locate(NAME), locate(NAME))
+        self.assertCountEqual(self.downloaded, MODEL)
+        self.ask.assert_called_once()
+
+    def test_a_torch_file_is_taken_where_there_is_no_other(self):
+        self.offered = {"config.json": "{}", **TOKENIZER, "pytorch_model.bin": ""}
+        self.assertTrue((locate(NAME) / "pytorch_model.bin").exists())
+
+    def test_a_missing_shard_is_fetched_again(self):
+        index = json.dumps({"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}})
+        shards = {"model.safetensors.index.json": index, "a.safetensors": "", "b.safetensors": ""}
+        self.offered = {"config.json": "{}", **TOKENIZER, **shards}
+        (locate(NAME) / "b.safetensors").unlink()
+        self.assertTrue((locate(NAME) / "b.safetensors").exists())
+
+    def test_a_tokenizer_comes_without_weights(self):
+        locate(NAME, weights=False)
+        self.assertCountEqual(self.downloaded, ["config.json", *TOKENIZER])
+        self.assertTrue((locate(NAME) / "model.safetensors").exists())
+
+    def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(self):
+        self.offered = MODEL | {"config.json": '{"model_type": "llama"}'}
+        with self.assertRaisesRegex(UserError, "llama is not supported"):
+            import_model(NAME)
+        self.assertEqual(self.downloaded, ["config.json"])
+
+    @parameterized.parameters(
+        (hub_error(errors.RepositoryNotFoundError, 401), "check the spelling"),
+        (hub_error(errors.GatedRepoError, 403), "is gated"),
+        (hub_error(errors.HfHubHTTPError, 503), r"cannot be reached \(503\)"),
+        (ConnectionError(), "cannot be reached"),
+        (errors.OfflineModeIsEnabled(), "HF_HUB_OFFLINE"),
+        (OSError(errno.ENOSPC, "No space left on device"), "No space left"),
+    )
+    def test_a_failure_is_explained(self, error, message):
+        self.ask.side_effect = error
+        with self.assertRaisesRegex(UserError, f"{NAME}.*{message}"):
+            locate(NAME)
+
+
+if __name__ == "__main__":
+    absltest.main()
