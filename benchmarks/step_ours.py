@@ -1,0 +1,50 @@
+"""Our side of `benchmarks.step`: the trainer's own step, fed and read as its loop does."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlm.training.setup import Setup
+
+
+class Trainer:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._step = setup, setup.step()
+        self._state = self._step.start(setup.first_weights())
+        self._batches = enumerate(setup.data.batches.prefetch(0, 10**6))
+
+    def train(self, steps: int) -> tuple[int, float]:
+        """Returns the real tokens that were trained on, and the last loss."""
+        tokens, outcomes = 0, []
+        for _ in range(steps):
+            number, rows = next(self._batches)
+            self._state, outcome = self._step(self._state, rows, number, 1e-4)
+            tokens += int(np.count_nonzero(rows["segments"]))
+            outcomes.append(outcome)
+            jax.device_get(outcomes[-2:-1])
+        jax.block_until_ready(self._state)
+        return tokens, self._setup.objective.means(jax.device_get(outcomes[-1].terms))["loss"]
+
+    def input_seconds(self) -> float:
+        """The whole cost of one batch, from index to device, although prefetching hides most of it."""
+        began = time.perf_counter()
+        for step in range(50):
+            jax.block_until_ready(self._setup.mesh.split(self._setup.data.batches[step]))
+        return (time.perf_counter() - began) / 50
+
+    def matmul_peak(self) -> float:
+        """The best FLOP/s of some large products, in the precision that training uses."""
+        compute, best = self._setup.compute, 0.0
+        product = jax.jit(lambda left, right: compute.einsum("ij,jk->ik", left, right))
+        for size in (768, 1_024, 1_536) if self._setup.mesh.device.platform == "cpu" else (4_096, 8_192):
+            matrix = jnp.asarray(np.random.default_rng(0).normal(size=(size, size)), compute.dtype)
+            for _ in range(12):
+                began = time.perf_counter()
+                product(matrix, matrix).block_until_ready()
+                best = max(best, 2 * size**3 / (time.perf_counter() - began))
+        return best
+
+    def describe(self) -> str:
+        return self._setup.describe()
