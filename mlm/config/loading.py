@@ -66,7 +66,8 @@ def override(config: Config, typed: Mapping[str, str]) -> None:
             hint = suggest(key, namesakes or known, otherwise="docs/configuration.md lists them all.")
             raise UserError(f"there is no setting {key}; {hint}")
         section, _, leaf = key.rpartition(".")
-        config[key] = _parse(key, text, (config[section] if section else config).get_type(leaf))
+        holder = config[section] if section else config
+        holder[leaf] = _parse(key, text, holder.get_type(leaf))
 
 
 def _parse(key: str, text: str, kind: type) -> Any:

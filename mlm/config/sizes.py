@@ -87,9 +87,7 @@ def _fill_model(config: Config) -> None:
 
 
 def _fill(config: Config, defaults: dict[str, float]) -> None:
-    for key, value in defaults.items():
-        if config[key] is None:
-            config[key] = value
+    config.update_from_flattened_dict({key: value for key, value in defaults.items() if config[key] is None})
 
 
 def architecture_of(config: Config, tokenizer_size: int) -> Architecture:

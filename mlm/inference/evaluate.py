@@ -19,9 +19,8 @@ _TOKENS_PER_DEVICE = 4_096
 def evaluate_masked_lm(snapshot: Snapshot, corpus: Corpus, length: int) -> dict[str, float]:
     """Measures on all of `corpus` in float32, with the model's own masking if it was trained here."""
     if "masked_lm" not in snapshot.heads:
-        raise UserError(
-            f"this model has no trained masked-LM head to measure (its heads: {', '.join(snapshot.heads) or 'none'})."
-        )
+        heads = ", ".join(snapshot.heads) or "none"
+        raise UserError(f"this model has no trained masked-LM head to measure (its heads: {heads}).")
     config = default_config()
     config.masking.update(snapshot.history.get("config", {}).get("masking", {}))
     config.data.length = length

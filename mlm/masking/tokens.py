@@ -27,7 +27,8 @@ def choose_words(key: Array, maskable: Array, starts_word: Array, rate: float) -
     Words come in random order, and one that would overshoot the count is passed over, as in BERT's code.
 
     >>> starts = jnp.array([True, False, False, True, False, False])
-    >>> choose_words(jax.random.key(0), jnp.ones(6, bool), starts, rate=0.5).reshape(2, 3).sum(1).sort().tolist()
+    >>> chosen = choose_words(jax.random.key(0), jnp.ones(6, bool), starts, rate=0.5)
+    >>> sorted(chosen.reshape(2, 3).sum(axis=1).tolist())
     [0, 3]
     """
     count_key, order_key = jax.random.split(key)

@@ -14,7 +14,7 @@ from mlm.workdir.directory import Workdir
 
 
 class MetricsLog:
-    """Appends one line per step that has news. Lines after `step`, from a run that was killed, are dropped."""
+    """Appends a line per step that has news. Lines after `step`, left by a killed run, are dropped."""
 
     def __init__(self, workdir: Workdir, step: int) -> None:
         self._workdir = workdir

@@ -59,8 +59,9 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts) -> Record | None:
     if changed and workdir.saved_steps():
         more = f"; and {len(changed) - 4} more" if len(changed) > 4 else ""
         raise UserError(
-            f"{workdir.path} holds a run with other settings: {'; '.join(changed[:4])}{more}.\nResume it with "
-            f"the old ones, or choose another --workdir (--config.init={workdir.path} starts from its weights)."
+            f"{workdir.path} holds a run with other settings: {'; '.join(changed[:4])}{more}.\n"
+            "Resume it with the old ones, or choose another --workdir "
+            f"(--config.init={workdir.path} starts from its weights)."
         )
     return None if changed else record
 
