@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from mlm.models.architecture import Architecture
 
-Config = ConfigDict
+Config: TypeAlias = ConfigDict
 
 BUDGETS = ("steps", "tokens", "minutes", "epochs")
 
