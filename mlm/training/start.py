@@ -1,7 +1,6 @@
 """The model that a run starts from: a new one, or the one that `init` names."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,12 +10,12 @@ import numpy as np
 from mlm.config import Config, default_config, flatten
 from mlm.console import log
 from mlm.errors import UserError
+from mlm.hub.family import TOKEN_TABLE
 from mlm.hub.snapshot import Snapshot
 from mlm.models.model import Blueprint, Weights
-from mlm.text.corpus import Corpus
 from mlm.text.tokenizers import Tokenizer
+from mlm.text.tokenizers.word_list import read_words
 
-TOKEN_TABLE = "encoder.embeddings.tokens.embedding"
 _ADJUSTABLE = ("dropout", "attention_dropout")
 
 
@@ -47,13 +46,7 @@ def _warn_of_unused_settings(config: Config) -> None:
 
 
 def added_words(config: Config) -> list[str]:
-    """`tokenizer.add_words` is a file with a word on each line, or words between commas."""
-    setting = config.tokenizer.add_words
-    if "," not in setting and Path(setting).suffix.lower() in (".txt", ".csv", ".tsv", ".jsonl"):
-        words = list(Corpus.find(setting, documents="line").documents())
-    else:
-        words = setting.split(",")
-    return [word.strip() for word in words if word.strip()]
+    return read_words(config.tokenizer.add_words)
 
 
 def grow_vocabulary(snapshot: Snapshot, words: list[str]) -> Snapshot:
