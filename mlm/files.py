@@ -19,6 +19,11 @@ def cache_root() -> Path:
     return Path(os.environ.get("MLM_CACHE") or platformdirs.user_cache_dir("mlm")).expanduser().absolute()
 
 
+def user_path(typed: str | os.PathLike[str]) -> Path:
+    """Expands `~` as a shell does. `Path.expanduser` raises on a name such as `~draft`."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turns a failure to write `path`, such as a full disk, into a message that names it."""

@@ -1,7 +1,8 @@
 """Which rows make up each batch."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
@@ -31,12 +32,14 @@ class TrainingBatches:
     def __getitem__(self, step: int) -> Rows:
         return self._rows.take(self.indices(step))
 
-    def prefetch(self, start: int, stop: int) -> Iterator[Rows]:
-        """The batches of steps `start` to `stop - 1`, made a few ahead on another thread."""
+    def prefetch(self, start: int, stop: int) -> Generator[Rows, None, None]:
+        """The batches of steps `start` to `stop - 1`, made a few ahead on a thread that closing ends."""
         import grain
 
         ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
-        return iter(grain.MapDataset.range(start, stop).map(self.__getitem__).to_iter_dataset(ahead))
+        dataset = grain.MapDataset.range(start, stop).map(self.__getitem__).to_iter_dataset(ahead)
+        with contextlib.closing(iter(dataset)) as batches:
+            yield from batches
 
 
 @dataclasses.dataclass(frozen=True)

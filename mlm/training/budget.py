@@ -62,4 +62,7 @@ def steps_by_the_clock(
         state, _ = jax.block_until_ready(step(state, batches[len(times)], len(times), 0.0))
         times.append(time.monotonic() - before)
     steps = (seconds - (time.monotonic() - began)) / statistics.mean(times[len(times) // 4 :])
-    return max(1, int(steps - overhead(max(1, int(steps)))))
+    if steps < 1:
+        log.warning("compiling and timing have used up train.minutes; raise it, or choose a smaller size.")
+    steps = min(max(steps, 1), 2 * MOST_STEPS)
+    return max(1, int(steps - overhead(int(steps))))

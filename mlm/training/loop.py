@@ -1,6 +1,7 @@
 """The training loop: it keeps the devices busy, and logs, measures and saves at intervals."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import time
@@ -79,8 +80,12 @@ class Loop:
         line_every = steps_between_lines(self.config, self.steps)
         self.step.compile(state, self.batches[done])
         self._window = Window()
-        with StopRequest() as stop, Progress("Training", self.steps, done=done, unit="steps") as progress:
-            for step, rows in enumerate(self.batches.prefetch(done, self.steps), done + 1):
+        with (
+            StopRequest() as stop,
+            Progress("Training", self.steps, done=done, unit="steps") as progress,
+            contextlib.closing(self.batches.prefetch(done, self.steps)) as batches,
+        ):
+            for step, rows in enumerate(batches, done + 1):
                 rate = learning_rate(step - 1, self.steps, self.config.train)
                 state, outcome = self.step(state, rows, step - 1, rate)
                 self._unread.append((outcome, int(np.count_nonzero(rows["segments"]))))
@@ -88,17 +93,18 @@ class Loop:
                 self._read(leave=1)
                 scheduled = step % save_every == 0 or step == self.steps
                 overdue = time.monotonic() - self._last_save > 60 * self.config.checkpoint.minutes
-                signal = stop.signal
+                signal = stop.signal if step < self.steps else None
                 if signal:
                     log.info(f"Stopping after step {step:,}; signal again to quit without saving.")
                 if scheduled or overdue or signal:
-                    self._save(state, step, rate, measure=scheduled and (not signal or step == self.steps))
+                    self._save(state, step, rate, measure=scheduled and not signal)
                 elif step % line_every == 0:
                     self.metrics.write(step, self._close_window(rate))
                     self.checkpoints.check()
-                if signal and step < self.steps:
+                if signal:
                     raise Stopped(signal, f"Saved step {step:,} of {self.steps:,}; the same command resumes.")
                 progress.update(step, self._note())
+            self.checkpoints.wait()  # Here a signal cannot yet cut the last save short.
 
     def _read(self, leave: int) -> None:
         while len(self._unread) > leave:
@@ -138,7 +144,7 @@ class Loop:
 
     def _save(self, state: State, step: int, rate: float, *, measure: bool) -> None:
         figures = self._close_window(rate)
-        if measure:
+        if measure or self._skipped_in_a_row:  # After a skip the weights are in doubt until measured.
             figures |= self._measure(state, step)
         self.metrics.write(step, figures)
         self.checkpoints.save(step, state.weights, state.optimizer, figures.get("valid_loss"))

@@ -12,12 +12,14 @@ from tensorboardX.proto.summary_pb2 import Summary
 from mlm.files import atomically, writing
 from mlm.workdir.directory import Workdir
 
+_SECONDS_BETWEEN_FLUSHES = 5.0  # A flush of events waits for the disk, and the devices wait with it.
+
 
 class MetricsLog:
     """Appends a line per step that has news. Lines after `step`, left by a killed run, are dropped."""
 
     def __init__(self, workdir: Workdir, step: int) -> None:
-        self._workdir = workdir
+        self._workdir, self._flushed = workdir, -math.inf
         self.lines = workdir.metrics_until(step) if step else []
         with atomically(workdir.metrics) as draft:
             draft.write_text("".join(json.dumps(line) + "\n" for line in self.lines))
@@ -41,7 +43,9 @@ class MetricsLog:
     def _event(self, step: int, **content: Any) -> None:
         with writing(self._workdir.tensorboard):
             self._events.write_event(Event(wall_time=time.time(), step=step, **content))
-            self._events.flush()
+            if time.monotonic() - self._flushed > _SECONDS_BETWEEN_FLUSHES:
+                self._events.flush()
+                self._flushed = time.monotonic()
 
     def __enter__(self) -> Self:
         return self

@@ -8,6 +8,7 @@ from mlm.config import Config, is_demonstration, resolve
 from mlm.config.checks import check
 from mlm.console import log
 from mlm.errors import UserError
+from mlm.files import user_path
 from mlm.hub.load import tensors_to_carry
 from mlm.hub.snapshot import Snapshot
 from mlm.runtime.mesh import Mesh
@@ -30,7 +31,7 @@ def run(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
     if not config.init:
         resolve(config)
     texts = Texts.of(config)
-    directory = Workdir(Path(workdir).expanduser() if workdir else default_workdir(config))
+    directory = Workdir(user_path(workdir) if workdir else default_workdir(config))
     with directory.locked():
         record = _same_run(directory, config, texts)
         if record and directory.saved_steps():

@@ -11,7 +11,9 @@ import jax
 import orbax.checkpoint as ocp
 from orbax.checkpoint import checkpoint_managers as policies
 
+from mlm.console import log
 from mlm.errors import UserError
+from mlm.files import read_json
 from mlm.models.model import Weights
 
 
@@ -33,6 +35,7 @@ class Checkpoints:
             cleanup_tmp_directories=True,
         )
         with self._saving():
+            _drop_unreadable_scores(directory)
             self._manager = ocp.CheckpointManager(directory.absolute(), options=options)
 
     def save(self, step: int, weights: Weights, optimizer: Any, valid_loss: float | None = None) -> None:
@@ -50,8 +53,9 @@ class Checkpoints:
         with self._saving():
             self._manager.check_for_errors()
 
-    def best_step(self) -> int | None:
-        return self._manager.best_step()
+    def wait(self) -> None:
+        with self._saving():
+            self._manager.wait_until_finished()
 
     def __enter__(self) -> Self:
         return self
@@ -83,6 +87,16 @@ def restore(checkpoint: Path, item: str, like: Any) -> Any:
             f"cannot read the checkpoint {checkpoint}: {_cause(error)}. If it is damaged, move it away, and "
             "the one before it will be used."
         ) from error
+
+
+def _drop_unreadable_scores(directory: Path) -> None:
+    """Orbax does without a checkpoint's score if it is missing, but will not start if it is damaged."""
+    for score in directory.glob("*/metrics/metrics"):
+        try:
+            read_json(score)
+        except UserError:
+            log.warning(f"the checkpoint {score.parents[1]} is damaged and will not be kept as the best.")
+            score.unlink()
 
 
 def _loss(metrics: dict[str, float]) -> float:

@@ -64,7 +64,7 @@ class Workdir:
             raise UserError(
                 f"{self.path} holds {found[0]} but is no work directory; choose another --workdir."
             )
-        lock = filelock.FileLock(self._lock, blocking=False)
+        lock, is_new = filelock.FileLock(self._lock, blocking=False), not self.path.exists()
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -76,6 +76,11 @@ class Workdir:
         try:
             yield
         finally:
+            if not any(path.exists() for path in (*ours, self._run)):  # A refused run leaves nothing behind.
+                with contextlib.suppress(OSError):
+                    self._lock.unlink()
+                    if is_new:
+                        self.path.rmdir()
             lock.release()
 
     def begin(self, record: Record, tokenizer: Tokenizer, carried: dict[str, np.ndarray]) -> None:
@@ -103,9 +108,15 @@ class Workdir:
                 )
             fields["architecture"] = Architecture(**fields["architecture"])
             fields["heads"] = {name: HeadSpec(**head) for name, head in fields["heads"].items()}
-            return Record(config=read_json(self._config), **fields)
+            return Record(config=self._settings(), **fields)
         except (AttributeError, KeyError, TypeError) as error:
             raise UserError(f"{self._run} is damaged: {error!r}.") from error
+
+    def _settings(self) -> dict[str, Any]:
+        match config := read_json(self._config):
+            case {"data": {"length": int()}, "train": {"batch": int()}}:
+                return config
+        raise UserError(f"{self._config} is damaged: it does not hold a run's settings.")
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._tokenizer)
