@@ -1,6 +1,7 @@
 """Messages and progress, all on standard error. Silence them through `logging.getLogger("mlm")`."""
 
 import logging
+import os
 import sys
 import time
 from typing import Self
@@ -8,6 +9,8 @@ from typing import Self
 from tqdm import tqdm
 
 SECONDS_BETWEEN_PLAIN_LINES = 10.0
+
+_BAR_AT_ITS_NARROWEST = len(" 100%|#####| 00:00:00 left, ")
 
 
 class _AboveTheBar(logging.Handler):
@@ -22,6 +25,13 @@ log.addHandler(_AboveTheBar())
 log.propagate = False
 
 
+def _terminal_columns() -> int:
+    try:
+        return os.get_terminal_size(sys.stderr.fileno()).columns
+    except (OSError, ValueError):
+        return 0
+
+
 class Progress:
     """A bar on a terminal; elsewhere a plain line every few seconds."""
 
@@ -29,6 +39,7 @@ class Progress:
         self._label, self._total, self._unit = label, total, unit
         self._first = self._done = done
         self._started = self._last_line = time.monotonic()
+        sized = _terminal_columns() > 0  # On a terminal that gives no size, tqdm would draw nothing.
         self._bar = tqdm(
             desc=label,
             total=total,
@@ -36,7 +47,9 @@ class Progress:
             file=sys.stderr,
             disable=not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)),
             leave=False,
-            dynamic_ncols=True,
+            dynamic_ncols=sized,
+            ncols=None if sized else 79,
+            nrows=None if sized else 24,
             bar_format="{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}",
         )
 
@@ -45,7 +58,8 @@ class Progress:
         status = ", ".join(filter(None, [f"{done:,}/{self._total:,} {self._unit}".strip(), note]))
         now = time.monotonic()
         if not self._bar.disable:
-            self._bar.set_postfix_str(status, refresh=False)
+            fits = len(self._label + status) + _BAR_AT_ITS_NARROWEST < (_terminal_columns() or 80)
+            self._bar.set_postfix_str(status if fits or not note else note, refresh=False)
             self._bar.update(done - self._done)
         elif now - self._last_line >= SECONDS_BETWEEN_PLAIN_LINES and done > self._first:
             left = (now - self._started) * max(self._total - done, 0) / (done - self._first)

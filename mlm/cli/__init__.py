@@ -1,6 +1,7 @@
 """The command line: one small module per verb, each with `add_arguments` and `run`."""
 
 import importlib
+import io
 import logging
 import os
 import signal
@@ -26,6 +27,8 @@ def main() -> None:
     process.keep_freed_memory()
     # Orbax logs tracebacks for faults that we report in a line.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Tokens and queries hold characters of any script.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
 
 
@@ -45,6 +48,9 @@ def run(arguments: Sequence[str]) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python's last flush fails too.
         return 1
+    except OSError as error:  # Such as output to a full disk, or a path that cannot be looked into.
+        print(f"error: {error}", file=sys.stderr)
+        return 2
     return 0
 
 

@@ -8,6 +8,11 @@ from mlm.config import Config, load_config, override
 from mlm.errors import UserError
 
 _SETTING = re.compile(r"--(no)?config\.([^=]*)(?:=(.*))?", re.DOTALL)
+_READING = {
+    "column": ("", "the column that holds the text"),
+    "documents": ("auto", "in plain text: line, paragraph or file"),
+    "encoding": ("utf-8", "such as cp1252; by default utf-8"),
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,9 +32,9 @@ class Parser(argparse.ArgumentParser):
 
     def add_data(self, *, required: bool = True) -> None:
         self.add_argument("--data", required=required, help="a file, directory, glob or comma-separated list")
-        self.add_argument("--column", default="", help="the column that holds the text")
-        self.add_argument("--documents", default="auto", help="in plain text: line, paragraph or file")
-        self.add_argument("--encoding", default="utf-8")
+        for name, (default, purpose) in _READING.items():
+            # The readers' messages suggest the second spelling.
+            self.add_argument(f"--{name}", f"--config.data.{name}", default=default, help=purpose)
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
@@ -37,19 +42,31 @@ class Parser(argparse.ArgumentParser):
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         """With `add_config`, the result's `config` is loaded and has the typed settings."""
         if not self._takes_config:
-            return self.parse_args(arguments)
+            return self._parse_all(arguments)
         others, typed = _split_settings(arguments)
-        parsed = self.parse_args(others)
+        if typed.get("data.train") == "":  # An unset shell variable must not start the demonstration.
+            raise UserError("--config.data.train is empty; name the text, or leave the flag out.")
+        parsed = self._parse_all(others)
         config: Config = load_config(parsed.config)
         override(config, typed)
         parsed.config_name, parsed.config = parsed.config, config
         return parsed
 
+    def _parse_all(self, arguments: list[str]) -> argparse.Namespace:
+        parsed, extra = self.parse_known_args(arguments)
+        if not extra:
+            return parsed
+        if not extra[0].startswith("-"):
+            raise UserError(f"{extra[0]} follows no flag; put a glob in quotes, or join files with commas.")
+        if self._takes_config and re.match(r"--(\w+\.\w|seed\b|init\b)", extra[0]):
+            raise UserError(f"there is no flag {extra[0]}; did you mean --config.{extra[0][2:]}?")
+        raise UserError(f"there is no flag {extra[0]}; see {self.prog} --help.")
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see {self.prog} --help.")
 
 
-def _split_settings(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+def _split_settings(arguments: list[str]) -> tuple[list[str], dict[str, str | None]]:
     others, typed, waiting = [], {}, list(arguments)
     while waiting:
         if not (setting := _SETTING.fullmatch(argument := waiting.pop(0))):
@@ -58,11 +75,11 @@ def _split_settings(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
         negated, key, value = setting.groups()
         if negated:
             value = "false"
-        elif value is None:
-            value = waiting.pop(0) if waiting and not waiting[0].startswith("--") else "true"
+        elif value is None and waiting and not waiting[0].startswith("--"):
+            value = waiting.pop(0)
         typed[key] = value
     return others, typed
 
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, str]:
-    return {name: getattr(arguments, name) for name in ("column", "documents", "encoding")}
+    return {name: getattr(arguments, name) for name in _READING}

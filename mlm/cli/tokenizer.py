@@ -9,7 +9,7 @@ from mlm.cli.terminal import printable
 from mlm.config import SIZES
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.files import atomically
+from mlm.files import atomically, user_path
 from mlm.text.corpus import Corpus
 from mlm.text.prepare import prepare
 from mlm.text.tokenizer_cache import trained_tokenizer
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         tokenizer = find_tokenizer(arguments.model)
     elif arguments.data and arguments.out and not arguments.model:
-        tokenizer = _train(arguments, Path(arguments.out).expanduser())
+        tokenizer = _train(arguments, user_path(arguments.out))
     else:
         raise UserError("give --data and --out to train a tokenizer, or --model and a text to try one.")
     encoding = tokenizer.encode_query(" ".join(arguments.text))

@@ -8,8 +8,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from mlm.config.defaults import BUDGETS, Config, flatten
+from mlm.config.defaults import BUDGETS, Config, default_config, flatten
 from mlm.errors import UserError, suggest
+from mlm.files import user_path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package once installed, beside it in a checkout.
@@ -34,7 +35,7 @@ def load_config(name: str) -> Config:
         ]
         place = f"{path}, line {lines[-1]}" if lines else path
         raise UserError(f"{place}: {type(error).__name__}: {' '.join(str(error).split())}") from error
-    if not isinstance(config, Config):
+    if not isinstance(config, Config) or flatten(default_config()).keys() - flatten(config).keys():
         raise UserError(f"{path} must define get_config(size), returning a changed mlm.default_config(size).")
     return config
 
@@ -45,7 +46,7 @@ def split_size(name: str) -> tuple[str, str]:
 
 
 def _find(source: str) -> Path:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.is_file():
         return path
     shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.py"))}
@@ -54,8 +55,8 @@ def _find(source: str) -> Path:
     raise UserError(f"there is no config {source}; {suggest(path.stem, shipped)}")
 
 
-def override(config: Config, typed: Mapping[str, str]) -> None:
-    """Sets dotted keys from text. A typed budget replaces the config's own."""
+def override(config: Config, typed: Mapping[str, str | None]) -> None:
+    """Sets dotted keys from text; None is a bare flag. A typed budget replaces the config's own."""
     known = flatten(config)
     if any(f"train.{name}" in typed for name in BUDGETS):
         for name in BUDGETS:
@@ -70,7 +71,11 @@ def override(config: Config, typed: Mapping[str, str]) -> None:
         holder[leaf] = _parse(key, text, holder.get_type(leaf))
 
 
-def _parse(key: str, text: str, kind: type) -> Any:
+def _parse(key: str, text: str | None, kind: type) -> Any:
+    if text is None:
+        if kind is not bool:
+            raise UserError(f"{key} needs a value, as in --config.{key}=VALUE.")
+        return True
     try:
         if kind is bool:
             return _BOOLEANS[text.lower()]
