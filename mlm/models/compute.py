@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import string
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +39,9 @@ EXACT = Compute()
 def _narrow_einsum(axes: str, compute: Compute, left: Array, right: Array, result: DTypeLike) -> Array:
     """A product of narrow operands. JAX's own backward pass would widen them to meet a float32 result."""
     narrow = left.astype(compute.dtype), right.astype(compute.dtype)
-    return jnp.einsum(axes, *narrow, preferred_element_type=result)
+    if compute.result == compute.dtype:
+        return jnp.einsum(axes, *narrow, preferred_element_type=result)
+    return _einsum_for_cpus(axes, *narrow).astype(result)
 
 
 def _forward(
@@ -59,3 +63,40 @@ def _backward(
 
 
 _narrow_einsum.defvjp(_forward, _backward)
+
+
+def _einsum_for_cpus(axes: str, left: Array, right: Array) -> Array:
+    """Lays a product out for XLA's one bfloat16 kernel on CPUs, which sums along the left operand's rows.
+
+    Any other layout is widened to float32, or fails at run time if the compiler itself brought it about.
+    """
+    leading = string.ascii_uppercase[: left.ndim - len(axes.partition(",")[0].replace("...", ""))]
+    of_left, of_right, of_result = axes.replace("...", leading).replace("->", ",").split(",")
+    size = dict(zip(of_left + of_right, left.shape + right.shape, strict=True))
+    if of_left[-1] in of_result and left.size > right.size + math.prod(size[axis] for axis in of_result):
+        # Turning the other operand and the result moves less memory.
+        left, right, of_left, of_right = right, left, of_right, of_left
+    batch = [axis for axis in of_result if axis in of_left and axis in of_right]
+    summed = [axis for axis in of_left if axis not in of_result]
+    rows, columns = ([axis for axis in of_result if axis not in other] for other in (of_right, of_left))
+
+    def matrices(x: Array, names: str, first: list[str], second: list[str]) -> Array:
+        x = x.transpose([names.index(axis) for axis in batch + first + second])
+        sides = (math.prod(size[axis] for axis in side) for side in (first, second))
+        return _pinned(x.reshape(*x.shape[: len(batch)], *sides))
+
+    turned = of_right[-1] in summed  # The kernel takes its right operand either way round.
+    product = jax.lax.dot_general(
+        matrices(left, of_left, rows, summed),
+        matrices(right, of_right, *((columns, summed) if turned else (summed, columns))),
+        (([len(batch) + 1], [len(batch) + turned]), (range(len(batch)), range(len(batch)))),
+        preferred_element_type=jnp.float32,
+    )
+    order = batch + rows + columns
+    product = _pinned(product).reshape([size[axis] for axis in order])
+    return product.transpose([order.index(axis) for axis in of_result])
+
+
+def _pinned(x: Array) -> Array:
+    """Keeps a transpose out of the product next to it. The reshape resets the layout that it left behind."""
+    return jax.lax.optimization_barrier(x[None]).squeeze(0)

@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from mlm.models.compute import EXACT, Compute
+
+ON_CPUS = Compute(jnp.bfloat16, jnp.float32)
+ON_ACCELERATORS = Compute(jnp.bfloat16, jnp.bfloat16)
+
+PRODUCTS = (
+    ("ni,io->no", (40, 16), (16, 24)),
+    ("nd,vd->nv", (24, 8), (200, 8)),
+    ("ni,io->no", (1, 16), (16, 1)),
+    ("...thk,...lhk->...htl", (2, 9, 3, 8), (2, 12, 3, 8)),
+    ("...htl,...lhk->...thk", (2, 4, 3, 9, 12), (2, 4, 12, 3, 8)),
+    ("blhk,rhk->bhlr", (2, 9, 3, 8), (18, 3, 8)),
+)
+
+
+def whole_numbers(shape, seed=0):
+    """Small enough that bfloat16 holds them exactly."""
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(np.float32)
+
+
+def with_gradients(compute, axes):
+    def run(left, right):
+        product, backward = jax.vjp(lambda *operands: compute.einsum(axes, *operands), left, right)
+        return product, *backward(jnp.asarray(whole_numbers(product.shape, seed=2), product.dtype))
+
+    return run
+
+
+class EinsumTest(parameterized.TestCase):
+    def assert_all_equal(self, actual, expected):
+        for one, other in zip(actual, expected, strict=True):
+            np.testing.assert_array_equal(one, other)
+
+    @parameterized.product(product=PRODUCTS, compute=(ON_CPUS, ON_ACCELERATORS))
+    def test_narrow_product_and_its_gradients_match_autodiff(self, product, compute):
+        axes, left, right = product
+        operands = whole_numbers(left), whole_numbers(right, seed=1)
+        actual = jax.jit(with_gradients(compute, axes))(*operands)
+        self.assert_all_equal(actual, jax.jit(with_gradients(EXACT, axes))(*operands))
+        self.assertEqual([x.dtype for x in actual], [compute.result, jnp.float32, jnp.float32])
+
+    @parameterized.parameters((0, None), (None, 0), (0, 0))
+    def test_works_under_vmap(self, *mapped):
+        operands = [
+            whole_numbers(shape if axis is None else (3, *shape))
+            for shape, axis in zip([(40, 16), (16, 24)], mapped, strict=True)
+        ]
+        actual, expected = (
+            jax.jit(jax.vmap(with_gradients(compute, "ni,io->no"), mapped))(*operands)
+            for compute in (ON_CPUS, EXACT)
+        )
+        self.assert_all_equal(actual, expected)
+
+    def test_no_backward_product_is_widened(self):
+        operands = whole_numbers((40, 16)), whole_numbers((16, 24))
+        program = jax.jit(with_gradients(ON_CPUS, "ni,io->no")).lower(*operands).as_text()
+        products = [line for line in program.splitlines() if "dot_general" in line]
+        self.assertLen(products, 3)
+        for line in products:
+            self.assertRegex(line, r"bf16>, tensor<\w+bf16>\) -> tensor<\w+f32>")
+
+    def test_accelerators_are_left_to_choose_their_own_layouts(self):
+        operands = whole_numbers((40, 16)), whole_numbers((16, 24))
+        program = jax.jit(with_gradients(ON_ACCELERATORS, "ni,io->no")).lower(*operands).as_text()
+        self.assertNotIn("optimization_barrier", program)
+
+
+if __name__ == "__main__":
+    absltest.main()
