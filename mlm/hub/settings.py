@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from mlm.errors import UserError
@@ -11,6 +11,11 @@ from mlm.models.architecture import Architecture
 Config = Mapping[str, Any]
 
 _REQUIRED = object()
+_KINDS: dict[type, tuple[tuple[type, ...], str]] = {
+    bool: ((bool,), "true or false"),
+    int: ((int,), "a whole number"),
+    float: ((int, float), "a number"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +33,8 @@ Options = Mapping[str, Any]
 def entry(key: str, default: Any = _REQUIRED, meanings: Mapping[Any, Any] | None = None) -> Setting:
     """An option that is one entry. `default` is transformers'; `meanings` turns their values into ours.
 
+    Without `meanings`, a value must be of the default's kind; with no default either, a whole number.
+
     >>> entry("pooling", "cls", {"cls": "first", "mean": "mean"}).read({})
     'first'
     """
@@ -35,8 +42,8 @@ def entry(key: str, default: Any = _REQUIRED, meanings: Mapping[Any, Any] | None
     def read(config: Config) -> Any:
         value = config[key] if default is _REQUIRED else config.get(key, default)
         if meanings is None:
-            return value
-        return meanings[value] if value in meanings else refuse(key, value)
+            return _of_kind(key, value, int if default is _REQUIRED else type(default))
+        return meanings[value] if value in list(meanings) else refuse(key, value, meanings)
 
     def write(value: Any, _: Architecture) -> Config:
         spellings = [value] if meanings is None else [name for name in meanings if meanings[name] == value]
@@ -45,8 +52,16 @@ def entry(key: str, default: Any = _REQUIRED, meanings: Mapping[Any, Any] | None
     return Setting(read, write)
 
 
-def refuse(key: str, value: Any) -> NoReturn:
-    raise UserError(f"{key}={json.dumps(value)} is not supported.")
+def _of_kind(key: str, value: Any, kind: type) -> Any:
+    allowed, wanted = _KINDS[kind]
+    if type(value) not in allowed:
+        raise UserError(f"{key}={json.dumps(value)} must be {wanted}.")
+    return value
+
+
+def refuse(key: str, value: Any, supported: Iterable[str] = ()) -> NoReturn:
+    choices = f"; these are: {', '.join(supported)}" if supported else ""
+    raise UserError(f"{key}={json.dumps(value)} is not supported{choices}.")
 
 
 def demand(config: Config, **only: Any) -> None:

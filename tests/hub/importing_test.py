@@ -120,17 +120,19 @@ class FormatsTest(ImportCase):
         edit_config(self.directory, "architectures")
         self.assertCountEqual(self.load().unused, ["classifier.weight", "classifier.bias"])
 
-    def test_importing_needs_neither_pytorch_nor_transformers_and_compiles_nothing(self):
-        save_reference(self.directory)
+    def test_import_and_export_need_neither_pytorch_nor_transformers_and_compile_nothing(self):
+        torch.save(save_reference(self.directory).state_dict(), self.directory / "pytorch_model.bin")
+        (self.directory / "model.safetensors").unlink()
         script = (
-            "import sys, jax; sys.modules['torch'] = sys.modules['transformers'] = None;"
-            "import mlm.hub.exporting, mlm.hub.importing; jax.config.update('jax_log_compiles', True);"
-            "mlm.hub.importing.import_model(sys.argv[1])"
+            "import sys; sys.modules['torch'] = sys.modules['transformers'] = None;"
+            "import jax, mlm; jax.config.update('jax_log_compiles', True);"
+            "mlm.load(sys.argv[1]).export(sys.argv[2])"
         )
-        command = [sys.executable, "-c", script, self.directory]
+        command = [sys.executable, "-c", script, self.directory, self.directory / "out"]
         done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertNotIn("XLA compilation", done.stderr)
+        self.assertIn(QUERY, read_tensors(self.directory / "out"))
 
 
 class RefusalsTest(ImportCase):
@@ -139,10 +141,13 @@ class RefusalsTest(ImportCase):
         ("bert", {"model_type": None, "architectures": ["AlbertModel"]}, "architecture Albert is not"),
         ("bert", {"auto_map": {"AutoModel": "code.Model"}}, "auto_map"),
         ("bert", {"position_embedding_type": "relative_key"}, 'position_embedding_type="relative_key"'),
-        ("bert", {"hidden_act": "mish"}, 'hidden_act="mish"'),
+        ("bert", {"hidden_act": "mish"}, 'hidden_act="mish" is not supported; these are: gelu'),
         ("bert", {"is_decoder": True}, "is_decoder=true"),
-        ("bert", {"hidden_size": "16"}, "width must be a whole number"),
-        ("bert", {"layer_norm_eps": "small"}, "config.json holds a value of the wrong kind"),
+        ("bert", {"hidden_size": "16"}, 'hidden_size="16" must be a whole number'),
+        ("bert", {"type_vocab_size": 2.0}, "token_types must be a whole number"),
+        ("bert", {"tie_word_embeddings": "false"}, 'tie_word_embeddings="false" must be true or false'),
+        ("bert", {"hidden_dropout_prob": None}, "hidden_dropout_prob=null must be a number"),
+        ("bert", {"layer_norm_eps": "small"}, 'config.json: layer_norm_eps="small" must be a number'),
         ("bert", {"num_attention_heads": 3}, "16 does not divide among 3 heads"),
         ("bert", {"vocab_size": 70}, r"word_embeddings.weight .* shape \[64, 16\], .* \[70, 16\]"),
         ("bert", {"num_hidden_layers": 3}, "lack bert.encoder.layer.2"),
