@@ -16,3 +16,14 @@ def private_scratch():
         os.environ["MLM_CACHE"] = f"{scratch}/cache"
         flags.FLAGS.test_tmpdir = f"{scratch}/tmp"
         yield
+
+
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """For modules that run each program once or twice: unoptimised code takes half as long to compile."""
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

@@ -1,7 +1,9 @@
+import dataclasses
 from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
@@ -10,6 +12,8 @@ from mlm.models.model import Blueprint
 from tests.hub.references import LABELS, VARIANTS, random_documents, save_reference, torch
 
 from tests.hub import peer  # isort: skip  Only after the check that PyTorch is there.
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 TOLERANCE = 1e-4
 PRETRAINED = [(variant, "generate" if "t5" in variant else "masked_lm") for variant in VARIANTS]
@@ -65,6 +69,21 @@ class FamiliesTest(parameterized.TestCase):
         self.assertEqual((list(snapshot.heads), snapshot.unused), ([head], {}))
         self.assertEqual(snapshot.heads[head].labels, LABELS if head in ("classify", "tag") else ())
         np.testing.assert_allclose(logits, expected, atol=TOLERANCE)
+
+    def test_a_local_layer_costs_in_proportion_to_the_length(self):
+        save_reference(self.directory, "modernbert", num_hidden_layers=2)
+        architecture = import_model(str(self.directory)).architecture
+
+        def operations(layers, length):
+            blueprint = Blueprint.of(dataclasses.replace(architecture, layers=layers), {})
+            weights = {name: np.zeros(shape, np.float32) for name, shape in blueprint.shapes.items()}
+            encode = jax.jit(lambda weights, tokens: blueprint.bind(weights).encoder(tokens))
+            return encode.lower(weights, np.zeros((1, length), np.int32)).cost_analysis()["flops"]
+
+        # The first layer is global and the second local.
+        short, long = ([operations(layers, length) for layers in (1, 2)] for length in (1024, 4096))
+        self.assertGreater(long[0] / short[0], 12)
+        self.assertBetween((long[1] - long[0]) / (short[1] - short[0]), 3.5, 4.5)
 
     @parameterized.parameters((1, 512), (3, 510))
     def test_roberta_is_as_long_as_its_padding_id_leaves_room_for(self, pad_id, usable):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import mlm
@@ -28,6 +29,8 @@ from tests.hub.references import (
 from tests.text.tokenizers.samples import SIZE, assert_same_ids, assert_same_queries, corpus
 
 from tests.hub import peer  # isort: skip  Only after the check that PyTorch is there.
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 WORDS = ["kalo", "miter", "uning", "sapo", "drive", "exny", "belka", "qulo", "poter"]
 LETTERS = 57  # The ids of a reference model's tokenizer, which leave seven rows of its table spare.
@@ -89,7 +92,7 @@ class ContinuedRunTest(StartCase):
         write_tensors(source, cls.before)
         settings = {"init": str(source), "tokenizer.add_words": ",".join(WORDS), "checkpoint.every": 10}
         cls.config = config_for(directory, settings | {"train.steps": 20, "train.learning_rate": 1e-2})
-        with cls().assertLogs("mlm") as logs:
+        with absltest.TestCase().assertLogs("mlm") as logs:
             cls.trained = mlm.train(cls.config, cls.workdir)
         cls.said = "\n".join(logs.output)
         shutil.rmtree(source)  # Neither export nor resuming may need it again.
