@@ -27,9 +27,16 @@ def main() -> None:
     process.keep_freed_memory()
     # Orbax logs tracebacks for faults that we report in a line.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.unraisablehook = _hide_late_callbacks
     if isinstance(sys.stdout, io.TextIOWrapper):  # Tokens and queries hold characters of any script.
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
+
+
+def _hide_late_callbacks(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Once a save has failed, TensorStore's other writes report to an event loop that is gone."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def run(arguments: Sequence[str]) -> int:

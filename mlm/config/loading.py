@@ -8,6 +8,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from ml_collections import ConfigDict
+
 from mlm.config.defaults import BUDGETS, Config, default_config, flatten
 from mlm.errors import UserError, suggest
 from mlm.files import user_path
@@ -35,7 +37,7 @@ def load_config(name: str) -> Config:
         ]
         place = f"{path}, line {lines[-1]}" if lines else path
         raise UserError(f"{place}: {type(error).__name__}: {' '.join(str(error).split())}") from error
-    if not isinstance(config, Config) or flatten(default_config()).keys() - flatten(config).keys():
+    if not isinstance(config, ConfigDict) or flatten(default_config()).keys() - flatten(config).keys():
         raise UserError(f"{path} must define get_config(size), returning a changed mlm.default_config(size).")
     return config
 

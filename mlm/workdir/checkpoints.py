@@ -107,6 +107,6 @@ def _cause(error: BaseException) -> str:
     """The system's own words if they can be found, since TensorStore's messages run to pages."""
     while error.__cause__ is not None:
         error = error.__cause__
-    if code := re.search(r"(?:OS error |Errno )(\d+)", str(error)):
+    if code := re.search(r"(?:OS error |os_error_code='|Errno )(\d+)", str(error)):
         return os.strerror(int(code[1]))
     return str(error).partition("\n")[0][:200].rstrip(".") or type(error).__name__

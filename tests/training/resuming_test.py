@@ -17,14 +17,14 @@ from mlm.workdir.directory import Workdir
 from tests import toy_run
 
 # Orbax renames a checkpoint's directory once all of it is written.
-KILL_WHILE_SAVING_STEP_16 = """
-import os, signal, sys
+WHILE_SAVING_STEP_16 = """
+import signal, sys
 
-def kill(event, arguments):
+def intervene(event, arguments):
     if event == "os.rename" and str(arguments[1]).endswith("checkpoints/16"):
-        os.kill(os.getpid(), signal.SIGKILL)
+        {}
 
-sys.addaudithook(kill)
+sys.addaudithook(intervene)
 """
 
 
@@ -54,15 +54,14 @@ class InterruptionTest(absltest.TestCase):
 
     def test_killed_at_any_moment_and_then_during_a_save_it_ends_as_an_unbroken_run(self):
         workdir = toy_run.scratch()
-        run = self.start(workdir)
+        # However late the kill comes, the run is not over.
+        run = self.start(workdir, before=WHILE_SAVING_STEP_16.format("signal.pause()"))
         while not toy_run.saved(workdir) and run.poll() is None:
             time.sleep(0.002)
         run.kill()
         self.assertEqual(run.wait(), -signal.SIGKILL)
 
-        # However far it came, this leaves the save of step 16 to be done.
-        shutil.rmtree(workdir / "checkpoints" / "16", ignore_errors=True)
-        run = self.start(workdir, before=KILL_WHILE_SAVING_STEP_16)
+        run = self.start(workdir, before=WHILE_SAVING_STEP_16.format("signal.raise_signal(signal.SIGKILL)"))
         self.assertIn("after step 8 of 24", run.communicate()[1])
         self.assertEqual(run.returncode, -signal.SIGKILL)
         self.assertEqual(toy_run.saved(workdir), [8])

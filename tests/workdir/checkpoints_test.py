@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import os
+import resource
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -75,6 +76,18 @@ class KeepingTest(absltest.TestCase):
             if path.is_file():
                 path.write_bytes(b"")
         self.assertEqual(self.save({3: 3.0}), [2, 3])
+
+    def test_a_write_that_the_system_refuses_is_told_in_its_words(self):
+        weights = {"a.kernel": jnp.asarray(np.random.default_rng(0).normal(size=4_000_000))}
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        self.addCleanup(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8_000_000, limits[1]))
+        with (
+            self.assertRaisesRegex(UserError, f": {os.strerror(errno.EFBIG)}. Earlier checkpoints"),
+            Checkpoints(self.workdir.checkpoints, keep=1, keep_best=False) as checkpoints,
+        ):
+            checkpoints.save(1, weights, {"count": jnp.array(1)})
+        self.assertEmpty(self.workdir.saved_steps())
 
 
 class FailureTest(absltest.TestCase):
