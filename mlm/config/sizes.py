@@ -25,7 +25,7 @@ class Size:
 
 # The shapes are those of Turc et al. 2019.
 SIZES = {
-    "tiny": Size(2, 128, vocabulary=8_192, length=128, batch=32, learning_rate=3e-3, tokens=10**8),
+    "tiny": Size(2, 128, vocabulary=4_096, length=128, batch=16, learning_rate=2e-3, tokens=10**8),
     "mini": Size(4, 256, vocabulary=16_384, length=128, batch=32, learning_rate=1.5e-3, tokens=10**9),
     "small": Size(4, 512, vocabulary=32_768, length=128, batch=128, learning_rate=1e-3, tokens=4 * 10**9),
     "base": Size(12, 768, vocabulary=32_768, length=512, batch=64, learning_rate=3e-4, tokens=3 * 10**10),
