@@ -59,7 +59,8 @@ def local_attention(
         return jnp.concatenate([padded[:, :-2], padded[:, 1:-1], padded[:, 2:]], axis=2)
 
     near = abs(jnp.arange(-window, 2 * window) - jnp.arange(window)[:, None]) <= window
-    visible = same_document(blocks(segments), with_neighbours(segments)) & near
+    documents = segments + 1  # The margins are zeros, and not even padding may see them.
+    visible = same_document(blocks(documents), with_neighbours(documents)) & near
     mixed = plain_attention(
         blocks(query), with_neighbours(key), with_neighbours(value), visible, compute, drop=drop
     )

@@ -1,0 +1,125 @@
+import dataclasses
+import types
+from pathlib import Path
+from unittest import mock
+
+import jax.numpy as jnp
+from absl.testing import absltest, parameterized
+
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.models import kernels
+from mlm.models.architecture import Architecture
+from mlm.models.compute import EXACT, Compute
+from mlm.runtime import choices
+
+ARCHITECTURE = Architecture(
+    vocab_size=1_000,
+    layers=2,
+    width=32,
+    heads=2,
+    head_width=16,
+    ffn_width=64,
+    embedding_width=32,
+    max_length=128,
+)
+CPU, TPU = types.SimpleNamespace(platform="cpu"), types.SimpleNamespace(platform="tpu")
+BUCKETS = {"relative_positions": "buckets", "relative_buckets": 32, "relative_distance": 128}
+
+
+def gpu(capability="8.0"):
+    return types.SimpleNamespace(platform="gpu", compute_capability=capability)
+
+
+class ChooseComputeTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.fault = self.enter_context(mock.patch.object(choices, "kernel_fault", return_value=""))
+
+    @parameterized.parameters(
+        (gpu("8.0"), "pallas"), (gpu("12.0"), "pallas"), (gpu("gfx942"), "pallas"), (TPU, "splash")
+    )
+    def test_accelerators_get_bfloat16_and_their_kernel(self, device, kernel):
+        compute = choices.choose_compute(ARCHITECTURE, 128, device)
+        self.assertEqual(compute, Compute(jnp.bfloat16, jnp.bfloat16, kernel))
+
+    @parameterized.parameters(
+        ("avx2 avx512f", EXACT), ("avx2 avx512_bf16", Compute(jnp.bfloat16, jnp.float32))
+    )
+    def test_a_cpu_gets_bfloat16_only_with_its_instructions(self, flags, expected):
+        features = Path(self.create_tempfile(content=f"flags : {flags}\n"))
+        with mock.patch.object(choices, "Path", return_value=features), self.assertNoLogs(log):
+            self.assertEqual(choices.choose_compute(ARCHITECTURE, 128, CPU), expected)
+
+    def test_settings_overrule_the_device(self):
+        self.assertEqual(choices.choose_compute(ARCHITECTURE, 128, TPU, "float32", "plain"), EXACT)
+        self.assertEqual(
+            choices.choose_compute(ARCHITECTURE, 128, gpu("7.5"), "bfloat16").dtype, jnp.bfloat16
+        )
+
+    @parameterized.parameters(
+        ({}, 128, gpu("7.5"), "are for bfloat16"),
+        ({}, 100, gpu(), "data.length=100 is not a multiple of 128"),
+        ({"attention_dropout": 0.1}, 128, TPU, "model.attention_dropout"),
+        (BUCKETS, 128, gpu(), "buckets positions"),
+    )
+    def test_an_obstacle_is_logged_or_refused(self, options, length, device, reason):
+        architecture = dataclasses.replace(ARCHITECTURE, **options)
+        with self.assertLogs(log) as logged:
+            self.assertEqual(choices.choose_compute(architecture, length, device).attention, "plain")
+        self.assertRegex(logged.output[0], f"Using plain attention: .*{reason}")
+        with self.assertRaisesRegex(UserError, f"compute.attention=fused .*{reason}"):
+            choices.choose_compute(architecture, length, device, attention="fused")
+
+    def test_a_cpu_refuses_fused_attention(self):
+        with self.assertRaisesRegex(UserError, "need a GPU or a TPU"):
+            choices.choose_compute(ARCHITECTURE, 128, CPU, attention="fused")
+
+    def test_a_faulty_kernel_gives_way_to_plain_attention(self):
+        self.fault.return_value = "the pallas kernel is off by 50% here"
+        with self.assertLogs(log) as logged:
+            self.assertEqual(choices.choose_compute(ARCHITECTURE, 128, gpu()), Compute(*[jnp.bfloat16] * 2))
+        self.assertIn("off by 50%", logged.output[0])
+
+
+def sound(query, key, value, segments, interpret):
+    return kernels.plain_attention(query, key, value, kernels.same_document(segments, segments), EXACT)
+
+
+def leaky(query, key, value, segments, interpret):
+    return sound(query, key, value, jnp.ones_like(segments), interpret)
+
+
+def unsupported(*_, interpret):
+    raise RuntimeError("out of shared memory\nand a long trace")
+
+
+class KernelFaultTest(parameterized.TestCase):
+    @parameterized.parameters(
+        (sound, "^$"), (leaky, r"is off by \d+% here"), (unsupported, r"fails here \(out of shared memory\)")
+    )
+    def test_a_kernel_is_tried_against_plain_attention(self, kernel, verdict):
+        with mock.patch.dict(kernels.FUSED, pallas=kernel):
+            self.assertRegex(choices.kernel_fault(ARCHITECTURE, 16, Compute(attention="pallas")), verdict)
+
+
+class RowsThatFitTest(absltest.TestCase):
+    def rows(self, memory, compute=EXACT):
+        device = types.SimpleNamespace(memory_stats=lambda: memory and {"bytes_limit": memory})
+        return choices.rows_that_fit(
+            ARCHITECTURE, 512, 0.15, 10**6, compute, types.SimpleNamespace(device=device)
+        )
+
+    def test_more_rows_fit_in_more_memory_and_with_a_fused_kernel(self):
+        self.assertGreater(self.rows(2**31), self.rows(2**30))
+        self.assertGreater(self.rows(2**30, Compute(attention="pallas")), self.rows(2**30))
+
+    def test_one_row_is_always_tried(self):
+        self.assertEqual(self.rows(1_000), 1)
+
+    def test_a_device_need_not_report_its_memory(self):
+        self.assertGreater(self.rows(None), 1)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,60 @@
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+from absl.testing import absltest
+
+from mlm.runtime import process
+
+PAGE_FAULTS_OF_A_SECOND_ALLOCATION = """
+import resource
+from mlm.runtime import process
+
+process.keep_freed_memory()
+bytearray(64 << 20)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+bytearray(64 << 20)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+class KeepFreedMemoryTest(absltest.TestCase):
+    @absltest.skipUnless(platform.libc_ver()[0] == "glibc", "The settings are glibc's.")
+    def test_freed_memory_is_not_faulted_in_again(self):
+        command = [sys.executable, "-c", PAGE_FAULTS_OF_A_SECOND_ALLOCATION]
+        faults = subprocess.check_output(command, cwd=Path(process.__file__).parents[2])
+        self.assertLess(int(faults), 16)  # Fresh memory takes 32 even in huge pages.
+
+    def test_other_c_libraries_are_left_alone(self):
+        with mock.patch("platform.libc_ver", return_value=("", "")), mock.patch("ctypes.CDLL") as library:
+            process.keep_freed_memory()
+        library.assert_not_called()
+
+
+class CacheCompilationsTest(absltest.TestCase):
+    def updates(self, cache, users_choice=None):
+        with (
+            mock.patch.dict(os.environ, MLM_CACHE=os.fspath(cache)),
+            mock.patch.object(jax, "config") as config,
+        ):
+            config.jax_compilation_cache_dir = users_choice
+            process.cache_compilations()
+        return dict(call.args for call in config.update.call_args_list)
+
+    def test_programs_are_kept_in_our_cache(self):
+        cache = Path(self.create_tempdir())
+        self.assertEqual(self.updates(cache)["jax_compilation_cache_dir"], str(cache / "compiled"))
+
+    def test_the_users_own_place_is_kept(self):
+        self.assertEmpty(self.updates(self.create_tempdir(), users_choice="elsewhere"))
+
+    def test_a_cache_that_cannot_be_made_is_done_without(self):
+        self.assertEmpty(self.updates(self.create_tempfile()))
+
+
+if __name__ == "__main__":
+    absltest.main()
