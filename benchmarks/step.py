@@ -6,6 +6,7 @@ Each contender has a process of its own. The peer's tunings are tried one on top
 they help; then the finalists take turns, so that a busy machine slows them alike.
 """
 
+import math
 import multiprocessing
 import os
 import platform
@@ -95,6 +96,9 @@ def ratio(one: Contender, other: Contender) -> float:
 def best_tuned(config: Config, seconds: float) -> Contender:
     best = Contender(config, ["chosen logits"], seconds)
     for tuning in TUNINGS:
+        if tuning == "bf16" and config.compute.precision == "float32":
+            print(f"  {tuning}: not tried, since compute.precision=float32 holds for both sides")
+            continue
         if tuning == "bf16" and (gain := best.ask("matmul_peak", "bfloat16") / best.ask("matmul_peak")) < 0.8:
             print(f"  {tuning}: not tried, since its matrix products run at {gain:.2f} of float32's speed")
             continue
@@ -107,11 +111,13 @@ def best_tuned(config: Config, seconds: float) -> Contender:
 
 
 def flops_per_token(contender: Contender) -> float:
-    """Of the matrix products that this contender carries out, forward and backward."""
+    """Of this contender's matrix products, forward and backward; known for masked tokens only."""
     arch, length = contender.architecture, contender.config.data.length
+    if contender.config.objective != "masked_lm":
+        return math.nan
     chosen = most_chosen(length - FRAME, contender.config.masking.rate) / length
     keys_and_values = 2 * arch.width**2
-    rest = 2 * arch.width**2 + 2 * length * arch.width + 3 * arch.width * arch.ffn_width
+    rest = 2 * arch.width**2 + 2 * length * arch.width + (2 + arch.gated) * arch.width * arch.ffn_width
     layers = arch.layers - (1 - chosen) * (contender.tuning is None)
     head = (arch.width + arch.vocab_size) * arch.width * (1 if contender.tuning == [] else chosen)
     return 6 * (arch.layers * keys_and_values + layers * rest + head)

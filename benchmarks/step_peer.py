@@ -1,10 +1,12 @@
-"""The peer in `benchmarks.step`: transformers' ModernBERT at our shape, on the same packed rows.
+"""The peer in `benchmarks.step`: transformers at our shape, on the same packed rows.
 
-It is spared the mask between documents, as in transformers' own example, which only makes it faster.
+It is spared the mask between documents, as in transformers' own examples, which only makes it faster.
+To race another objective, add a `Recipe` to `RECIPES`.
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -19,19 +21,24 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IGNORED = -100
 
 
-class Trainer:
-    """As shipped it has `Trainer`'s defaults: float32, fused AdamW, clipping, and logits everywhere."""
+class Recipe(Protocol):
+    """An objective as a user of transformers would write it."""
+
+    model: torch.nn.Module
+
+    def corrupt(self, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Turns [B, L] ids into the arguments of `loss`, on the host."""
+
+    def loss(self, *batch: torch.Tensor) -> torch.Tensor: ...
+
+
+class MaskedLM:
+    """ModernBERT. As shipped, it has logits at every position."""
 
     def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
-        torch.manual_seed(0)
         self._setup, self._tuning = setup, tuning
-        self._order = np.random.default_rng(0)
         self._is_text = torch.tensor(setup.start.tokenizer.is_text)
-        self._model = transformers.ModernBertForMaskedLM(self._config()).to(DEVICE).train()
-        self._optimizer = torch.optim.AdamW(self._model.parameters(), 1e-4, fused=True)
-        self._loss = self._loss_at_chosen if "chosen logits" in tuning else self._loss_everywhere
-        if "torch.compile" in tuning:
-            self._loss = torch.compile(self._loss)
+        self.model = transformers.ModernBertForMaskedLM(self._config())
 
     def _config(self) -> transformers.ModernBertConfig:
         arch, special = self._setup.start.architecture, self._setup.start.tokenizer.special
@@ -48,16 +55,7 @@ class Trainer:
             attn_implementation="eager" if "eager attention" in self._tuning else "sdpa",
         )
 
-    def _loss_everywhere(self, inputs: torch.Tensor, at: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return self._model(inputs, labels=torch.full_like(inputs, IGNORED).scatter(1, at, targets)).loss
-
-    def _loss_at_chosen(self, inputs: torch.Tensor, at: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        # Fixed shapes, unlike `sparse_prediction`, so that the compiler gets one whole graph.
-        hidden = self._model.model(inputs).last_hidden_state.take_along_dim(at[..., None], dim=1)
-        logits = self._model.decoder(self._model.head(hidden))
-        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED)
-
-    def _corrupt(self, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def corrupt(self, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tokenizer, maskable = self._setup.start.tokenizer, self._is_text[tokens]
         slots = most_chosen(tokens.shape[1] - FRAME, self._setup.config.masking.rate)
         at = (torch.rand(tokens.shape) + maskable).topk(slots).indices
@@ -66,14 +64,37 @@ class Trainer:
         inputs = tokens.scatter(1, at, torch.where(action < 0.8, tokenizer.special.mask, swaps))
         return inputs, at, torch.where(maskable.gather(1, at), originals, IGNORED)
 
+    def loss(self, inputs: torch.Tensor, at: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if "chosen logits" not in self._tuning:
+            return self.model(inputs, labels=torch.full_like(inputs, IGNORED).scatter(1, at, targets)).loss
+        # Fixed shapes, unlike `sparse_prediction`, so that the compiler gets one whole graph.
+        hidden = self.model.model(inputs).last_hidden_state.take_along_dim(at[..., None], dim=1)
+        logits = self.model.decoder(self.model.head(hidden))
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED)
+
+
+RECIPES: dict[str, Callable[[Setup, Collection[str]], Recipe]] = {"masked_lm": MaskedLM}
+
+
+class Trainer:
+    """As shipped it has the defaults of transformers' `Trainer`: float32, fused AdamW and clipping."""
+
+    def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
+        torch.manual_seed(0)
+        self._setup, self._tuning = setup, tuning
+        self._order = np.random.default_rng(0)
+        self._recipe = RECIPES[setup.config.objective](setup, tuning)
+        self._model = self._recipe.model.to(DEVICE).train()
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), 1e-4, fused=True)
+        self._loss = torch.compile(self._recipe.loss) if "torch.compile" in tuning else self._recipe.loss
+
     def train(self, steps: int) -> tuple[int, float]:
         """Returns the real tokens that were trained on, and the last loss."""
         packed, tokens = self._setup.data.rows, 0
         for _ in range(steps):
             rows = packed.take(self._order.integers(len(packed), size=self._setup.config.train.batch))
-            batch = [
-                x.to(DEVICE, non_blocking=True) for x in self._corrupt(torch.tensor(rows["tokens"]).long())
-            ]
+            corrupted = self._recipe.corrupt(torch.tensor(rows["tokens"]).long())
+            batch = [x.to(DEVICE, non_blocking=True) for x in corrupted]
             with torch.autocast(DEVICE, torch.bfloat16, enabled="bf16" in self._tuning):
                 loss = self._loss(*batch)
             loss.backward()
