@@ -1,5 +1,6 @@
 """An encoder with its heads, and the flat form in which weights are trained, saved and exchanged."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -65,7 +66,14 @@ class Blueprint:
     def of(
         cls, architecture: Architecture, heads: Mapping[str, HeadSpec], compute: Compute = EXACT
     ) -> "Blueprint":
-        return cls(lambda rngs: Model(architecture, heads, compute, rngs=rngs))
+        return cls._of(architecture, tuple(heads.items()), compute)
+
+    @classmethod
+    @functools.lru_cache(maxsize=8)  # A base model takes half a second to lay out, on loading and on use.
+    def _of(
+        cls, architecture: Architecture, heads: tuple[tuple[str, HeadSpec], ...], compute: Compute
+    ) -> "Blueprint":
+        return cls(lambda rngs: Model(architecture, dict(heads), compute, rngs=rngs))
 
     def initialise(self, key: jax.Array) -> Weights:
         return weights_of(self._build(nnx.Rngs(key)))
