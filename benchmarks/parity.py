@@ -1,4 +1,4 @@
-"""Compares published models with PyTorch transformers, and ends with status 1 if one falls short.
+"""Compares published models with PyTorch transformers, and ends with status 1 if outputs differ.
 
     python -m benchmarks.parity [--only=outputs|start] [MODEL ...]
 
@@ -7,7 +7,6 @@
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -64,7 +63,6 @@ PROMPTS = (
     f"summarize: {DOCUMENTS[0]}",
 )
 BEAMS, MAX_TOKENS = 4, 32
-ROUNDS = 3
 
 # A child's peak memory starts from its parent's, so a small process stands between this one and the command.
 _MEASURE = """
@@ -135,28 +133,25 @@ def compare_outputs(name: str) -> bool:
     return all(gap < TOLERANCE for gap in gaps) and all(map(all, checks))
 
 
-def measure(*arguments: str) -> tuple[float, float]:
-    """The median seconds and the highest peak bytes of a Python command, with no compiled program cached."""
-    runs = []
-    for _ in range(ROUNDS):
-        with tempfile.TemporaryDirectory() as cache:
-            command = [sys.executable, "-c", _MEASURE, sys.executable, *arguments]
-            printed = subprocess.check_output(command, env=os.environ | {"MLM_CACHE": cache})
-            runs.append([float(figure) for figure in printed.split()])
-    seconds, peaks = zip(*runs, strict=True)
-    return statistics.median(seconds), max(peaks) * (1 if sys.platform == "darwin" else 1024)
+def measure(*arguments: str) -> tuple[float, int]:
+    """The seconds and the peak resident bytes of a Python command, with no compiled program cached."""
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-c", _MEASURE, sys.executable, *arguments]
+        seconds, peak = subprocess.check_output(command, env=os.environ | {"MLM_CACHE": cache}).split()
+    return float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024)
 
 
 def compare_start(name: str) -> None:
     snapshot = mlm.load(name).snapshot
-    if "masked_lm" in snapshot.heads:
-        size = sum(weight.nbytes for weight in snapshot.weights.values())
-        main = Path(__file__).parents[1] / "main.py"
-        seconds, peak = measure(os.fspath(main), "fill", f"--model={name}", QUERIES[0])
-        peer_seconds, peer_peak = measure("-c", _PEER_FILL, name, QUERIES[0])
-        figures = f"{seconds:.1f} s", f"{peak / 1e6:,.0f} MB", f"{peak / size:.2f}"
-        peer_figures = f"{peer_seconds:.1f} s", f"{peer_peak / 1e6:,.0f} MB"
-        print_row([f"`{name}`", f"{size / 1e6:,.0f} MB", *figures, *peer_figures])
+    if "masked_lm" not in snapshot.heads:
+        return
+    size = sum(weight.nbytes for weight in snapshot.weights.values())
+    del snapshot
+    _, loading = measure("-c", "import sys, mlm; mlm.load(sys.argv[1])", name)
+    ours = measure(os.fspath(Path(__file__).parents[1] / "main.py"), "fill", f"--model={name}", QUERIES[0])
+    theirs = measure("-c", _PEER_FILL, name, QUERIES[0])
+    answers = [f"{seconds:.1f} s, {peak / 1e6:,.0f} MB" for seconds, peak in (ours, theirs)]
+    print_row([f"`{name}`", f"{size / 1e6:,.0f} MB", f"{loading / size:.2f}", *answers])
 
 
 def print_row(cells: Iterable[str]) -> None:
@@ -183,7 +178,7 @@ def main() -> None:
         print_header(["Model", "Padded", "Packed", "Loss", "Gradients", "Same ids", "Same answers"])
         differing = [name for name in arguments.models if not compare_outputs(name)]
     if arguments.only != "outputs":
-        print_header(["Model", "Weights", "Time", "Peak", "Peak / weights", "Pipeline's time", "Its peak"])
+        print_header(["Model", "Weights", "Loading peak / weights", "`fill`", "Transformers' pipeline"])
         for name in arguments.models:
             compare_start(name)
     if differing:
