@@ -1,4 +1,4 @@
-"""Precision, attention kernel and rows at a time, chosen for the device."""
+"""Precision, attention kernel, compiler options and rows at a time, chosen for the device."""
 
 import dataclasses
 from pathlib import Path
@@ -17,6 +17,11 @@ from mlm.runtime.mesh import Mesh
 
 _FUSED_KERNEL = {"gpu": "pallas", "tpu": "splash"}
 _CPU_ACTIVATION_BYTES = 2 << 30
+_CPU_COMPILER_OPTIONS = {
+    # Without it, XLA copies the weights and Adam's moments before it updates them in place.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 def choose_compute(
@@ -83,6 +88,17 @@ def kernel_fault(architecture: Architecture, length: int, compute: Compute) -> s
     except Exception as failure:  # Compilers raise many kinds, and the plain path serves in every case.
         return f"the {compute.attention} kernel fails here ({str(failure).partition(chr(10))[0][:200]})"
     return "" if error < 0.05 else f"the {compute.attention} kernel is off by {error:.0%} here"
+
+
+def compiler_options(device: Any) -> dict[str, Any]:
+    """For the `jax.jit` of a training step."""
+    if device.platform != "cpu":
+        return {}
+    try:
+        jax.jit(lambda: 0, compiler_options=_CPU_COMPILER_OPTIONS).lower().compile()
+    except jax.errors.JaxRuntimeError:  # XLA's options come and go, and only speed is lost.
+        return {}
+    return _CPU_COMPILER_OPTIONS
 
 
 def rows_that_fit(

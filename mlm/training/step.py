@@ -14,6 +14,7 @@ from mlm.config import Config
 from mlm.models.model import Blueprint, Weights
 from mlm.objectives.base import Batch, Objective, Term, row_keys
 from mlm.pipeline.packing import Rows
+from mlm.runtime.choices import compiler_options
 from mlm.runtime.mesh import Mesh
 from mlm.training.optimizer import make_optimizer
 
@@ -38,7 +39,10 @@ class Step:
         self._objective, self._blueprint, self._mesh = objective, blueprint, mesh
         self._seed, self._clip, self._micro_batches = config.seed, config.optimizer.clip, micro_batches
         self._optimizer = make_optimizer(config.optimizer)
-        self.program = jax.jit(self._update, donate_argnums=0, out_shardings=mesh.everywhere)
+        options = compiler_options(mesh.device)
+        self.program = jax.jit(
+            self._update, donate_argnums=0, out_shardings=mesh.everywhere, compiler_options=options
+        )
 
     def start(self, weights: Weights) -> State:
         weights = self._mesh.replicate(weights)

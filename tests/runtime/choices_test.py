@@ -103,6 +103,16 @@ class KernelFaultTest(parameterized.TestCase):
             self.assertRegex(choices.kernel_fault(ARCHITECTURE, 16, Compute(attention="pallas")), verdict)
 
 
+class CompilerOptionsTest(absltest.TestCase):
+    def test_only_cpus_have_any(self):
+        self.assertNotEmpty(choices.compiler_options(CPU))
+        self.assertEmpty(choices.compiler_options(gpu()))
+
+    def test_options_that_xla_does_not_know_are_done_without(self):
+        with mock.patch.dict(choices._CPU_COMPILER_OPTIONS, xla_cpu_withdrawn_option=True):
+            self.assertEmpty(choices.compiler_options(CPU))
+
+
 class RowsThatFitTest(absltest.TestCase):
     def rows(self, memory, compute=EXACT):
         device = types.SimpleNamespace(memory_stats=lambda: memory and {"bytes_limit": memory})
