@@ -7,6 +7,7 @@ import numpy as np
 import safetensors.numpy
 
 from mlm import files
+from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.card import model_card
 from mlm.hub.contents import ASIDE, Contents
@@ -38,6 +39,7 @@ def export_hf(snapshot: Snapshot, out: Path) -> None:
         (draft / "README.md").write_text(model_card(snapshot, fit, out.resolve().name), encoding="utf-8")
         if changed := _changes(snapshot, read_directory(draft, out.name)):
             raise UserError(f"{out} was not written, as it would not load back the same: {changed[0]}.")
+    log.info(f"Wrote {out}, a {fit.family.name}{fit.task}; it loads back the same.")
 
 
 def _write_weights(snapshot: Snapshot, fit: Fit, file: Path, out: Path) -> None:
