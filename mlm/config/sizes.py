@@ -31,7 +31,7 @@ SIZES = {
     "base": Size(12, 768, vocabulary=32_768, length=512, batch=64, learning_rate=3e-4, tokens=3 * 10**10),
     "large": Size(24, 1024, vocabulary=32_768, length=512, batch=256, learning_rate=3e-4, tokens=10**11),
 }
-DEMONSTRATION = dataclasses.replace(SIZES["tiny"], vocabulary=2_048, length=32, batch=32, tokens=3_000_000)
+DEMONSTRATION = dataclasses.replace(SIZES["tiny"], vocabulary=2_048, length=32, batch=32, tokens=4_500_000)
 
 
 def is_demonstration(config: Config) -> bool:
