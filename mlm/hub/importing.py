@@ -25,7 +25,7 @@ from mlm.hub.snapshot import Snapshot
 from mlm.hub.tensors import Tensors, open_tensors
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Blueprint, Weights
-from mlm.text.tokenizers import Tokenizer, load_tokenizer
+from mlm.text.tokenizers import load_tokenizer
 
 _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
 _BUFFERS = (".position_ids", ".token_type_ids", ".inv_freq")
@@ -48,11 +48,6 @@ def import_model(source: str) -> Snapshot:
     if snapshot.unused:
         log.info(f"Unused, but kept for export: {_some(snapshot.unused)}.")
     return snapshot
-
-
-def import_tokenizer(source: str) -> Tokenizer:
-    """Loads the tokenizer alone, of a model of any architecture; no weights are downloaded."""
-    return load_tokenizer(download.locate(source, weights=False))
 
 
 def read_directory(directory: Path, source: str) -> Snapshot:
