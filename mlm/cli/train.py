@@ -19,7 +19,8 @@ from mlm.training import run as training
 
 BLANKS = (
     "Return the number [MASK] elements in the array.",
-    "If the file does not exist, an exception is [MASK].",
+    "The two arrays must have the [MASK] shape.",
+    "See the documentation for more [MASK].",
     "This function can be [MASK] to compute the mean.",
     "The default [MASK] is zero.",
 )
