@@ -4,11 +4,14 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+Rate = float | Array
 
-def choose_tokens(key: Array, maskable: Array, rate: float) -> Array:
+
+def choose_tokens(key: Array, maskable: Array, rate: Rate) -> Array:
     """Flags `rate` of the `maskable` positions of a row; both are [L].
 
     The count is rounded up or down at random, as RoBERTa does, so that short rows keep the rate as well.
@@ -21,7 +24,7 @@ def choose_tokens(key: Array, maskable: Array, rate: float) -> Array:
     return maskable & (rank < _count(count_key, maskable, rate))
 
 
-def choose_words(key: Array, maskable: Array, starts_word: Array, rate: float) -> Array:
+def choose_words(key: Array, maskable: Array, starts_word: Array, rate: Rate) -> Array:
     """As `choose_tokens`, but takes all pieces of a word or none; `starts_word` is [L] too.
 
     Words come in random order, and one that would overshoot the count is passed over, as in BERT's code.
@@ -32,8 +35,7 @@ def choose_words(key: Array, maskable: Array, starts_word: Array, rate: float) -
     [0, 3]
     """
     count_key, order_key = jax.random.split(key)
-    # A word never reaches across a control token, and so never across a document's edge.
-    word = jnp.cumsum((starts_word | ~jnp.roll(maskable, 1)).at[0].set(True)) - 1
+    word = number_words(maskable, starts_word)
     sizes = jnp.zeros(maskable.shape, jnp.int32).at[word].add(maskable.astype(jnp.int32))
     order = _shuffle_first(order_key, sizes > 0)
     sizes = sizes[order]
@@ -53,6 +55,11 @@ def choose_words(key: Array, maskable: Array, starts_word: Array, rate: float) -
     return maskable & taken[order.argsort()][word]
 
 
+def number_words(maskable: Array, starts_word: Array) -> Array:
+    """Each piece's word, from 0. None reaches across a control token, or so across a document's edge."""
+    return jnp.cumsum(maskable & (starts_word | ~jnp.roll(maskable, 1).at[0].set(False))) - 1
+
+
 def corrupt_tokens(
     key: Array,
     tokens: Array,
@@ -62,8 +69,13 @@ def corrupt_tokens(
     text_ids: ArrayLike,
     mask_share: float = 0.8,
     random_share: float = 0.1,
+    frequencies: np.ndarray | None = None,
+    leaders: Array | None = None,
 ) -> Array:
     """Masks, replaces or keeps each `chosen` token of a row. Unlike BERT, it swaps in only `text_ids`.
+
+    They are equally likely unless they have `frequencies`. With `leaders`, each token shares the fate of the
+    position named there, such as the first of its span.
 
     >>> row, key = jnp.array([7, 8, 9]), jax.random.key(0)
     >>> corrupt_tokens(key, row, row == 8, mask_id=4, text_ids=row, mask_share=1, random_share=0).tolist()
@@ -71,7 +83,13 @@ def corrupt_tokens(
     """
     action_key, swap_key = jax.random.split(key)
     action = jax.random.uniform(action_key, tokens.shape)
-    swaps = jax.random.choice(swap_key, jnp.asarray(text_ids), tokens.shape)
+    action = action if leaders is None else action[leaders]
+    if frequencies is None:
+        swaps = jax.random.choice(swap_key, jnp.asarray(text_ids), tokens.shape)
+    else:
+        edges = np.cumsum(frequencies, dtype=np.float64)[:-1] / frequencies.sum()
+        drawn = jnp.searchsorted(jnp.asarray(edges), jax.random.uniform(swap_key, tokens.shape))
+        swaps = jnp.asarray(text_ids)[drawn]
     replaced = jnp.where(action < mask_share, mask_id, swaps)
     return jnp.where(chosen & (action < mask_share + random_share), replaced, tokens)
 
@@ -92,7 +110,7 @@ def positions_of(chosen: Array, slots: int) -> tuple[Array, Array]:
     return positions, chosen[positions]
 
 
-def _count(key: Array, maskable: Array, rate: float) -> Array:
+def _count(key: Array, maskable: Array, rate: Rate) -> Array:
     expected = rate * maskable.sum()
     return jnp.floor(expected).astype(jnp.int32) + (jax.random.uniform(key) < expected % 1)
 

@@ -1,0 +1,33 @@
+"""ELECTRA's corruption (Clark et al. 2020, section 2): tokens drawn from a generator's guesses."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+def sample_tokens(draws: Array, logits: Array, allowed: ArrayLike) -> Array:
+    """Samples `allowed` ids at temperature 1. `logits` is [..., V], and `draws` [..., 2] uniform numbers.
+
+    One draw picks a block of the vocabulary and the other a token in it. That is the distribution of the
+    Gumbel trick, without a random number for every logit.
+
+    >>> logits = jnp.log(jnp.array([0.1, 0.2, 0.3, 0.4]))
+    >>> int(sample_tokens(jnp.array([0.9, 0.1]), logits, jnp.ones(4, bool)))
+    2
+    """
+    *batch, vocabulary = logits.shape
+    block = 1 << math.ceil(math.log2(vocabulary) / 2)
+    logits = jnp.where(jnp.asarray(allowed), logits, -jnp.inf)
+    chances = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
+    blocks = jnp.pad(chances, [(0, 0)] * len(batch) + [(0, -vocabulary % block)]).reshape(*batch, -1, block)
+    which = _pick(draws[..., 0], blocks.sum(axis=-1))
+    inside = jnp.take_along_axis(blocks, which[..., None, None], axis=-2)[..., 0, :]
+    return which * block + _pick(draws[..., 1], inside)
+
+
+def _pick(draws: Array, chances: Array) -> Array:
+    # Asking for a chance above zero keeps rounding in the sums from ever picking a forbidden id.
+    reached = jnp.where(chances > 0, jnp.cumsum(chances, axis=-1), -1)
+    return (reached >= draws[..., None] * reached.max(axis=-1, keepdims=True)).argmax(axis=-1)

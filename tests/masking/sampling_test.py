@@ -1,0 +1,21 @@
+import numpy as np
+from absl.testing import absltest
+
+from mlm.masking import sample_tokens
+
+
+class SamplingTest(absltest.TestCase):
+    def test_samples_follow_the_softmax_over_allowed_ids(self):
+        chance = np.random.default_rng(0)
+        logits, allowed = chance.normal(0, 1.5, 37).astype(np.float32), np.arange(37) % 9 > 1
+        logits[0] = 30
+        draws = chance.random((100_000, 2), np.float32)
+        samples = sample_tokens(draws, np.broadcast_to(logits, (100_000, 37)), allowed)
+        expected = np.exp(logits) * allowed / (np.exp(logits) * allowed).sum()
+        np.testing.assert_allclose(np.bincount(samples, minlength=37) / 100_000, expected, atol=0.004)
+
+    def test_extreme_draws_give_no_forbidden_id(self):
+        allowed = (np.arange(1_000) > 40) & (np.arange(1_000) < 900)
+        logits = np.random.default_rng(0).normal(0, 10, (2, 1_000)).astype(np.float32)
+        draws = np.array([[0, 0], [1 - 2**-24] * 2], np.float32)
+        self.assertTrue(allowed[sample_tokens(draws, logits, allowed)].all())
