@@ -7,9 +7,18 @@ from mlm.errors import UserError
 
 if TYPE_CHECKING:
     from mlm.api import load, train
-    from mlm.config import Config, default_config, load_config
+    from mlm.config import BERT_BLOCK, DEBERTA_BLOCK, Config, default_config, load_config
 
-__all__ = ["Config", "UserError", "default_config", "load", "load_config", "train"]
+__all__ = [
+    "BERT_BLOCK",
+    "DEBERTA_BLOCK",
+    "Config",
+    "UserError",
+    "default_config",
+    "load",
+    "load_config",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,7 @@ VERBS = {
     "show": "print a config's corrupted rows, and the measured shares",
     "tokenizer": "train a tokenizer, or see how one splits a text",
     "fill": "list candidates for each [MASK] in a text",
+    "predict": "mark the tokens that an ELECTRA-style model takes for replaced",
     "eval": "measure a model on some text",
     "export": "write a model that transformers can load",
 }

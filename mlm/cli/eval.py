@@ -23,4 +23,5 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(figures))
     else:
         for name, value in figures.items():
-            print(f"{name:<10}{value:,}" if isinstance(value, int) else f"{name:<10}{value:.4f}")
+            label = name.ljust(max(map(len, figures)) + 2)
+            print(f"{label}{value:,}" if isinstance(value, int) else f"{label}{value:.4f}")

@@ -10,7 +10,9 @@ def add_arguments(parser: Parser) -> None:
     parser.add_model()
     parser.add_argument("--format", choices=["hf"], default="hf", help="hf: for Hugging Face transformers")
     parser.add_argument("--out", required=True, help="a new or empty directory")
+    parser.add_argument("--generator", action="store_true", help="write an ELECTRA-style model's generator")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    mlm.load(arguments.model).export(arguments.out)
+    model = mlm.load(arguments.model)
+    (model.generator if arguments.generator else model).export(arguments.out)

@@ -18,10 +18,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     data = Setup.of(arguments.config).data
     log.info(data.describe())
-    if arguments.json:
-        store = data.rows.store
-        print(
-            json.dumps(
-                dataclasses.asdict(store.report) | {"rows": len(data.rows), "store": str(store.directory)}
-            )
-        )
+    for source in data.sources if arguments.json else []:
+        facts = {"rows": len(source.rows), "store": str(source.rows.store.directory)}
+        name = {"source": source.name} if source.name else {}
+        print(json.dumps(name | dataclasses.asdict(source.rows.store.report) | facts))

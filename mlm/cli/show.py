@@ -8,14 +8,17 @@ import numpy as np
 
 from mlm.cli.arguments import Parser
 from mlm.cli.terminal import paint, printable
+from mlm.config import Config
 from mlm.errors import UserError
 from mlm.objectives.base import row_keys
+from mlm.pipeline.packing import Rows
+from mlm.pipeline.pairs import NO_PAIR, RANDOM
 from mlm.text.tokenizers import Tokenizer
 from mlm.training.setup import Setup
 
 MEASURED_TOKENS = 200_000
-COLOURS = {"masked": "red", "random": "yellow", "kept": "green"}
-LEGEND = {"masked": "[masked]", "random": "{original>random}", "kept": "<kept>"}
+COLOURS = {"masked": "red", "random": "yellow", "kept": "green", "cut": "red"}
+LEGEND = {"masked": "[masked]", "random": "{original>random}", "kept": "<kept>", "cut": "[cut out]"}
 
 
 def add_arguments(parser: Parser) -> None:
@@ -29,36 +32,71 @@ def run(arguments: argparse.Namespace) -> None:
     if not 0 <= arguments.rows <= 1_000:
         raise UserError(f"--rows={arguments.rows} must be between 0 and 1,000.")
     setup = Setup.of(arguments.config)
-    tokenizer, masking = setup.start.tokenizer, setup.config.masking
+    tokenizer = setup.start.tokenizer
     rows = _first_rows(setup, max(arguments.rows, MEASURED_TOKENS // setup.config.data.length))
-    chosen, masked, kept = (
-        rows["chosen"],
-        rows["inputs"] == tokenizer.special.mask,
-        rows["inputs"] == rows["tokens"],
-    )
-    fates = {"masked": chosen & masked, "random": chosen & ~masked & ~kept, "kept": chosen & kept}
+    fates, chosen = _fates(rows, tokenizer), rows["chosen"]
     text_tokens = int(tokenizer.is_text[rows["tokens"]].sum())
     shares = {"real": (rows["segments"] > 0).mean(), "chosen": chosen.sum() / max(text_tokens, 1)}
     shares |= {fate: flags.sum() / max(chosen.sum(), 1) for fate, flags in fates.items()}
+    shares["span"] = chosen.sum() / max((chosen & ~np.roll(chosen, 1, axis=1)).sum(), 1)
+    if "pair_label" in rows:
+        paired = rows["pair_label"] != NO_PAIR
+        shares |= {
+            "paired": paired.mean(),
+            "strangers": (rows["pair_label"] == RANDOM).sum() / max(paired.sum(), 1),
+        }
     if arguments.json:
         print(json.dumps({"tokens": text_tokens} | shares))
         return
-    print(" ".join(paint(LEGEND[fate], colour) for fate, colour in COLOURS.items()), end="\n\n")
-    for row in range(arguments.rows):
-        fate_of = np.select([flags[row] for flags in fates.values()], list(fates), "")
-        cells = zip(rows["tokens"][row].tolist(), rows["inputs"][row].tolist(), fate_of, strict=True)
-        print("".join(_render(tokenizer, *cell) for cell in cells).strip(), end="\n\n")
+    print(" ".join(paint(LEGEND[fate], COLOURS[fate]) for fate in fates), end="\n\n")
+    for number in range(arguments.rows):
+        fate_of = np.select([flags[number] for flags in fates.values()], list(fates), "")
+        _print_row({name: values[number] for name, values in rows.items()}, fate_of, tokenizer)
+    _print_shares(text_tokens, shares, setup.config.masking)
+
+
+def _fates(rows: Rows, tokenizer: Tokenizer) -> dict[str, np.ndarray]:
+    chosen = rows["chosen"]
+    if "target_segments" in rows:
+        return {"cut": chosen}
+    masked, kept = rows["inputs"] == tokenizer.special.mask, rows["inputs"] == rows["tokens"]
+    return {"masked": chosen & masked, "random": chosen & ~masked & ~kept, "kept": chosen & kept}
+
+
+def _print_row(row: Rows, fates: np.ndarray, tokenizer: Tokenizer) -> None:
+    has_decoder = "target_segments" in row
+    cells = zip(
+        row["tokens"].tolist(), row["tokens" if has_decoder else "inputs"].tolist(), fates, strict=True
+    )
+    print("".join(_render(tokenizer, *cell) for cell in cells).strip())
+    for side in ("inputs", "targets") if has_decoder else ():
+        print(
+            f"{side}:", "".join(_render(tokenizer, token, token, "") for token in row[side].tolist()).strip()
+        )
+    if row.get("pair_label", NO_PAIR) != NO_PAIR:
+        print(
+            "The second text", "is from elsewhere." if row["pair_label"] == RANDOM else "follows the first."
+        )
+    print()
+
+
+def _print_shares(tokens: int, shares: dict[str, float], masking: Config) -> None:
     asked = {"chosen": masking.rate, "masked": masking.mask_share, "random": masking.random_share}
     asked["kept"] = abs(1 - masking.mask_share - masking.random_share)
-    print(f"Over {text_tokens:,} tokens, in rows that are {shares['real']:.1%} full:")
-    for name, share in asked.items():
-        print(f"  {name:<7}{shares[name]:6.1%}  (set: {share:.1%})")
+    print(f"Over {tokens:,} tokens, in rows that are {shares['real']:.1%} full:")
+    for name in filter(shares.__contains__, asked):
+        print(f"  {name:<7}{shares[name]:6.1%}  (set: {asked[name]:.1%})")
+    print(f"Chosen tokens come in runs of {shares['span']:.2f} on average.")
+    if "paired" in shares:
+        print(
+            f"{shares['paired']:.1%} of the rows have a pair; {shares['strangers']:.1%} of those are random."
+        )
 
 
-def _first_rows(setup: Setup, count: int) -> dict[str, np.ndarray]:
+def _first_rows(setup: Setup, count: int) -> Rows:
     batch, corrupt = setup.config.train.batch, jax.jit(setup.objective.corrupt_batch)
     batches = [
-        corrupt(row_keys(setup.config.seed, step, np.arange(batch))[0], setup.data.batches[step])
+        corrupt(row_keys(setup.config.seed, step, np.arange(batch))[0], setup.data.batches[step], 0.0)
         for step in range(max(1, -(-count // batch)))
     ]
     return {name: np.concatenate([rows[name] for rows in batches]) for name in batches[0]}
@@ -73,5 +111,5 @@ def _render(tokenizer: Tokenizer, token: int, shown: int, fate: str) -> str:
     if not fate:
         return surface
     word, swap = surface.lstrip(" "), printable(tokenizer.surface(shown)).strip()
-    marked = {"masked": f"[{word}]", "random": f"{{{word}>{swap}}}", "kept": f"<{word}>"}[fate]
+    marked = {"random": f"{{{word}>{swap}}}", "kept": f"<{word}>"}.get(fate, f"[{word}]")
     return surface.removesuffix(word) + paint(marked, COLOURS[fate])

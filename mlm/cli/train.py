@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _show_off(workdir: Path, config_name: str) -> None:
     model = mlm.load(workdir)
-    if "masked_lm" in model.snapshot.heads:
+    if model.snapshot.heads.keys() & {"masked_lm", "generator", "generate"}:
         for text in BLANKS:
             print_candidates(text, model.fill(text, top=3))
     config = shlex.quote(split_size(config_name)[0])

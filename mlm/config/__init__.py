@@ -1,18 +1,31 @@
 """Settings: their defaults, the sizes, and the checks that refuse a bad one before any work starts."""
 
+from mlm.config.blocks import BERT_BLOCK, DEBERTA_BLOCK
 from mlm.config.defaults import BUDGETS, Config, default_config, flatten
 from mlm.config.loading import load_config, override
-from mlm.config.sizes import SIZES, architecture_of, is_demonstration, resolve, scale_of
+from mlm.config.sizes import (
+    SIZES,
+    architecture_of,
+    check_lengths,
+    is_demonstration,
+    longest_row,
+    resolve,
+    scale_of,
+)
 
 __all__ = [
+    "BERT_BLOCK",
     "BUDGETS",
+    "DEBERTA_BLOCK",
     "SIZES",
     "Config",
     "architecture_of",
+    "check_lengths",
     "default_config",
     "flatten",
     "is_demonstration",
     "load_config",
+    "longest_row",
     "override",
     "resolve",
     "scale_of",

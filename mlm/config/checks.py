@@ -10,7 +10,19 @@ _BETWEEN = {
     "seed": (0, _LARGEST),
     "data.length": (8, 1 << 20),
     "data.valid_tokens": (1, 1 << 28),
+    "data.alpha": (0, 10),
     "masking.rate": (0, 1),
+    "masking.final_rate": (0, 1),
+    "masking.valid_rate": (0, 1),
+    "masking.span_stop": (0, 1),
+    "masking.longest_span": (1, 1_000),
+    "masking.mean_span": (1, 1_000),
+    **{f"loss.{term}": (0, 1_000_000) for term in ("next_sentence", "span_boundary", "replaced", "z")},
+    "generator.width": (0, 1),
+    "generator.depth": (0, 1),
+    "model.decoder_layers": (0, 1_000),
+    "train.long_share": (0, 1),
+    "train.long_factor": (1, 1_024),
     "masking.mask_share": (0, 1),
     "masking.random_share": (0, 1),
     "model.layers": (1, 1_000),
@@ -26,10 +38,15 @@ _BETWEEN = {
 }
 _POSITIVE = (
     *(f"train.{name}" for name in (*BUDGETS, "micro_batch", "learning_rate")),
-    *("masking.rate", "optimizer.epsilon", "tokenizer.size", "log.every"),
+    *("masking.rate", "masking.final_rate", "masking.valid_rate", "generator.width", "generator.depth"),
+    *("loss.replaced", "optimizer.epsilon", "tokenizer.size", "log.every"),
     *("checkpoint.every", "checkpoint.minutes", "checkpoint.keep"),
 )
 _CHOICES = {
+    "masking.unit": ("token", "word", "span"),
+    "generator.embeddings": ("shared", "disentangled"),
+    "train.decay_shape": ("linear", "sqrt", "inverse_sqrt"),
+    "optimizer.kind": ("adamw", "adafactor"),
     "compute.precision": ("auto", "float32", "bfloat16"),
     "compute.attention": ("auto", "plain", "fused"),
 }

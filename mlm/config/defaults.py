@@ -30,6 +30,8 @@ def default_config(size: str = "") -> Config:
             "documents": "auto",
             "encoding": "utf-8",
             "length": placeholder(int),
+            "alpha": placeholder(float),
+            "weights": "",
         },
         "tokenizer": {
             "path": "",
@@ -39,8 +41,22 @@ def default_config(size: str = "") -> Config:
             "strip_accents": False,
             "add_words": "",
         },
-        "masking": {"rate": 0.15, "mask_share": 0.8, "random_share": 0.1, "whole_words": False},
+        "masking": {
+            "unit": "token",
+            "rate": 0.15,
+            "final_rate": placeholder(float),
+            "valid_rate": placeholder(float),
+            "mask_share": 0.8,
+            "random_share": 0.1,
+            "random_by_frequency": False,
+            "span_stop": 0.2,
+            "longest_span": 10,
+            "mean_span": 3.0,
+        },
+        "loss": {"next_sentence": 0.0, "span_boundary": 0.0, "replaced": 50.0, "z": 1e-4},
         "model": _model_settings(),
+        "heads": {"mask_decoder": False, "detector_sees_first": False},
+        "generator": {"width": placeholder(float), "depth": 1.0, "embeddings": "shared"},
         "train": {
             "steps": placeholder(int),
             "tokens": placeholder(int),
@@ -51,8 +67,18 @@ def default_config(size: str = "") -> Config:
             "learning_rate": placeholder(float),
             "warmup": 0.06,
             "decay": 1.0,
+            "decay_shape": "linear",
+            "long_share": 0.0,
+            "long_factor": 8,
         },
-        "optimizer": {"beta1": 0.9, "beta2": 0.98, "epsilon": 1e-6, "weight_decay": 0.01, "clip": 1.0},
+        "optimizer": {
+            "kind": "adamw",
+            "beta1": 0.9,
+            "beta2": 0.98,
+            "epsilon": 1e-6,
+            "weight_decay": 0.01,
+            "clip": 1.0,
+        },
         "compute": {"precision": "auto", "attention": "auto"},
         "checkpoint": {"every": placeholder(int), "minutes": 15.0, "keep": 2, "keep_best": True},
         "log": {"every": placeholder(int)},
@@ -64,10 +90,9 @@ def _model_settings() -> dict[str, Any]:
     settings = {
         field.name: placeholder(int) if field.default is dataclasses.MISSING else field.default
         for field in dataclasses.fields(Architecture)
-        if field.name != "decoder_layers"
     }
     unset = {name: placeholder(float) for name in ("dropout", "attention_dropout", "init_std")}
-    return settings | unset | {"tied_output": True}
+    return settings | unset | {"tied_output": True, "decoder": False, "decoder_layers": placeholder(int)}
 
 
 def flatten(settings: Config | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -75,7 +100,7 @@ def flatten(settings: Config | Mapping[str, Any], prefix: str = "") -> dict[str,
     >>> flatten({"seed": 0, "train": {"batch": 8}})
     {'seed': 0, 'train.batch': 8}
     """
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         nested = isinstance(value, Config | Mapping)
         flat |= flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import sys
 import traceback
 from collections.abc import Mapping
 from decimal import Decimal
@@ -28,6 +29,8 @@ def load_config(name: str) -> Config:
     """
     source, size = split_size(name)
     path = _find(source)
+    if (directory := path.resolve().parent) != SHIPPED and str(directory) not in sys.path:
+        sys.path.append(str(directory))  # As for a script, so that a config can name an objective beside it.
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config(*filter(None, [size])) if callable(get_config) else None

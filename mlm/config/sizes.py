@@ -10,6 +10,7 @@ from mlm.errors import UserError, suggest
 from mlm.models.architecture import Architecture
 
 HEAD_WIDTH = 64
+ADAFACTOR_RATES = {"new": 1e-2, "pretrained": 1e-3}  # Relative to the weights, so the same at every size.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,15 +44,21 @@ def scale_of(config: Config) -> Size:
     return DEMONSTRATION if is_demonstration(config) else SIZES[config.size or "base"]
 
 
+def longest_row(config: Config) -> int:
+    """The tokens in a row by the end of a resolved config's run."""
+    return config.data.length * (config.train.long_factor if config.train.long_share else 1)
+
+
 def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
     """A checked copy of `config` with the open settings filled in; `pretrained` is the shape of `init`."""
     check(config)
     config = copy.deepcopy(config)
     if config.size and config.size not in SIZES:
         raise UserError(f"the size {config.size!r} is not known; {suggest(config.size, SIZES)}")
+    adafactor = config.optimizer.kind == "adafactor"
     if pretrained is not None:
         # About a quarter of BERT-base's pretraining rate, and more for narrower models.
-        rate = round(5e-5 * 768 / pretrained.width, 6)
+        rate = ADAFACTOR_RATES["pretrained"] if adafactor else round(5e-5 * 768 / pretrained.width, 6)
         _fill(config, {"data.length": min(256, pretrained.max_length), "train.batch": 16})
         _fill(config, {"train.learning_rate": rate})
         return config
@@ -59,7 +66,9 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
     config.size = config.size or ("tiny" if is_demonstration(config) else "base")
     size = SIZES[config.size]
     _fill(config, {"model.layers": size.layers, "model.width": size.width})
-    _fill(config, {"train.learning_rate": size.learning_rate})
+    # Post-norm blocks diverge sooner. A third gives BERT's own rate at base size.
+    rate = round(size.learning_rate / (3 if config.model.norm_place == "post" else 1), 6)
+    _fill(config, {"train.learning_rate": ADAFACTOR_RATES["new"] if adafactor else rate})
     _fill(config, {"data.length": scale_of(config).length, "train.batch": scale_of(config).batch})
     _fill_model(config)
     # Made only to be checked now, before a tokenizer takes minutes to train.
@@ -74,11 +83,13 @@ def _fill_model(config: Config) -> None:
         raise UserError(f"model.width={model.width} does not divide among model.heads={model.heads}.")
     # A gate is a third matrix, so two thirds of the width keep the number of weights.
     ffn_width = 64 * round(model.width * 8 / 3 / 64) or 64 if model.gated else 4 * model.width
+    absolute = model.learned_positions or config.heads.mask_decoder
     defaults = {
         "head_width": model.width // model.heads,
         "ffn_width": ffn_width,
         "embedding_width": model.width,
-        "max_length": max(config.data.length, 512 if model.learned_positions else 0),
+        "max_length": max(longest_row(config), 512 if absolute else 0),
+        "decoder_layers": model.layers if model.decoder else 0,
         "dropout": 0.0,
         "attention_dropout": 0.0,
         "init_std": round(math.sqrt(2 / (5 * model.width)), 4),  # Nguyen and Salazar 2019; 0.023 for base.
@@ -90,13 +101,18 @@ def _fill(config: Config, defaults: dict[str, float]) -> None:
     config.update_from_flattened_dict({key: value for key, value in defaults.items() if config[key] is None})
 
 
+def check_lengths(config: Config, architecture: Architecture) -> None:
+    architecture.check_length(config.data.length, "data.length")
+    architecture.check_length(longest_row(config), "data.length x train.long_factor")
+
+
 def architecture_of(config: Config, tokenizer_size: int) -> Architecture:
     """The encoder that a resolved config without `init` describes."""
     options = config.model.to_dict()
-    del options["tied_output"]
+    del options["tied_output"], options["decoder"]
     if options["vocab_size"] is None:
         options["vocab_size"] = tokenizer_size
     architecture = Architecture(**options)
     architecture.check_vocabulary(tokenizer_size)
-    architecture.check_length(config.data.length, "data.length")
+    check_lengths(config, architecture)
     return architecture

@@ -66,6 +66,8 @@ def model_card(snapshot: Snapshot, fit: Fit, title: str) -> str:
     ]
     if others := [head for head in snapshot.heads if head not in fit.heads[:1]]:
         lines += ["", f"The weight file also holds these heads: {', '.join(map(_plain, others))}."]
+    if "mask_decoder" in snapshot.heads:
+        lines += ["", "Transformers does not run the mask decoder, so it fills in masks less well than mlm."]
     if rows := _training_rows(snapshot.history):
         lines += ["", "## Training", "", "| | |", "| --- | --- |", *rows]
     return "\n".join(lines) + "\n"

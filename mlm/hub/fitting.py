@@ -30,7 +30,7 @@ def choose_family(snapshot: Snapshot) -> Fit:
     """The model's own family if it has one and still fits, or else the first that fits."""
     own = snapshot.origin.get("config", {}).get("model_type")
     fits = [_fit(snapshot, FAMILIES[name]) for name in sorted(FAMILIES, key=lambda name: name != own)]
-    closest = min(fits, key=lambda fit: len(fit.at_odds))
+    closest = min(fits, key=lambda fit: (len(fit.at_odds), not fit.heads))
     if closest.at_odds:
         raise UserError(
             f"no transformers model has this architecture. The closest, {closest.family.model_type}, differs "
@@ -63,7 +63,8 @@ def _fit(snapshot: Snapshot, family: Family) -> Fit:
             if not problems:
                 written = entries
                 heads.append(name)
-        if name == main:
+        # Only ELECTRA has a class for detection. Elsewhere that head is set aside, and the body exported.
+        if name == main != "replaced":
             at_odds += problems
     task = family.heads[main].task if main in heads else family.headless_task(architecture)
     return Fit(family, base | written | {"architectures": [family.name + task]}, task, heads, at_odds)
@@ -71,9 +72,8 @@ def _fit(snapshot: Snapshot, family: Family) -> Fit:
 
 def _main_head(snapshot: Snapshot) -> str:
     """The head that picks the transformers class. After a run, an imported task head is out of date."""
-    first = ["masked_lm"] if snapshot.history else []
-    order = [*first, *_TASK_HEADS, "masked_lm", "next_sentence"]
-    return next((name for name in order if name in snapshot.heads), "")
+    order = [*_TASK_HEADS, "masked_lm", "next_sentence"]
+    return next((name for name in order if name in snapshot.current_heads), "")
 
 
 def _token_ids(snapshot: Snapshot) -> dict[str, int | None]:
@@ -120,7 +120,7 @@ def _effective(options: Architecture | HeadSpec) -> dict[str, Any]:
             options = dataclasses.replace(options, window=0)
         positions = options.relative_positions
         matters = {
-            "dropout attention_dropout init_std": False,
+            "dropout attention_dropout init_std init_by_fan_in": False,
             "position_offset": options.learned_positions,
             "rotary_base": positions == "rotary",
             "local_rotary_base": positions == "rotary" and options.window,

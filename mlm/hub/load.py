@@ -76,6 +76,7 @@ def _read_run(workdir: Workdir, step: int) -> Snapshot:
         "steps": record.steps,
         "tokens_seen": step * record.config["train"]["batch"] * record.config["data"]["length"],
         "data": {key: record.data[key] for key in ("documents", "tokens")},
+        "heads": sorted({name.split(".")[1] for name in trained if name.startswith("heads.")}),
         "metrics": measured[-1] if measured and measured[-1]["step"] == step else {},
     }
     return Snapshot(

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mlm.models.architecture import Architecture, HeadSpec
-from mlm.models.model import Weights
+from mlm.errors import UserError
+from mlm.models.architecture import Architecture, HeadSpec, generator_architecture, masked_lm_head
+from mlm.models.model import Blueprint, Weights
 from mlm.text.tokenizers import Tokenizer
 
 
@@ -21,4 +22,34 @@ class Snapshot:
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     """JSON about the imported checkpoint that this descends from, for export; empty if trained here."""
     history: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """JSON about the run that made it: its `config`, `step`, `steps`, `data` sizes and last `metrics`."""
+    """JSON about the run that made it: its `config`, `step`, `steps`, `data` sizes, the `heads` it
+    trained and its last `metrics`."""
+
+    @property
+    def current_heads(self) -> list[str]:
+        """The heads that fit the encoder as it is: a run leaves those that it does not train behind."""
+        return [head for head in self.heads if head in self.history.get("heads", self.heads)]
+
+    def for_masks(self) -> "Snapshot":
+        """The model that fills in masks: this one, or the generator that it was trained with."""
+        has_own = "masked_lm" in self.current_heads
+        return self.generator() if "generator" in self.current_heads and not has_own else self
+
+    def generator(self) -> "Snapshot":
+        """The generator of replaced-token detection, as a masked language model in its own right."""
+        if (spec := self.heads.get("generator")) is None:
+            raise UserError(f"this model has no generator (its heads: {', '.join(self.heads) or 'none'}).")
+        architecture = generator_architecture(self.architecture, spec)
+        heads = {"masked_lm": masked_lm_head(architecture, tied=spec.tied)}
+        if spec.positions:
+            heads["mask_decoder"] = HeadSpec(kind="mask_decoder", outputs=0, positions=spec.positions)
+
+        def weight(name: str) -> Any:
+            inside = "heads.generator." + (name.split(".", 2)[2] if name.startswith("heads.") else name)
+            return self.weights[inside if inside in self.weights else name]  # Or else it is shared.
+
+        weights = {name: weight(name) for name in Blueprint.of(architecture, heads).shapes}
+        history = self.history | {"heads": list(heads), "metrics": {}} if self.history else {}
+        return dataclasses.replace(
+            self, architecture=architecture, heads=heads, weights=weights, unused={}, history=history
+        )

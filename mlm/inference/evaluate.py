@@ -1,36 +1,45 @@
-"""A model's masked-token loss on some text."""
+"""A model's pretraining loss on some text."""
 
 from mlm.config import default_config
 from mlm.config.checks import check
 from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
 from mlm.models.model import Blueprint
-from mlm.objectives import MaskedLM
-from mlm.objectives.evaluation import Evaluation
+from mlm.objectives import make_objective
+from mlm.objectives.evaluation import Evaluation, HeldOut
 from mlm.pipeline.batches import EvaluationRows
-from mlm.pipeline.packing import PackedRows
 from mlm.runtime.mesh import Mesh
 from mlm.text.corpus import Corpus
 from mlm.text.prepare import prepare
 
 _TOKENS_PER_DEVICE = 4_096
+# The heads decide, and never the saved config, whose objective may name code to import.
+_OBJECTIVE_OF_HEAD = {"masked_lm": "masked_lm", "generator": "replaced_tokens", "generate": "span_corruption"}
 
 
-def evaluate_masked_lm(snapshot: Snapshot, corpus: Corpus, length: int) -> dict[str, float]:
-    """Measures on all of `corpus` in float32, with the model's own masking if it was trained here."""
-    if "masked_lm" not in snapshot.heads:
-        heads = ", ".join(snapshot.heads) or "none"
-        raise UserError(f"this model has no trained masked-LM head to measure (its heads: {heads}).")
+def evaluate(snapshot: Snapshot, corpus: Corpus, length: int) -> dict[str, float]:
+    """Measures on all of `corpus` in float32, with the model's own masking if it was trained here.
+
+    The next-sentence and boundary losses are left out, so that masked language models can be compared.
+    """
+    heads = [head for head in (*snapshot.current_heads, *snapshot.heads) if head in _OBJECTIVE_OF_HEAD]
+    if not heads:
+        known = ", ".join(snapshot.heads) or "none"
+        raise UserError(f"this model has no trained masked-LM head to measure (its heads: {known}).")
     config = default_config()
-    config.masking.update(snapshot.history.get("config", {}).get("masking", {}))
+    config.objective = _OBJECTIVE_OF_HEAD[heads[0]]
+    if trained := snapshot.history.get("config"):
+        config.masking.update(trained["masking"])
+        config.loss.replaced, config.loss.z = trained["loss"]["replaced"], trained["loss"]["z"]
     config.data.length = length
     check(config)
     snapshot.architecture.check_length(length, "length")
+    objective = make_objective(config, snapshot.tokenizer)
     store, mesh = prepare(corpus, snapshot.tokenizer), Mesh()
     measure = Evaluation(
-        MaskedLM(config, snapshot.tokenizer),
+        objective,
         Blueprint.of(snapshot.architecture, snapshot.heads),
-        EvaluationRows.spread_over(PackedRows(store, length, snapshot.tokenizer.special)),
+        [HeldOut(EvaluationRows.spread_over(objective.rows(store, length, corpus.source)))],
         mesh,
         mesh.size * max(1, _TOKENS_PER_DEVICE // length),
     )

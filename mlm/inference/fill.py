@@ -34,7 +34,7 @@ class Filler:
 
         def probabilities(weights: Weights, tokens: Array, segments: Array, at: Array) -> Array:
             model = blueprint.bind(weights)
-            return jax.nn.softmax(model.logits("masked_lm", model.encoder(tokens, segments, at=at)))
+            return jax.nn.softmax(model.logits("masked_lm", model.at_masks(tokens, segments, at)))
 
         self._probabilities = jax.jit(probabilities)
 

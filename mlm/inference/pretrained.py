@@ -2,11 +2,15 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from mlm.config import Config, longest_row
+from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
+from mlm.inference.detect import Detection, Detector
 from mlm.inference.fill import Candidate, Filler
+from mlm.inference.fill_spans import SpanFiller
 from mlm.inference.generate import Generator
 from mlm.models.model import Blueprint, Model
 from mlm.text.corpus import Corpus
@@ -32,21 +36,34 @@ class Pretrained:
         """For each `[MASK]` in `text`, the `top` candidates, likeliest first."""
         return self._filler(text, top)
 
+    def predict(self, texts: Iterable[str]) -> Iterator[Detection]:
+        """For each text, in order, how likely an ELECTRA-style model holds each token to be replaced."""
+        if isinstance(texts, str):
+            raise UserError("predict takes a list of strings; put a single text in brackets.")
+        return self._detector(texts)
+
+    @functools.cached_property
+    def generator(self) -> "Pretrained":
+        """The small masked language model that an ELECTRA-style model was trained with."""
+        return Pretrained(self.snapshot.generator())
+
     def generate(
         self, texts: Sequence[str], *, beams: int = 1, max_tokens: int = 64, length_penalty: float = 1.0
     ) -> list[str]:
         """An encoder-decoder model's answer to each of `texts`, by greedy or beam search."""
-        return self._generator(texts, beams=beams, max_tokens=max_tokens, length_penalty=length_penalty)
+        return self._writer(texts, beams=beams, max_tokens=max_tokens, length_penalty=length_penalty)
 
     def evaluate(
         self, data: str | os.PathLike[str], *, length: int | None = None, **reading: str
     ) -> dict[str, float]:
-        """`examples`, `tokens`, `loss` and `accuracy` on files. `reading` is as for `Corpus.find`."""
-        from mlm.inference.evaluate import evaluate_masked_lm
+        """`examples`, `tokens`, `loss` and the objective's other figures on files.
+
+        `reading` is as for `Corpus.find`."""
+        from mlm.inference.evaluate import evaluate
 
         if length is None:
             length = self._trained_length or min(self.architecture.max_length, _EVALUATION_LENGTH)
-        return evaluate_masked_lm(self.snapshot, Corpus.find(os.fspath(data), **reading), length)
+        return evaluate(self.snapshot, Corpus.find(os.fspath(data), **reading), length)
 
     def export(self, out: str | os.PathLike[str]) -> None:
         """Writes a directory that transformers loads, and checks it."""
@@ -58,12 +75,23 @@ class Pretrained:
     def _trained_length(self) -> int | None:
         return self.snapshot.history["config"]["data"]["length"] if self.snapshot.history else None
 
-    @functools.cached_property
-    def _filler(self) -> Filler:
-        # A model made here knows no position beyond its rows; an imported one knows all of its own.
-        known = None if self.snapshot.origin else self._trained_length
-        return Filler(self.snapshot, known or self.architecture.max_length)
+    @property
+    def _known_length(self) -> int:
+        """A model made here knows no position beyond its rows; an imported one knows all of its own."""
+        if self.snapshot.origin or not self.snapshot.history:
+            return self.architecture.max_length
+        return longest_row(Config(self.snapshot.history["config"]))
 
     @functools.cached_property
-    def _generator(self) -> Generator:
+    def _filler(self) -> Filler | SpanFiller:
+        if "generate" in self.snapshot.heads and len(self.tokenizer.sentinels):
+            return SpanFiller(self.snapshot)
+        return Filler(self.snapshot.for_masks(), self._known_length)
+
+    @functools.cached_property
+    def _detector(self) -> Detector:
+        return Detector(self.snapshot, self._known_length)
+
+    @functools.cached_property
+    def _writer(self) -> Generator:
         return Generator(self.snapshot)

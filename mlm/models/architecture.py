@@ -5,6 +5,7 @@ import dataclasses
 from mlm.errors import UserError, suggest
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
+HEAD_KINDS = ("plain", "span_boundary", "detector", "mask_decoder", "generator")
 CHOICES = {
     "relative_positions": ("rotary", "buckets", "disentangled", "none"),
     "norm": ("layer", "rms"),
@@ -62,6 +63,7 @@ class Architecture:
     dropout: float = 0.0
     attention_dropout: float = 0.0
     init_std: float = 0.02
+    init_by_fan_in: bool = False  # T5's way, in place of `init_std`: every layer keeps the variance.
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -140,7 +142,15 @@ class HeadSpec:
     input_scale: float = 1.0
     labels: tuple[str, ...] = ()
 
+    kind: str = "plain"  # The others are in `pretraining_heads`, and the rest of the options are theirs.
+    positions: int = 0  # Rows of its table of places: in a span, or in a document for the mask decoder.
+    width_share: float = 1.0  # A generator's size, beside the encoder's.
+    depth_share: float = 1.0
+    own_embeddings: bool = False
+
     def __post_init__(self) -> None:
+        if self.kind not in HEAD_KINDS:
+            raise UserError(f"a head of the kind {self.kind} is not known; upgrade mlm.")
         object.__setattr__(self, "labels", tuple(self.labels))  # JSON hands back a list.
 
 
@@ -153,4 +163,17 @@ def masked_lm_head(architecture: Architecture, *, tied: bool = True) -> HeadSpec
         activation=architecture.activation,
         norm=True,
         tied=tied,
+    )
+
+
+def generator_architecture(discriminator: Architecture, spec: HeadSpec) -> Architecture:
+    """The discriminator with fewer heads or layers, and all else in proportion. It keeps at least one."""
+    heads = max(1, round(spec.width_share * discriminator.heads))
+    return dataclasses.replace(
+        discriminator,
+        layers=max(1, round(spec.depth_share * discriminator.layers)),
+        decoder_layers=0,
+        heads=heads,
+        width=discriminator.width * heads // discriminator.heads,
+        ffn_width=discriminator.ffn_width * heads // discriminator.heads,
     )

@@ -8,7 +8,8 @@ from flax import nnx
 from jax import Array
 
 from mlm.models import kernels
-from mlm.models.layers import Dropout, Parts, select
+from mlm.models.dropout import Dropout
+from mlm.models.layers import Parts, select
 from mlm.models.positions import by_offset, rotate
 
 
@@ -28,7 +29,9 @@ class Projections(nnx.Module):
         arch = self.architecture = parts.architecture
         self.compute = parts.compute
         inner, bias = arch.heads * arch.head_width, arch.attention_bias
-        self.query = parts.linear(arch.width, inner, bias=bias)
+        # Where scores are not scaled, queries that keep the variance would start them far too sharp.
+        gain = arch.head_width**-0.5 if arch.init_by_fan_in and not arch.scale_attention else 1.0
+        self.query = parts.linear(arch.width, inner, bias=bias, gain=gain)
         self.key = parts.linear(arch.width, inner, bias=bias and arch.key_bias)
         self.value = parts.linear(arch.width, inner, bias=bias)
         self.output = parts.linear(inner, arch.width, bias=bias, residual=True)
@@ -53,20 +56,24 @@ class SelfAttention(Projections):
             self.distance_query = parts.linear(arch.width, inner, bias=bias)
             self.distance_key = parts.linear(arch.width, inner, bias=bias and arch.key_bias)
 
-    def __call__(self, x: Array, context: Context, at: Array | None = None) -> Array:
-        """Maps [B, L, D] to the same, or with `at` [B, T] to those positions alone."""
+    def __call__(
+        self, x: Array, context: Context, at: Array | None = None, asking: Array | None = None
+    ) -> Array:
+        """Maps [B, L, D] to the same, or with `at` [B, T] to those positions alone.
+
+        The queries come from `x` too, unless other states are `asking` from those positions.
+        """
         arch, segments, length = self.architecture, context.segments, x.shape[1]
         drop = None
         if context.dropout.acts(arch.attention_dropout):
             drop = functools.partial(context.dropout, rate=arch.attention_dropout)
-        regular = context.relative is None and not self.window
-        fused = (
-            regular and self.compute.attention != "plain" and not drop and not length % kernels.FUSED_BLOCK
-        )
-        # The other paths count on a query at every position, and select afterwards.
-        early, late = (at, None) if regular and not fused else (None, at)
+        local = self.window and asking is None
+        fusable = context.relative is None and not (self.window or drop) and asking is None
+        fused = fusable and self.compute.attention != "plain" and not length % kernels.FUSED_BLOCK
+        # These two paths count on a query at every position, and select afterwards.
+        early, late = (None, at) if fused or local else (at, None)
 
-        query = self.split_heads(self.query(select(x, early))) * self.scale
+        query = self.split_heads(self.query(select(x, early) if asking is None else asking)) * self.scale
         key, value = self.split_heads(self.key(x)), self.split_heads(self.value(x))
         if arch.relative_positions == "rotary":
             base = arch.local_rotary_base if self.window else arch.rotary_base
@@ -74,18 +81,23 @@ class SelfAttention(Projections):
 
         if fused:
             mixed = kernels.fused_attention(query, key, value, segments, self.compute)
-        elif self.window:
+        elif local:
             mixed = kernels.local_attention(query, key, value, segments, self.window, self.compute, drop)
         else:
             bias = context.relative
             if self.disentangled and bias is not None:
-                bias = self._distance_scores(query, key, bias)
+                bias = self._distance_scores(query, key, bias, early)
+            elif bias is not None and early is not None:
+                bias = bias[:, early].swapaxes(0, 1)
             visible = kernels.same_document(select(segments, early), segments)
+            if self.window:
+                places = jnp.arange(length) if early is None else early
+                visible &= abs(places[..., None] - jnp.arange(length)) <= self.window
             mixed = kernels.plain_attention(query, key, value, visible, self.compute, bias, drop)
         return self.join_heads(select(mixed, late))
 
-    def _distance_scores(self, query: Array, key: Array, distances: Array) -> Array:
-        """Content-to-position plus position-to-content (He et al. 2021, section 3.1), as [B, H, L, L].
+    def _distance_scores(self, query: Array, key: Array, distances: Array, at: Array | None) -> Array:
+        """Content-to-position plus position-to-content (He et al. 2021, section 3.1), as [B, H, T, L].
 
         Both terms look up query minus key, as the authors' code does.
         """
@@ -98,4 +110,10 @@ class SelfAttention(Projections):
         )
         from_query = self.compute.einsum("blhk,rhk->bhlr", query, falling, jnp.float32)
         from_key = self.compute.einsum("blhk,rhk->bhlr", key, rising * self.scale, jnp.float32)
-        return by_offset(from_query) + by_offset(from_key).swapaxes(-1, -2)
+        if at is None:
+            return by_offset(from_query) + by_offset(from_key).swapaxes(-1, -2)
+        length = key.shape[1]
+        ahead = (at[..., None] - jnp.arange(length))[:, None]
+        to_positions = jnp.take_along_axis(from_query, length - 1 - ahead, axis=-1, mode="clip")
+        to_content = jnp.take_along_axis(from_key, length - 1 + ahead.swapaxes(-1, -2), axis=-1, mode="clip")
+        return to_positions + to_content.swapaxes(-1, -2)

@@ -14,7 +14,8 @@ from jax import Array
 
 from mlm.models import kernels
 from mlm.models.attention import Projections
-from mlm.models.layers import Dropout, FeedForward, Parts
+from mlm.models.dropout import Dropout, other_keys
+from mlm.models.layers import FeedForward, Parts
 from mlm.models.positions import BucketBias
 
 
@@ -138,14 +139,11 @@ class Decoder(nnx.Module):
         length = tokens.shape[1]
         segments = jnp.ones_like(tokens) if segments is None else segments
         input_segments = jnp.ones(encoded.shape[:2], jnp.int32) if input_segments is None else input_segments
-        if dropout_keys is not None:
-            # `Dropout` numbers its draws from 1, so the encoder never reaches this branch of a key.
-            dropout_keys = jax.vmap(lambda key: jax.random.fold_in(key, 0))(dropout_keys)
         context = Context(
             sees_targets=kernels.same_document(segments, segments) & jnp.tri(length, dtype=bool),
             sees_inputs=kernels.same_document(segments, input_segments),
             bias=self.relative(length),
-            dropout=Dropout(dropout_keys),
+            dropout=Dropout(other_keys(dropout_keys)),
         )
         x = context.dropout(jnp.take(token_table, tokens, axis=0), self.architecture.dropout)
         for block in self.blocks:

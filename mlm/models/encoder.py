@@ -4,8 +4,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from mlm.errors import UserError
 from mlm.models.attention import Context, SelfAttention
-from mlm.models.layers import ACTIVATION, Dropout, FeedForward, Parts, select
+from mlm.models.dropout import Dropout
+from mlm.models.layers import ACTIVATION, FeedForward, Parts, select
 from mlm.models.positions import BucketBias, DistanceTable, positions_in_documents
 
 
@@ -13,7 +15,7 @@ class Embeddings(nnx.Module):
     def __init__(self, parts: Parts) -> None:
         arch = self.architecture = parts.architecture
         width, position_rows = arch.embedding_width, arch.position_offset + arch.max_length
-        self.tokens = parts.table(arch.vocab_size, width)
+        self.tokens = parts.table(arch.vocab_size, width, fan_in=1)
         self.positions = parts.table(position_rows, width) if arch.learned_positions else None
         self.types = parts.table(arch.token_types, width) if arch.token_types else None
         self.norm = parts.norm(width) if arch.embedding_norm else None
@@ -41,17 +43,23 @@ class Block(nnx.Module):
         self.ffn_norm = parts.norm(arch.width)
         self.ffn = FeedForward(parts)
 
-    def __call__(self, x: Array, context: Context, at: Array | None = None) -> Array:
+    def __call__(
+        self, x: Array, context: Context, at: Array | None = None, query: Array | None = None
+    ) -> Array:
+        """With `query` [B, T, D], those states stand `at` their positions, and `x` is only attended to."""
+
         def drop(branch: Array) -> Array:
             return context.dropout(branch, self.architecture.dropout)
 
         def attention_norm(h: Array) -> Array:
             return h if self.attention_norm is None else self.attention_norm(h)
 
+        stream = select(x, at) if query is None else query
         if self.architecture.norm_place == "pre":
-            x = select(x, at) + drop(self.attention(attention_norm(x), context, at))
+            query = None if query is None else attention_norm(query)
+            x = stream + drop(self.attention(attention_norm(x), context, at, query))
             return x + drop(self.ffn(self.ffn_norm(x)))
-        x = attention_norm(select(x, at) + drop(self.attention(x, context, at)))
+        x = attention_norm(stream + drop(self.attention(x, context, at, query)))
         return self.ffn_norm(x + drop(self.ffn(x)))
 
 
@@ -94,6 +102,7 @@ class Encoder(nnx.Module):
         types: Array | None = None,
         at: Array | None = None,
         dropout_keys: Array | None = None,
+        decoding: nnx.Embed | None = None,
     ) -> Array:
         """Returns the last hidden states, [B, L, D].
 
@@ -104,15 +113,29 @@ class Encoder(nnx.Module):
             types: [B, L] token types, all 0 unless given.
             at: [B, T] positions. The result is [B, T, D], and the last layer skips the other positions.
             dropout_keys: [B] random keys, which switch dropout on.
+            decoding: A table of absolute positions, which makes the last layer an enhanced mask decoder.
         """
         segments = jnp.ones_like(tokens) if segments is None else segments.astype(jnp.int32)
         relative = None if self.relative is None else self.relative(tokens.shape[1])
         context = Context(segments, relative, Dropout(dropout_keys))
         x = embedded = self.embeddings(tokens, types, context)
         for index, block in enumerate(self.blocks):
-            wanted = at if index == len(self.blocks) - 1 else None
-            if index == 0 and self.convolution is not None:
+            is_last = index == len(self.blocks) - 1
+            wanted = at if is_last else None
+            if is_last and decoding is not None:
+                x = _decode_masks(block, x, context, at, decoding)
+            elif index == 0 and self.convolution is not None:
                 x = select(self.convolution(embedded, block(x, context), context), wanted)
             else:
                 x = block(x, context, wanted)
         return x if self.final_norm is None else self.final_norm(x)
+
+
+def _decode_masks(block: Block, x: Array, context: Context, at: Array | None, positions: nnx.Embed) -> Array:
+    """He et al. 2021, section 3.2: the last layer runs twice, on queries that know where they stand."""
+    if (length := x.shape[1]) > positions.num_embeddings:
+        raise UserError(
+            f"a length of {length} is beyond the mask decoder's {positions.num_embeddings} positions."
+        )
+    query = select(x, at) + positions(select(positions_in_documents(context.segments), at))
+    return block(x, context, at, block(x, context, at, query))

@@ -45,17 +45,22 @@ class Parts:
     compute: Compute
     rngs: nnx.Rngs
 
-    def linear(self, inputs: int, outputs: int, *, bias: bool, residual: bool = False) -> Linear:
+    def linear(
+        self, inputs: int, outputs: int, *, bias: bool, residual: bool = False, gain: float = 1.0
+    ) -> Linear:
         """`residual` marks a branch's last layer, which starts small where no norm follows the sum."""
-        std = self.architecture.init_std
-        if residual and self.architecture.norm_place == "pre":
-            std /= math.sqrt(2 * self.architecture.layers)
+        arch, std = self.architecture, gain * self._std(inputs)
+        if residual and arch.norm_place == "pre" and not arch.init_by_fan_in:
+            std /= math.sqrt(2 * arch.layers)
         kernel = nnx.initializers.truncated_normal(std)(self.rngs.params(), (inputs, outputs))
         return Linear(kernel, jnp.zeros(outputs) if bias else None, self.compute)
 
-    def table(self, rows: int, width: int) -> nnx.Embed:
-        init = nnx.initializers.truncated_normal(self.architecture.init_std)
+    def table(self, rows: int, width: int, fan_in: int = 0) -> nnx.Embed:
+        init = nnx.initializers.truncated_normal(self._std(fan_in or width))
         return nnx.Embed(rows, width, embedding_init=init, rngs=self.rngs)
+
+    def _std(self, fan_in: int) -> float:
+        return fan_in**-0.5 if self.architecture.init_by_fan_in else self.architecture.init_std
 
     def norm(self, width: int) -> nnx.LayerNorm | nnx.RMSNorm:
         epsilon, bias = self.architecture.norm_epsilon, self.architecture.norm_bias
@@ -63,30 +68,6 @@ class Parts:
             return nnx.RMSNorm(width, epsilon=epsilon, rngs=self.rngs)
         # The one-pass variance loses digits on the large activations that pretrained models have.
         return nnx.LayerNorm(width, epsilon=epsilon, use_bias=bias, use_fast_variance=False, rngs=self.rngs)
-
-
-class Dropout:
-    """Dropout for one forward pass, with a key per row so that no draw depends on how a batch is split.
-
-    Without keys it does nothing, which is how models run outside training.
-    """
-
-    def __init__(self, keys: Array | None) -> None:
-        self._keys = keys
-        self._uses = 0
-
-    def acts(self, rate: float) -> bool:
-        return self._keys is not None and rate > 0
-
-    def __call__(self, x: Array, rate: float) -> Array:
-        if not self.acts(rate):
-            return x
-        self._uses += 1
-
-        def draw(key: Array) -> Array:
-            return jax.random.bernoulli(jax.random.fold_in(key, self._uses), 1 - rate, x.shape[1:])
-
-        return jnp.where(jax.vmap(draw)(self._keys), x / (1 - rate), 0)
 
 
 class FeedForward(nnx.Module):

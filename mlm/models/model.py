@@ -1,7 +1,7 @@
 """An encoder with its heads, and the flat form in which weights are trained, saved and exchanged."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
@@ -12,8 +12,8 @@ from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.compute import EXACT, Compute
 from mlm.models.decoder import Decoder
 from mlm.models.encoder import Encoder
-from mlm.models.heads import Head
 from mlm.models.layers import Parts
+from mlm.models.pretraining_heads import make_head
 
 Weights = dict[str, Array]
 """Arrays by dotted name, such as `encoder.blocks.0.ffn.up.kernel`."""
@@ -32,12 +32,19 @@ class Model(nnx.Module):
         self.architecture = architecture
         self.encoder = Encoder(parts)
         self.decoder = Decoder(parts) if architecture.decoder_layers else None
-        self.heads = nnx.Dict({name: Head(parts, spec) for name, spec in sorted(heads.items())})
+        self.heads: Any = nnx.Dict(
+            {name: make_head(parts, heads[name], self.encoder) for name in sorted(heads)}
+        )
 
     @property
     def token_table(self) -> Array:
         """[V, D]: the encoder's, which the decoder and tied heads share."""
         return self.encoder.embeddings.tokens.embedding[...]
+
+    def at_masks(self, tokens: Array, segments: Array, at: Array, **options: Array | None) -> Array:
+        """The states from which tokens `at` are predicted: the mask decoder's, if there is one."""
+        decoding = self.heads["mask_decoder"].positions if "mask_decoder" in self.heads else None
+        return self.encoder(tokens, segments, at=at, decoding=decoding, **options)
 
     def logits(self, head: str, hidden: Array, segments: Array | None = None) -> Array:
         """Applies the named head to the encoder's or the decoder's output."""
@@ -50,6 +57,12 @@ def _name(path: tuple[Any, ...]) -> str:
 
 def weights_of(module: nnx.Module) -> Weights:
     return {_name(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(module))}
+
+
+def followed_tables(names: Container[str]) -> dict[str, str]:
+    """Each of a discriminator's tables that moves along with one of its generator's, and that one's name."""
+    tables = [f"encoder.embeddings.{table}.embedding" for table in ("tokens", "positions")]
+    return {table: f"heads.generator.{table}" for table in tables if f"heads.generator.{table}" in names}
 
 
 class Blueprint:

@@ -6,11 +6,27 @@ from mlm.config import Config
 from mlm.errors import UserError, suggest
 from mlm.objectives.base import Batch, Objective, Term
 from mlm.objectives.masked_lm import MaskedLM
+from mlm.objectives.masks import MaskingObjective
+from mlm.objectives.replaced_tokens import ReplacedTokens
+from mlm.objectives.span_corruption import SpanCorruption
 from mlm.text.tokenizers import Tokenizer
 
-__all__ = ["Batch", "MaskedLM", "Objective", "Term", "make_objective"]
+__all__ = [
+    "Batch",
+    "MaskedLM",
+    "MaskingObjective",
+    "Objective",
+    "ReplacedTokens",
+    "SpanCorruption",
+    "Term",
+    "make_objective",
+]
 
-SHIPPED: dict[str, type[Objective]] = {"masked_lm": MaskedLM}
+SHIPPED: dict[str, type[Objective]] = {
+    "masked_lm": MaskedLM,
+    "replaced_tokens": ReplacedTokens,
+    "span_corruption": SpanCorruption,
+}
 
 
 def make_objective(config: Config, tokenizer: Tokenizer) -> Objective:

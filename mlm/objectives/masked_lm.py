@@ -1,61 +1,114 @@
-"""The masked language model (Devlin et al. 2019, section 3.1)."""
+"""The masked language model (Devlin et al. 2019), with the further losses of BERT and SpanBERT."""
 
-import jax
+import dataclasses
+import math
+
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from mlm import masking
 from mlm.config import Config
 from mlm.errors import UserError
-from mlm.models.architecture import Architecture, HeadSpec, masked_lm_head
+from mlm.masking import Rate
+from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Model, Weights
-from mlm.objectives.base import Batch, Objective, Term
+from mlm.objectives.base import Batch, Term
 from mlm.objectives.losses import cross_entropy
-from mlm.pipeline.packing import FRAME
+from mlm.objectives.masks import MaskingObjective
+from mlm.pipeline.packing import PackedRows
+from mlm.pipeline.pairs import NO_PAIR, PairedRows
+from mlm.text.store import TokenStore
 from mlm.text.tokenizers import Tokenizer
 
+BOUNDARY_TARGETS = 15  # Later pieces of a span have the masked loss alone.
 
-class MaskedLM(Objective):
+
+class MaskedLM(MaskingObjective):
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
-        if tokenizer.special.mask is None:
-            raise UserError("objective=masked_lm needs a mask token, and this tokenizer has none.")
-        self._mask_id = tokenizer.special.mask
-        self._starts_word = tokenizer.starts_word if config.masking.whole_words else None
+        self._pairs, self._boundaries = config.loss.next_sentence, config.loss.span_boundary
+        further = {"next_sentence_loss": self._pairs, "boundary_loss": self._boundaries}
+        self._masked = "masked_loss" if any(further.values()) else "loss"
+        self.loss_weights = {self._masked: 1.0} | {name: weight for name, weight in further.items() if weight}
 
     def heads(self, architecture: Architecture) -> dict[str, HeadSpec]:
-        return {"masked_lm": masked_lm_head(architecture, tied=self.config.model.tied_output)}
+        heads = {"masked_lm": self.vocabulary_head(architecture)}
+        if self.config.heads.mask_decoder:
+            heads["mask_decoder"] = HeadSpec(
+                kind="mask_decoder", outputs=0, positions=architecture.max_length
+            )
+        if self._boundaries:
+            heads["span_boundary"] = dataclasses.replace(
+                heads["masked_lm"], kind="span_boundary", positions=BOUNDARY_TARGETS, tied=True
+            )
+        if self._pairs:
+            if architecture.token_types < 2:
+                raise UserError(
+                    f"loss.next_sentence={self._pairs:g} needs a type for each text of a pair, and "
+                    f"model.token_types is {architecture.token_types}; make it 2, or the loss 0."
+                )
+            heads["next_sentence"] = HeadSpec(
+                outputs=2, pooling="first", dense_width=architecture.width, activation="tanh"
+            )
+        return heads
 
-    def corrupt(self, key: Array, row: Batch) -> Batch:
-        settings, tokens = self.config.masking, row["tokens"]
-        choose_key, corrupt_key = jax.random.split(key)
-        maskable = jnp.asarray(self.tokenizer.is_text)[tokens] & (row["segments"] > 0)
-        if self._starts_word is None:
-            chosen = masking.choose_tokens(choose_key, maskable, settings.rate)
-        else:
-            starts = jnp.asarray(self._starts_word)[tokens]
-            chosen = masking.choose_words(choose_key, maskable, starts, settings.rate)
-        inputs = masking.corrupt_tokens(
-            corrupt_key,
-            tokens,
-            chosen,
-            mask_id=self._mask_id,
-            text_ids=np.flatnonzero(self.tokenizer.is_text),
-            mask_share=settings.mask_share,
-            random_share=settings.random_share,
-        )
-        at, counted = masking.positions_of(chosen, masking.most_chosen(len(tokens) - FRAME, settings.rate))
-        return row | {"inputs": inputs, "chosen": chosen, "at": at, "counted": counted, "targets": tokens[at]}
+    def rows(self, store: TokenStore, length: int, source: str) -> PackedRows:
+        if not self._pairs:
+            return super().rows(store, length, source)
+        rows = PairedRows(store, length, self.tokenizer)
+        rows.check(source)
+        return rows
+
+    def corrupt(self, key: Array, row: Batch, rate: Rate) -> Batch:
+        row = super().corrupt(key, row, rate)
+        return row | self._find_boundaries(row) if self._boundaries else row
+
+    def _find_boundaries(self, row: Batch) -> Batch:
+        """For each chosen token, the positions around its span. One at a text's edge is not `bounded`."""
+        first, last = (edge[row["at"]] for edge in masking.span_edges(row["chosen"]))
+        left, right, offsets = first - 1, last + 1, row["at"] - first
+        special, tokens = self.tokenizer.special, row["tokens"]
+        is_frame = (tokens == special.start) | (tokens == special.end)
+        bounded = row["counted"] & ~is_frame[left] & ~is_frame[right] & (offsets < BOUNDARY_TARGETS)
+        return {"left": left, "right": right, "offsets": offsets * bounded, "bounded": bounded}
 
     def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
-        hidden = model.encoder(batch["inputs"], batch["segments"], at=batch["at"], dropout_keys=dropout_keys)
-        losses, right = cross_entropy(model.logits("masked_lm", hidden), batch["targets"])
-        return {"loss": Term.of(losses, batch["counted"]), "accuracy": Term.of(right, batch["counted"])}
+        wanted = {"masked": batch["at"]}
+        if self._boundaries:
+            wanted |= {"left": batch["left"], "right": batch["right"]}
+        if self._pairs:
+            wanted["pair"] = batch["pair_at"][:, None]
+        at = jnp.hstack(list(wanted.values()))
+        hidden = model.at_masks(
+            batch["inputs"], batch["segments"], at, types=batch.get("types"), dropout_keys=dropout_keys
+        )
+        slots = batch["at"].shape[1]
+        states = {name: hidden[:, slots * n : slots * (n + 1)] for n, name in enumerate(wanted)}
 
-    def baseline(self, batch: Batch, log_frequencies: Array) -> Term:
-        return Term.of(-log_frequencies[batch["targets"]], batch["counted"])
+        losses, right = cross_entropy(model.logits("masked_lm", states["masked"]), batch["targets"])
+        terms = {
+            self._masked: Term.of(losses, batch["counted"]),
+            "accuracy": Term.of(right, batch["counted"]),
+        }
+        if self._boundaries:
+            joined = model.heads["span_boundary"].join(states["left"], states["right"], batch["offsets"])
+            losses, _ = cross_entropy(model.logits("span_boundary", joined), batch["targets"])
+            terms["boundary_loss"] = Term.of(losses, batch["bounded"])
+        if self._pairs:
+            labels, paired = batch["pair_label"], batch["pair_label"] != NO_PAIR
+            losses, right = cross_entropy(model.logits("next_sentence", states["pair"]), labels * paired)
+            terms["next_sentence_loss"] = Term.of(losses, paired)
+            terms["next_sentence_accuracy"] = Term.of(right, paired)
+        return terms
 
-    def head_start(self, log_frequencies: np.ndarray) -> Weights:
-        # The model starts out knowing the frequencies, and spends its first steps on context instead.
-        return {"heads.masked_lm.bias": jnp.asarray(log_frequencies - log_frequencies.mean())}
+    def baselines(self, batch: Batch, log_frequencies: Array) -> dict[str, Term]:
+        surprise = -log_frequencies[batch["targets"]]
+        baselines = {self._masked: Term.of(surprise, batch["counted"])}
+        if self._boundaries:
+            baselines["boundary_loss"] = Term.of(surprise, batch["bounded"])
+        if self._pairs:
+            baselines["next_sentence_loss"] = Term.of(math.log(2), batch["pair_label"] != NO_PAIR)
+        return baselines
+
+    def head_start(self) -> Weights:
+        return {f"heads.{head}.bias": self.frequency_bias() for head in ("masked_lm", "span_boundary")}

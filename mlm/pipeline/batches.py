@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 
@@ -13,24 +13,27 @@ MOST_HELD_OUT = 0.05
 HELD_OUT_STRETCHES = 16
 
 
-class TrainingBatches:
-    """`batches[step]` is a pure function of the seed and the step. Each epoch is a new global shuffle."""
+@dataclasses.dataclass(frozen=True)
+class TrainingRows:
+    """One source's rows less those `held_out`, which are sorted, and the `share` of a batch that they get."""
 
-    def __init__(self, rows: PackedRows, batch: int, seed: int, held_out: np.ndarray | None = None) -> None:
-        import grain  # Half a second, which evaluation alone need not pay.
+    rows: PackedRows
+    held_out: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
+    share: float = 1.0
 
-        held_out = np.zeros(0, int) if held_out is None else held_out
-        self._rows, self._batch = rows, batch
-        self._kept_before = held_out - np.arange(len(held_out))
-        self.rows_per_epoch = len(rows) - len(held_out)
-        self._order = grain.MapDataset.range(self.rows_per_epoch).shuffle(seed=seed).repeat()
+    def __len__(self) -> int:
+        return len(self.rows) - len(self.held_out)
 
-    def indices(self, step: int) -> np.ndarray:
-        kept = np.array([self._order[i] for i in range(step * self._batch, (step + 1) * self._batch)])
-        return kept + np.searchsorted(self._kept_before, kept, side="right")
+    def indices(self, kept: np.ndarray) -> np.ndarray:
+        """Turns numbers among the kept rows into numbers among all."""
+        return kept + np.searchsorted(self.held_out - np.arange(len(self.held_out)), kept, side="right")
+
+
+class Batches:
+    """`batches[step]` is a pure function of the seed and the step."""
 
     def __getitem__(self, step: int) -> Rows:
-        return self._rows.take(self.indices(step))
+        raise NotImplementedError
 
     def prefetch(self, start: int, stop: int) -> Generator[Rows, None, None]:
         """The batches of steps `start` to `stop - 1`, made a few ahead on a thread that closing ends."""
@@ -40,6 +43,48 @@ class TrainingBatches:
         dataset = grain.MapDataset.range(start, stop).map(self.__getitem__).to_iter_dataset(ahead)
         with contextlib.closing(iter(dataset)) as batches:
             yield from batches
+
+
+class TrainingBatches(Batches):
+    """Sources take turns by their shares. Each is shuffled as a whole, anew for each of its own epochs."""
+
+    def __init__(self, sources: Sequence[TrainingRows], batch: int, seed: int) -> None:
+        import grain  # Half a second, which evaluation alone need not pay.
+
+        self.sources, self._batch, self._seed = sources, batch, seed
+        self.rows_per_epoch = sum(map(len, sources))
+        self._firsts = np.cumsum([0, *map(len, sources)])
+        orders = [
+            grain.MapDataset.range(first, first + len(source)).shuffle(seed=(seed + number) % 2**32).repeat()
+            for number, (first, source) in enumerate(zip(self._firsts.tolist(), sources, strict=False))
+        ]
+        self._order = grain.MapDataset.mix(orders, [source.share for source in sources])
+
+    def indices(self, step: int) -> dict[int, np.ndarray]:
+        """The step's rows, by the number of each source that has some in it."""
+        drawn = np.array([self._order[i] for i in range(step * self._batch, (step + 1) * self._batch)])
+        owners = np.searchsorted(self._firsts, drawn, side="right") - 1
+        return {
+            owner: self.sources[owner].indices(drawn[owners == owner] - self._firsts[owner])
+            for owner in np.unique(owners).tolist()
+        }
+
+    def __getitem__(self, step: int) -> Rows:
+        seed = self._seed, step + 1
+        parts = [self.sources[owner].rows.take(rows, seed) for owner, rows in self.indices(step).items()]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+@dataclasses.dataclass(frozen=True)
+class TwoPhases(Batches):
+    """The `first` batches before step `switch`, and then the `second` from their beginning."""
+
+    first: Batches
+    switch: int
+    second: Batches
+
+    def __getitem__(self, step: int) -> Rows:
+        return self.first[step] if step < self.switch else self.second[step - self.switch]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,18 +99,19 @@ class EvaluationRows:
         return cls(rows, np.arange(count) * len(rows) // count)
 
     @classmethod
-    def held_out_of(cls, rows: PackedRows, tokens: int) -> "EvaluationRows":
+    def held_out_of(cls, rows: PackedRows, tokens: int, source: str = "data.train") -> "EvaluationRows":
         """About so many `tokens` to keep from training, in a few stretches so that few documents are cut."""
         if len(rows) < 2:
             raise UserError(
-                f"data.train has {len(rows.store.tokens):,} tokens, which fill one row of {rows.length}: too "
+                f"{source} has {len(rows.store.tokens):,} tokens, which fill one row of {rows.length}: too "
                 "few to hold some out. Add text, or name held-out text with --config.data.valid=FILE."
             )
         count = max(1, min(-(-tokens // rows.length), int(len(rows) * MOST_HELD_OUT)))
         stretches = np.array_split(np.arange(count), min(count, HELD_OUT_STRETCHES))
         spacing = len(rows) // len(stretches)
         middles = (spacing * number + spacing // 2 for number in range(len(stretches)))
-        return cls(rows, np.concatenate([at + s - s[0] for at, s in zip(middles, stretches, strict=True)]))
+        indices = np.concatenate([at + s - s[0] for at, s in zip(middles, stretches, strict=True)])
+        return cls(rows.split(indices)[1], indices)
 
     def batches(self, batch: int) -> Iterator[tuple[np.ndarray, Rows]]:
         """Each row once, with its index. Rows of padding fill the last batch."""

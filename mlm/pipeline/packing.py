@@ -1,7 +1,8 @@
 """Packs documents into rows of one length."""
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,55 +13,93 @@ from mlm.text.tokenizers import SpecialIds
 FRAME = 2  # An opening and a closing token stand around each document, or part of one, in a row.
 
 Rows = dict[str, np.ndarray]
-"""`tokens` and `segments`, both [B, L]. Segments number a row's documents from 1; padding is 0."""
+"""At least `tokens` and `segments`, both [B, L]. Segments number a row's documents from 1; padding is 0."""
+
+
+class Part(NamedTuple):
+    """As much of a document as lies in one row: the store's tokens from `start` to `stop`."""
+
+    document: int
+    start: int
+    stop: int
 
 
 class PackedRows:
     """The documents end to end, cut wherever a row is full; a cut document goes on in the next row.
 
-    Picture all tokens on one line, with a gap of `FRAME` between documents. Row `r` holds the stretch from
-    `r * (length - FRAME)` to the next such mark, which once framed is never longer than `length`. So the
-    store's offsets are the whole packing table, for any length, and a row is one binary search away.
+    Picture all tokens on one line, with a `gap` between documents that leaves room for their frames. Row `r`
+    holds the `r`-th stretch of the line, which once framed is never longer than `length`. So the store's
+    offsets are the whole packing table, for any length, and a row is one binary search away.
     """
 
-    def __init__(self, store: TokenStore, length: int, special: SpecialIds) -> None:
-        if special.start is None:
+    spare = 0
+    """Places in each row that a subclass keeps for tokens of its own."""
+
+    def __init__(
+        self, store: TokenStore, length: int, special: SpecialIds, *, opened: bool = True, gap: int = FRAME
+    ) -> None:
+        """Documents that are not `opened` have a closing token alone."""
+        if opened and special.start is None:
             raise UserError("the tokenizer has no opening token such as [CLS], which every document needs.")
-        self.store, self.length, self._special = store, length, special
+        self.store, self.length, self.special = store, length, special
+        self._opening, self._gap = np.array([special.start] * opened, np.int32), gap
         # Plain views, which are several times quicker to index than memory maps.
         self._tokens, self._offsets = np.asarray(store.tokens), np.asarray(store.offsets)
         self._documents = len(store.offsets) - 1
-        self._stretch = length - FRAME
+        self._stretch = length - opened - 1 - self.spare
 
     def __len__(self) -> int:
-        return -(-(len(self._tokens) + FRAME * (self._documents - 1)) // self._stretch)
+        return -(-(len(self._tokens) + self._gap * (self._documents - 1)) // self._stretch)
 
-    def take(self, indices: Iterable[int]) -> Rows:
-        """The rows at `indices`. An index of -1 gives a row of padding."""
-        indices = list(indices)
-        tokens = np.full((len(indices), self.length), self._special.pad, np.int32)
-        segments = np.zeros_like(tokens)
-        for row, index in enumerate(indices):
-            if index >= 0:
-                self._write(int(index), tokens[row], segments[row])
+    def take(self, indices: Iterable[int], seed: Sequence[int] = ()) -> Rows:
+        """The rows at `indices`, where -1 gives a row of padding. Any chance in them follows from `seed`."""
+        rows = [self._row(int(index), seed) for index in indices]
         self.store.release_pages()
-        return {"tokens": tokens, "segments": segments}
+        return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
-    def _start_on_line(self, document: int) -> int:
-        return int(self._offsets[document]) + FRAME * document
+    def split(self, held_out: np.ndarray) -> tuple[Self, Self]:
+        """The rows to train on and to measure on. They differ only if a row can borrow another's text."""
+        return self, self
 
-    def _write(self, index: int, tokens: np.ndarray, segments: np.ndarray) -> None:
+    def overlapping(self, others: "PackedRows", indices: np.ndarray) -> np.ndarray:
+        """Those of these rows that share text with rows `indices` of the same store at another length."""
+        whole = [
+            np.arange(*self._rows_between(i * others._stretch, (i + 1) * others._stretch)) for i in indices
+        ]
+        return np.unique(np.concatenate([np.zeros(0, int), *whole]))
+
+    def parts(self, index: int) -> Iterator[Part]:
         begin, end = index * self._stretch, (index + 1) * self._stretch
         document = bisect.bisect_right(range(self._documents), begin, key=self._start_on_line) - 1
-        filled = segment = 0
-        while document < self._documents and self._start_on_line(document) < end:
+        while index >= 0 and document < self._documents and self._start_on_line(document) < end:
             first, last = self._offsets[document : document + 2].tolist()
-            part = self._tokens[max(first, begin - FRAME * document) : min(last, end - FRAME * document)]
-            if len(part):
-                segment += 1
-                closing = filled + 1 + len(part)
-                tokens[filled], tokens[closing] = self._special.start, self._special.end
-                tokens[filled + 1 : closing] = part
-                segments[filled : closing + 1] = segment
-                filled = closing + 1
+            part = Part(
+                document, max(first, begin - self._gap * document), min(last, end - self._gap * document)
+            )
+            if part.start < part.stop:
+                yield part
             document += 1
+
+    def _rows_between(self, begin: int, end: int) -> tuple[int, int]:
+        return begin // self._stretch, min(-(-end // self._stretch), len(self))
+
+    def _start_on_line(self, document: int) -> int:
+        return int(self._offsets[document]) + self._gap * document
+
+    def _row(self, index: int, seed: Sequence[int]) -> Rows:
+        return self._frame([self._tokens[part.start : part.stop] for part in self.parts(index)])
+
+    def _frame(self, texts: list[np.ndarray]) -> Rows:
+        tokens, segments = np.full(self.length, self.special.pad, np.int32), np.zeros(self.length, np.int32)
+        filled = 0
+        for segment, text in enumerate(texts, 1):
+            first = filled + len(self._opening)
+            closing = first + len(text)
+            tokens[filled:first], tokens[first:closing], tokens[closing] = (
+                self._opening,
+                text,
+                self.special.end,
+            )
+            segments[filled : closing + 1] = segment
+            filled = closing + 1
+        return {"tokens": tokens, "segments": segments}

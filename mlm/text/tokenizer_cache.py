@@ -10,11 +10,14 @@ from mlm.files import atomically, cache_root
 from mlm.text.cache import sole_builder
 from mlm.text.corpus import Corpus
 from mlm.text.digests import digest_of
+from mlm.text.mixture import Mixture
 from mlm.text.tokenizers import Tokenizer, TokenizerSettings, load_tokenizer, train_tokenizer
 from mlm.text.tokenizers.training import UnreachableSize
 
 
-def trained_tokenizer(corpus: Corpus, settings: TokenizerSettings, *, exact: bool = True) -> Tokenizer:
+def trained_tokenizer(
+    corpus: Corpus | Mixture, settings: TokenizerSettings, *, exact: bool = True
+) -> Tokenizer:
     """Unless the size must be `exact`, a text that cannot reach it gets the nearest size that it can."""
     key = digest_of([corpus.fingerprint, dataclasses.asdict(settings)])
     directory = cache_root() / "tokenizers" / key
@@ -26,15 +29,18 @@ def trained_tokenizer(corpus: Corpus, settings: TokenizerSettings, *, exact: boo
                 return tokenizer
         log.info(f"Training a {settings.kind} tokenizer of {settings.size:,} pieces.")
         try:
-            tokenizer = train_tokenizer(corpus.documents(), settings)
+            tokenizer = _train(corpus, settings)
         except UnreachableSize as error:
             if exact:
                 raise
             log.info(f"This text cannot give {settings.size:,} pieces; making {error.reachable:,}.")
-            tokenizer = train_tokenizer(
-                corpus.documents(), dataclasses.replace(settings, size=error.reachable)
-            )
+            tokenizer = _train(corpus, dataclasses.replace(settings, size=error.reachable))
         shutil.rmtree(directory, ignore_errors=True)
         with atomically(directory) as draft:
             tokenizer.save(draft)
     return tokenizer
+
+
+def _train(corpus: Corpus | Mixture, settings: TokenizerSettings) -> Tokenizer:
+    text = corpus.sample(settings.sample_characters) if isinstance(corpus, Mixture) else corpus.documents()
+    return train_tokenizer(text, settings)

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from mlm.config import Config, is_demonstration, scale_of
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.pipeline.batches import TrainingBatches
+from mlm.pipeline.batches import Batches
 from mlm.training.step import State, Step
 
 MOST_STEPS = 2**31 - 1
@@ -47,21 +47,29 @@ def count_steps(config: Config, rows_per_epoch: int, by_the_clock: Callable[[flo
 
 
 def steps_by_the_clock(
-    seconds: float, step: Step, state: State, batches: TrainingBatches, overhead: Callable[[int], float]
+    seconds: float,
+    step: Step,
+    state: State,
+    phases: Sequence[tuple[Batches, float]],
+    overhead: Callable[[int], float],
 ) -> int:
     """Times some steps on a copy of `state`, so that the run itself depends on the count alone.
 
+    Each of the `phases` is some batches and the share of the steps that have them.
     Compiling and timing come out of the `seconds`, as does `overhead(steps)`, which is measured in steps.
     """
     log.info("Timing the first steps.")
     began = time.monotonic()
-    state, _ = jax.block_until_ready(step(jax.tree.map(jnp.copy, state), batches[0], 0, 0.0))
-    times: list[float] = []
-    while not times or sum(times) < min(0.02 * seconds, 20):
-        before = time.monotonic()
-        state, _ = jax.block_until_ready(step(state, batches[len(times)], len(times), 0.0))
-        times.append(time.monotonic() - before)
-    steps = (seconds - (time.monotonic() - began)) / statistics.mean(times[len(times) // 4 :])
+    state, per_step = jax.tree.map(jnp.copy, state), 0.0
+    for batches, share in (phase for phase in phases if phase[1]):
+        state, _ = jax.block_until_ready(step(state, batches[0], 0, 0.0))
+        times: list[float] = []
+        while not times or sum(times) < share * min(0.02 * seconds, 20):
+            before = time.monotonic()
+            state, _ = jax.block_until_ready(step(state, batches[len(times)], len(times), 0.0))
+            times.append(time.monotonic() - before)
+        per_step += share * statistics.mean(times[len(times) // 4 :])
+    steps = (seconds - (time.monotonic() - began)) / per_step
     if steps < 1:
         log.warning("compiling and timing have used up train.minutes; raise it, or choose a smaller size.")
     steps = min(max(steps, 1), 2 * MOST_STEPS)

@@ -1,17 +1,22 @@
 """From a config to its tokenizer and its rows."""
 
 import dataclasses
+import functools
 from typing import Self
 
 import numpy as np
 
 from mlm.config import Config, is_demonstration, scale_of
 from mlm.console import log
+from mlm.errors import UserError
 from mlm.hub.load import find_tokenizer
-from mlm.pipeline.batches import EvaluationRows, TrainingBatches
+from mlm.objectives import Objective
+from mlm.objectives.evaluation import HeldOut
+from mlm.pipeline.batches import EvaluationRows, TrainingBatches, TrainingRows
 from mlm.pipeline.packing import PackedRows
 from mlm.text.corpus import Corpus
 from mlm.text.demo import demo_corpus
+from mlm.text.mixture import Mixture, read_weights, split_sources
 from mlm.text.prepare import prepare
 from mlm.text.tokenizer_cache import trained_tokenizer
 from mlm.text.tokenizers import Tokenizer, TokenizerSettings
@@ -45,6 +50,16 @@ class Texts:
         return {"train": self.train.fingerprint, "valid": self.valid.fingerprint if self.valid else ""}
 
 
+def mixture_of(config: Config, corpus: Corpus) -> Mixture | None:
+    """The sources of `corpus`, if the config asks for them to be weighed and there is more than one."""
+    data = config.data
+    if data.alpha is None and not data.weights:
+        return None
+    sources = split_sources(corpus)
+    weights = read_weights(data.weights, list(sources))
+    return Mixture(sources, 1.0 if data.alpha is None else data.alpha, weights) if len(sources) > 1 else None
+
+
 def choose_tokenizer(config: Config, corpus: Corpus) -> Tokenizer:
     """The tokenizer that `tokenizer.path` names, or else one trained on `corpus`."""
     asked = config.tokenizer
@@ -56,38 +71,122 @@ def choose_tokenizer(config: Config, corpus: Corpus) -> Tokenizer:
         lowercase=asked.lowercase,
         strip_accents=asked.strip_accents,
     )
-    return trained_tokenizer(corpus, settings, exact=asked.size is not None)
+    return trained_tokenizer(mixture_of(config, corpus) or corpus, settings, exact=asked.size is not None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """All the text of a run, or one part of a mixture."""
+
+    name: str
+    rows: PackedRows
+    held_out: np.ndarray  # Those of the rows that are not trained on.
+    valid: EvaluationRows | None
+    counts: np.ndarray  # Of each id in the rows that are.
+
+    @classmethod
+    def of(cls, name: str, train: PackedRows, valid: PackedRows | None, hold_out: bool, tokens: int) -> Self:
+        if not hold_out:
+            measured = None if valid is None else EvaluationRows.spread_over(valid, tokens)
+            return cls(name, train, np.zeros(0, int), measured, train.store.counts)
+        measured = EvaluationRows.held_out_of(train, tokens, name or "data.train")
+        counts = train.store.counts.copy()
+        for index in measured.indices.tolist():
+            for part in train.parts(index):
+                np.subtract.at(counts, train.store.tokens[part.start : part.stop], 1)
+        return cls(name, train, measured.indices, measured, counts)
 
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    rows: PackedRows
-    batches: TrainingBatches
-    valid: EvaluationRows
-    log_frequencies: np.ndarray  # [V], of the training text alone.
+    config: Config
+    objective: Objective
+    sources: list[Source]
+    shares: list[float]
+    vocab_size: int
 
     @classmethod
-    def of(cls, config: Config, texts: Texts, tokenizer: Tokenizer, vocab_size: int) -> Self:
+    def of(cls, config: Config, texts: Texts, objective: Objective, vocab_size: int) -> Self:
         def packed(corpus: Corpus) -> PackedRows:
-            return PackedRows(prepare(corpus, tokenizer), config.data.length, tokenizer.special)
+            return objective.rows(prepare(corpus, objective.tokenizer), config.data.length, corpus.source)
 
-        rows, held_out = packed(texts.train), None
-        counts = rows.store.counts
-        if texts.valid is None:
-            valid = EvaluationRows.held_out_of(rows, config.data.valid_tokens)
-            held_out = valid.indices
-            counts = counts - np.bincount(rows.take(held_out)["tokens"].ravel(), minlength=len(counts))
-        else:
-            valid = EvaluationRows.spread_over(packed(texts.valid), config.data.valid_tokens)
+        mixture = mixture_of(config, texts.train)
+        train, valid = {"": texts.train}, {"": texts.valid} if texts.valid else {}
+        if mixture:
+            train, valid = dict(mixture.sources), split_sources(texts.valid) if texts.valid else {}
+        if unknown := valid.keys() - train.keys():
+            raise UserError(
+                f"data.valid has the source {min(unknown)}, and data.train has {', '.join(train)}; name the "
+                "files alike on both sides, or drop data.valid to hold some of each source out."
+            )
+        tokens = max(1, config.data.valid_tokens // len(valid or train))
+        sources = [
+            Source.of(name, packed(corpus), packed(valid[name]) if name in valid else None, not valid, tokens)
+            for name, corpus in train.items()
+        ]
+        sizes = {source.name: len(source.rows.store.tokens) for source in sources}
+        shares = list(mixture.shares(sizes).values()) if mixture else [1.0]
+        return cls(config, objective, sources, shares, vocab_size)
+
+    @property
+    def rows(self) -> PackedRows:
+        """Those of the first source, which without a mixture is all the text."""
+        return self.sources[0].rows
+
+    @functools.cached_property
+    def batches(self) -> TrainingBatches:
+        return self.batches_of(self.config.data.length, self.config.train.batch)
+
+    def batches_of(self, length: int, batch: int) -> TrainingBatches:
+        """At any length, rows leave out the same held-out text."""
+        parts = []
+        for source, share in zip(self.sources, self.shares, strict=True):
+            rows, held_out, label = source.rows, source.held_out, source.name or "data.train"
+            if length != self.config.data.length:
+                rows = self.objective.rows(source.rows.store, length, label)
+                held_out = rows.overlapping(source.rows, held_out)
+            if len(held_out) == len(rows):
+                raise UserError(f"{label} is too short for rows of {length}; lower train.long_factor.")
+            parts.append(TrainingRows(rows.split(held_out)[0], held_out, share))
+        return TrainingBatches(parts, batch, self.config.seed)
+
+    @functools.cached_property
+    def log_frequencies(self) -> np.ndarray:
+        """[V], in the training text as it is drawn."""
+        tables = [np.exp(self._log_frequencies(source.counts)) for source in self.sources]
+        return np.log(np.average(tables, axis=0, weights=self.shares)).astype(np.float32)
+
+    @property
+    def held_out(self) -> list[HeldOut]:
+        """Each source is set against its own frequencies, so that knowing the language is no feat."""
+        return [HeldOut(s.valid, self._log_frequencies(s.counts), s.name) for s in self.sources if s.valid]
+
+    @property
+    def valid_rows(self) -> int:
+        return sum(len(source.valid.indices) for source in self.sources if source.valid)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        reports = [source.rows.store.report for source in self.sources]
+        return {"documents": sum(r.documents for r in reports), "tokens": sum(r.tokens for r in reports)}
+
+    def _log_frequencies(self, counts: np.ndarray) -> np.ndarray:
         # Half a count more for each id, so that one the training text lacks is unlikely but not impossible.
-        smoothed = np.pad(counts * tokenizer.is_text, (0, vocab_size - len(counts))) + 0.5
-        batches = TrainingBatches(rows, config.train.batch, config.seed, held_out)
-        return cls(rows, batches, valid, np.log(smoothed / smoothed.sum()).astype(np.float32))
+        smoothed = np.pad(counts * self.objective.tokenizer.is_text, (0, self.vocab_size - len(counts))) + 0.5
+        return np.log(smoothed / smoothed.sum()).astype(np.float32)
 
     def describe(self) -> str:
-        sample = self.rows.take(EvaluationRows.spread_over(self.rows, 100_000).indices)
-        source = "held out of them" if self.valid.rows is self.rows else "of held-out text"
-        return (
-            f"{len(self.rows):,} rows of {self.rows.length}, {(sample['segments'] > 0).mean():.1%} real "
-            f"tokens; measuring on {len(self.valid.indices):,} rows {source}."
-        )
+        rows, tokens = [source.rows for source in self.sources], self.sizes["tokens"]
+        samples = [r.take(EvaluationRows.spread_over(r, 100_000 // len(rows)).indices) for r in rows]
+        real = np.average([(sample["segments"] > 0).mean() for sample in samples], weights=self.shares)
+        whence = "held out of them" if len(self.sources[0].held_out) else "of held-out text"
+        lines = [
+            f"{sum(map(len, rows)):,} rows of {rows[0].length}, {real:.1%} real tokens; measuring on "
+            f"{self.valid_rows:,} rows {whence}."
+        ]
+        lines += [
+            f"  {source.name}: {len(source.rows.store.tokens) / tokens:.1%} of the text, drawn {share:.1%}"
+            for source, share in zip(self.sources, self.shares, strict=True)
+            if source.name
+        ]
+        return "\n".join(lines)

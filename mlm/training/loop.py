@@ -14,8 +14,9 @@ from mlm.config import Config
 from mlm.console import Progress, log
 from mlm.errors import Stopped, UserError
 from mlm.objectives import Objective
+from mlm.objectives.base import BASELINE
 from mlm.objectives.evaluation import Evaluation
-from mlm.pipeline.batches import TrainingBatches
+from mlm.pipeline.batches import Batches
 from mlm.training.metrics import MetricsLog
 from mlm.training.optimizer import learning_rate
 from mlm.training.step import Outcome, State, Step
@@ -51,7 +52,8 @@ class Window:
 
     def figures(self, objective: Objective) -> dict[str, float]:
         speed = self.tokens / (time.monotonic() - self.began)
-        return objective.means(self.terms) | {"tokens_per_s": speed, "gradient_norm": self.gradient_norm}
+        means = {name: x for name, x in objective.means(self.terms).items() if not name.startswith(BASELINE)}
+        return means | {"tokens_per_s": speed, "gradient_norm": self.gradient_norm}
 
 
 @dataclasses.dataclass
@@ -60,9 +62,8 @@ class Loop:
     steps: int
     objective: Objective
     step: Step
-    batches: TrainingBatches
+    batches: Batches
     evaluate: Evaluation
-    baseline: float | None
     metrics: MetricsLog
     checkpoints: Checkpoints
 
@@ -71,6 +72,8 @@ class Loop:
         self._unread: collections.deque[tuple[Outcome, int]] = collections.deque()
         self._skipped, self._skipped_in_a_row = self.metrics.latest("skipped_steps", 0), 0
         self._last_save = time.monotonic()
+        self._baselines = self.evaluate(None)  # Always those of the held-out text.
+        self._warned: set[str] = set()
 
     def run(self, state: State, done: int) -> None:
         """Takes `state`, which has had `done` updates, to the end of the budget."""
@@ -87,7 +90,7 @@ class Loop:
         ):
             for step, rows in enumerate(batches, done + 1):
                 rate = learning_rate(step - 1, self.steps, self.config.train)
-                state, outcome = self.step(state, rows, step - 1, rate)
+                state, outcome = self.step(state, rows, step - 1, rate, (step - 1) / max(self.steps - 1, 1))
                 self._unread.append((outcome, int(np.count_nonzero(rows["segments"]))))
                 # The step before is read only now, so the devices always have one in hand.
                 self._read(leave=1)
@@ -130,17 +133,23 @@ class Loop:
         return figures | {"learning_rate": rate, "skipped_steps": self._skipped} | self._baseline()
 
     def _baseline(self) -> dict[str, float]:
-        return {} if self.baseline is None else {"baseline_loss": self.baseline}
+        return {name: value for name, value in self._baselines.items() if name == "baseline_loss"}
 
     def _measure(self, state: State, step: int) -> dict[str, float]:
-        figures = {f"valid_{name}": value for name, value in self.evaluate(state.weights).items()}
+        measured = self.evaluate(state.weights)
+        self._baselines = {name: value for name, value in measured.items() if name.startswith(BASELINE)}
+        figures = {f"valid_{name}": value for name, value in measured.items() if name not in self._baselines}
         if "valid_loss" not in figures:
             log.warning("the held-out text is too short to have a chosen token; name more with data.valid.")
         elif not math.isfinite(figures["valid_loss"]):
             raise self._diverged(f"the held-out loss is {figures['valid_loss']} at step {step:,}")
         else:
             log.info(f"Step {step:,}: held-out loss {figures['valid_loss']:.3f}{self._beside_baseline()}.")
-        return figures | self._baseline()
+        for sign in self.objective.warnings(measured) if 2 * step >= self.steps else []:
+            if sign not in self._warned:
+                log.warning(sign)
+                self._warned.add(sign)
+        return figures | self._baselines
 
     def _save(self, state: State, step: int, rate: float, *, measure: bool) -> None:
         figures = self._close_window(rate)
@@ -151,7 +160,7 @@ class Loop:
         self._window, self._last_save = Window(), time.monotonic()
 
     def _beside_baseline(self) -> str:
-        return "" if self.baseline is None else f" (baseline {self.baseline:.3f})"
+        return "".join(f" (baseline {value:.3f})" for value in self._baseline().values())
 
     def _note(self) -> str:
         line = self.metrics.lines[-1] if self.metrics.lines else {}

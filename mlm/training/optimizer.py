@@ -1,21 +1,24 @@
-"""AdamW and its schedule."""
+"""The optimisers and their schedule."""
+
+import math
+from typing import Any
 
 import optax
 
 from mlm.config import Config
-from mlm.models.model import Weights
+from mlm.models.model import Weights, followed_tables
+
+LEVEL_STEPS = 10_000  # T5 holds its rate this long before the inverse square root begins.
 
 
 def make_optimizer(settings: Config) -> optax.GradientTransformation:
-    """AdamW at a rate of 1. The step scales its updates, so one compiled program serves any schedule."""
-    return optax.adamw(
-        1.0,
-        b1=settings.beta1,
-        b2=settings.beta2,
-        eps=settings.epsilon,
-        weight_decay=settings.weight_decay,
-        mask=decays,
-    )
+    """An optimiser at a rate of 1. The step scales its updates, so one program serves any schedule."""
+    decay = settings.weight_decay
+    if settings.kind == "adafactor":
+        # Optax's defaults are T5's.
+        return _disentangled(optax.adafactor(1.0, weight_decay_rate=decay or None, weight_decay_mask=decays))
+    betas = settings.beta1, settings.beta2
+    return _disentangled(optax.adamw(1.0, *betas, eps=settings.epsilon, weight_decay=decay, mask=decays))
 
 
 def decays(weights: Weights) -> dict[str, bool]:
@@ -23,16 +26,38 @@ def decays(weights: Weights) -> dict[str, bool]:
     return {name: name.rpartition(".")[2] in ("kernel", "embedding") for name in weights}
 
 
+def _disentangled(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Gradient-disentangled sharing (He et al. 2023, section 3.3), where a generator has tables of its own.
+
+    The discriminator's table is the generator's plus a difference that detection alone trains. The weights
+    hold the sum, so that they load as any model's do, and the optimiser is shown the difference.
+    """
+
+    def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Any, Any]:
+        followed = followed_tables(weights).items()
+        differences = {table: weights[table] - weights[leader] for table, leader in followed}
+        updates: Any
+        updates, state = inner.update(gradients, state, weights | differences)
+        return updates | {table: updates[table] + updates[leader] for table, leader in followed}, state
+
+    return optax.GradientTransformation(inner.init, update)
+
+
 def learning_rate(step: int, steps: int, settings: Config) -> float:
-    """The rate of update number `step`, counted from 0: linearly up, level, and linearly down to the end.
+    """The rate of update number `step`, counted from 0: linearly up, level, and down to the end.
 
     `settings.warmup` and `settings.decay` are shares of the run. No update has a rate of zero.
 
-    >>> settings = Config({"learning_rate": 1.0, "warmup": 0.25, "decay": 0.5})
+    >>> settings = Config({"learning_rate": 1.0, "warmup": 0.25, "decay": 0.5, "decay_shape": "linear"})
     >>> [learning_rate(step, 8, settings) for step in range(8)]
     [0.5, 1.0, 1.0, 1.0, 1.0, 0.75, 0.5, 0.25]
     """
     rising = round(settings.warmup * steps)
     falling = min(round(settings.decay * steps), steps - rising)
-    share = min(1, (step + 1) / rising if rising else 1, (steps - step) / falling if falling else 1)
-    return float(settings.learning_rate * share)
+    fallen = max(0, 1 - (steps - step) / falling) if falling else 0
+    left = {
+        "linear": 1 - fallen,
+        "sqrt": 1 - math.sqrt(fallen),
+        "inverse_sqrt": math.sqrt(LEVEL_STEPS / max(step, LEVEL_STEPS)),
+    }[settings.decay_shape]
+    return float(settings.learning_rate * min(left, (step + 1) / rising if rising else 1))

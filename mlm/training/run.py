@@ -1,6 +1,7 @@
 """A run from start to end: begin or resume, train, and say how it went."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -83,11 +84,7 @@ def _begin(workdir: Workdir, setup: Setup, steps: int | None) -> None:
         steps=steps or _count_steps(setup, step, state),
         architecture=start.architecture,
         heads=start.heads | setup.heads,
-        data=setup.texts.fingerprints()
-        | {
-            "documents": setup.data.rows.store.report.documents,
-            "tokens": setup.data.rows.store.report.tokens,
-        },
+        data=setup.texts.fingerprints() | setup.data.sizes,
         origin=start.origin,
     )
     workdir.begin(record, start.tokenizer, carried)
@@ -121,14 +118,11 @@ def _resume(workdir: Workdir, record: Record, config: Config, texts: Texts) -> N
 
 def _train(workdir: Workdir, setup: Setup, step: Step, state: State, done: int, steps: int) -> None:
     config, evaluate = setup.config, setup.evaluation()
-    baseline = evaluate.baseline(setup.data.log_frequencies)
     saves = Checkpoints(
         workdir.checkpoints, keep=config.checkpoint.keep, keep_best=config.checkpoint.keep_best
     )
     with saves, MetricsLog(workdir, done) as metrics:
-        loop = Loop(
-            config, steps, setup.objective, step, setup.data.batches, evaluate, baseline, metrics, saves
-        )
+        loop = Loop(config, steps, setup.objective, step, setup.batches(steps), evaluate, metrics, saves)
         loop.run(state, done)
 
 
@@ -138,12 +132,14 @@ def _count_steps(setup: Setup, step: Step, state: State) -> int:
     def measuring(steps: int) -> float:
         # A forward pass costs about a third of an update.
         evaluations = -(-steps // steps_between_saves(config, steps)) + bool(config.init)
-        return evaluations * len(data.valid.indices) / config.train.batch / 3
+        return evaluations * data.valid_rows / config.train.batch / 3
 
+    long_share = config.train.long_share if setup.long_batches else 0
+    phases = [(data.batches, 1 - long_share), (setup.long_batches or data.batches, long_share)]
     return budget.count_steps(
         config,
         data.batches.rows_per_epoch,
-        lambda seconds: budget.steps_by_the_clock(seconds, step, state, data.batches, measuring),
+        lambda seconds: budget.steps_by_the_clock(seconds, step, state, phases, measuring),
     )
 
 
@@ -177,11 +173,17 @@ def _sum_up(workdir: Workdir) -> None:
     if first["step"] == 0:
         summary = f"Held-out loss {first['valid_loss']:.3f} before and {last['valid_loss']:.3f} after"
     gain = last.get("baseline_loss", float("inf")) - last["valid_loss"]
+    terms = [name.removeprefix("baseline_") for name in last if re.fullmatch(r"baseline_\w+_loss", name)]
     if "baseline_loss" in last:
-        side = "under" if gain >= 0 else "above"
-        summary += f", {abs(gain):.2f} nats {side} the word-frequency baseline of {last['baseline_loss']:.3f}"
+        side, kind = "under" if gain >= 0 else "above", "" if terms else "word-frequency "
+        summary += f", {abs(gain):.2f} nats {side} the {kind}baseline of {last['baseline_loss']:.3f}"
     log.info(f"{summary}.")
-    if gain < 0.1:
+    for name, value in last.items():
+        figure = name.removeprefix("valid_")
+        if figure not in (name, "loss") and (terms or figure != "accuracy"):
+            beside = f" (baseline {baseline:.3f})" if (baseline := last.get(f"baseline_{figure}")) else ""
+            log.info(f"  {figure} {value:.3f}{beside}")
+    if gain < 0.1 and not terms:
         log.warning("the model does little better than word frequencies; it needs more steps or more text.")
     best = min(measured, key=lambda line: line["valid_loss"])
     if best is not last and best["step"] in workdir.saved_steps():

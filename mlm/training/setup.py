@@ -5,7 +5,7 @@ import functools
 import math
 from typing import Self
 
-from mlm.config import Config, architecture_of, resolve
+from mlm.config import Config, architecture_of, longest_row, resolve
 from mlm.errors import UserError
 from mlm.hub.load import load_snapshot
 from mlm.hub.snapshot import Snapshot
@@ -13,6 +13,7 @@ from mlm.models.compute import Compute
 from mlm.models.model import Blueprint, Weights
 from mlm.objectives import Objective, find_objective, make_objective
 from mlm.objectives.evaluation import Evaluation
+from mlm.pipeline.batches import Batches, TwoPhases
 from mlm.runtime.choices import choose_compute, rows_that_fit
 from mlm.runtime.mesh import Mesh
 from mlm.training.data import Data, Texts, choose_tokenizer
@@ -31,7 +32,7 @@ class Setup:
     def of(cls, config: Config, texts: Texts | None = None, mesh: Mesh | None = None) -> Self:
         """Checks what it can before the slow parts: loading `init`, and training a tokenizer."""
         mesh = mesh or Mesh()
-        find_objective(config.objective)
+        objective = find_objective(config.objective)
         if config.init:
             texts = texts or Texts.of(config)
             pretrained = load_snapshot(config.init)
@@ -40,7 +41,7 @@ class Setup:
         config = resolve(config)
         check_batches(config, mesh)
         texts, words = texts or Texts.of(config), added_words(config)
-        tokenizer = choose_tokenizer(config, texts.train)
+        tokenizer = objective.fit_tokenizer(choose_tokenizer(config, texts.train))
         tokenizer = tokenizer.with_words(words) if words else tokenizer
         architecture = architecture_of(config, tokenizer.size)
         return cls(
@@ -52,13 +53,35 @@ class Setup:
 
     def __post_init__(self) -> None:
         check_batches(self.config, self.mesh)
-        self.objective: Objective = make_objective(self.config, self.start.tokenizer)
-        wanted = self.objective.heads(self.start.architecture)
+        self._objective = make_objective(self.config, self.start.tokenizer)
+        wanted = self._objective.heads(self.start.architecture)
+        if "masked_lm" in wanted and "mask_decoder" in self.start.heads:  # The one was trained on the other.
+            wanted["mask_decoder"] = self.start.heads["mask_decoder"]
         self.heads = {name: self.start.heads.get(name, head) for name, head in wanted.items()}
 
     @functools.cached_property
     def data(self) -> Data:
-        return Data.of(self.config, self.texts, self.start.tokenizer, self.start.architecture.vocab_size)
+        return Data.of(self.config, self.texts, self._objective, self.start.architecture.vocab_size)
+
+    @functools.cached_property
+    def objective(self) -> Objective:
+        return self._objective.knowing(self.data.log_frequencies)
+
+    @functools.cached_property
+    def long_batches(self) -> Batches | None:
+        """Those of the second phase, if there is one: fewer rows, which hold about as many tokens."""
+        if (length := longest_row(self.config)) == self.config.data.length:
+            return None
+        rows = -(-self.config.train.batch // self.config.train.long_factor)
+        return self.data.batches_of(length, self.mesh.round_up(rows))
+
+    def batches(self, steps: int) -> Batches:
+        switch = steps - math.ceil(round(self.config.train.long_share * steps, 6))
+        return (
+            TwoPhases(self.data.batches, switch, self.long_batches)
+            if self.long_batches
+            else self.data.batches
+        )
 
     @functools.cached_property
     def compute(self) -> Compute:
@@ -78,7 +101,7 @@ class Setup:
     @functools.cached_property
     def micro_batch(self) -> int:
         """Rows at a time over all devices: as set, or the largest part of the batch that should fit."""
-        train, length, rate = self.config.train, self.config.data.length, self.config.masking.rate
+        train, length, rate = self.config.train, self.config.data.length, self._objective.highest_rate
         if train.micro_batch:
             return min(train.micro_batch, train.batch)
         fit = rows_that_fit(self.start.architecture, length, rate, self.parameters, self.compute, self.mesh)
@@ -95,11 +118,12 @@ class Setup:
         )
 
     def evaluation(self) -> Evaluation:
-        return Evaluation(self.objective, self.blueprint, self.data.valid, self.mesh, self.micro_batch)
+        return Evaluation(self.objective, self.blueprint, self.data.held_out, self.mesh, self.micro_batch)
 
     def first_weights(self) -> Weights:
-        head_start = self.objective.head_start(self.data.log_frequencies)
-        return first_weights(self.blueprint, self.config.seed, head_start, self.start.weights)
+        return first_weights(
+            self.blueprint, self.config.seed, self.objective.head_start(), self.start.weights
+        )
 
     def describe(self) -> str:
         arch, batch = self.start.architecture, self.config.train.batch

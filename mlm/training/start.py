@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlm.config import Config, default_config, flatten
+from mlm.config import Config, check_lengths, default_config, flatten, longest_row
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.family import TOKEN_TABLE
 from mlm.hub.snapshot import Snapshot
-from mlm.models.model import Blueprint, Weights
+from mlm.models.model import Blueprint, Weights, followed_tables
 from mlm.text.tokenizers import Tokenizer
 from mlm.text.tokenizers.word_list import read_words
 
@@ -23,9 +23,9 @@ def adapt(snapshot: Snapshot, config: Config) -> Snapshot:
     """Fits a pretrained model to a resolved config: its dropout, its length and its added words."""
     _warn_of_unused_settings(config)
     architecture = snapshot.architecture
-    architecture.check_length(config.data.length, "data.length")
+    check_lengths(config, architecture)
     changes: dict[str, Any] = {n: config.model[n] for n in _ADJUSTABLE if config.model[n] is not None}
-    changes["max_length"] = max(architecture.max_length, config.data.length)
+    changes["max_length"] = max(architecture.max_length, longest_row(config))
     snapshot = dataclasses.replace(snapshot, architecture=dataclasses.replace(architecture, **changes))
     words = added_words(config)
     return grow_vocabulary(snapshot, words) if words else snapshot
@@ -62,6 +62,7 @@ def grow_vocabulary(snapshot: Snapshot, words: list[str]) -> Snapshot:
     heads = {name: head for name, head in snapshot.heads.items() if head.outputs == rows and not head.labels}
     tables = {
         TOKEN_TABLE,
+        f"heads.generator.{TOKEN_TABLE}",
         *(f"heads.{name}.{leaf}" for name in heads for leaf in ("bias", "output.embedding")),
     }
 
@@ -91,4 +92,6 @@ def first_weights(blueprint: Blueprint, seed: int, head_start: Weights, pretrain
     known = head_start | pretrained
     if blueprint.shapes.keys() - known.keys():
         known = blueprint.initialise(jax.random.key(seed)) | known
+    for table, leader in followed_tables(blueprint.shapes).items():
+        known[leader] = pretrained[leader] if leader in pretrained else jnp.copy(known[table])
     return {name: known[name] for name in blueprint.shapes}

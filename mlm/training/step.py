@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,7 @@ class Step:
     def abstract_state(self) -> State:
         """The shapes and shardings of a state, with no memory behind them."""
         weights = {name: jax.ShapeDtypeStruct(s, jnp.float32) for name, s in self._blueprint.shapes.items()}
-        state = State(weights, jax.eval_shape(self._optimizer.init, weights))
+        state = State(cast(Weights, weights), jax.eval_shape(self._optimizer.init, weights))
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._mesh.everywhere), state
         )
@@ -59,22 +59,25 @@ class Step:
     def compile(self, state: State, rows: Rows) -> jax.stages.Compiled:
         """Compiles now what the first call would."""
         with self._mesh.active():
-            return self.program.lower(state, *self._arguments(rows, 0, 0.0)).compile()
+            return self.program.lower(state, *self._arguments(rows, 0, 0.0, 0.0)).compile()
 
-    def __call__(self, state: State, rows: Rows, step: int, learning_rate: float) -> tuple[State, Outcome]:
+    def __call__(
+        self, state: State, rows: Rows, step: int, learning_rate: float, progress: float = 0.0
+    ) -> tuple[State, Outcome]:
+        """`progress` is the share of the run that is done, for a masking rate that follows it."""
         with self._mesh.active():
-            return self.program(state, *self._arguments(rows, step, learning_rate))
+            return self.program(state, *self._arguments(rows, step, learning_rate, progress))
 
-    def _arguments(self, rows: Rows, step: int, learning_rate: float) -> tuple[Any, ...]:
-        scalars = np.int32(self._seed), np.int32(step), np.float32(learning_rate)
+    def _arguments(self, rows: Rows, step: int, learning_rate: float, progress: float) -> tuple[Any, ...]:
+        scalars = np.int32(self._seed), np.int32(step), np.float32(learning_rate), np.float32(progress)
         return self._mesh.split(rows), *self._mesh.replicate(scalars)
 
     def _update(
-        self, state: State, rows: Batch, seed: Array, step: Array, learning_rate: Array
+        self, state: State, rows: Batch, seed: Array, step: Array, learning_rate: Array, progress: Array
     ) -> tuple[State, Outcome]:
         numbers = jax.lax.with_sharding_constraint(jnp.arange(len(rows["tokens"])), self._mesh.by_row)
         corruption_keys, dropout_keys = row_keys(seed, step, numbers)
-        batch = self._objective.corrupt_batch(corruption_keys, rows)
+        batch = self._objective.corrupt_batch(corruption_keys, rows, progress)
         gradients, terms = self._gradients(state.weights, batch, dropout_keys)
 
         norm = optax.tree.norm(gradients)
@@ -98,12 +101,13 @@ class Step:
             return jnp.asarray(sum(shares)), terms
 
         gradients = functools.partial(jax.grad(loss, has_aux=True), weights)
-        if self._micro_batches == 1:
+        # A phase of longer rows has fewer of them, which may not divide as the first phase's do.
+        rows = len(keys) // self._mesh.size
+        count = next(n for n in range(min(self._micro_batches, rows), rows + 1) if rows % n == 0)
+        if count == 1:
             return gradients((batch, keys), None)
         # Every n-th row, so that each micro-batch has rows on every device and none has to move.
-        parts = jax.tree.map(
-            lambda x: x.reshape(-1, self._micro_batches, *x.shape[1:]).swapaxes(0, 1), (batch, keys)
-        )
+        parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
         # Each term is divided by its count in the whole batch. Only the counts of this first pass are used,
         # so the compiler drops the model from it.
         whole = jax.tree.map(jnp.sum, jax.lax.map(functools.partial(terms_of, weights), parts))

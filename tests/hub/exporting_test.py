@@ -167,7 +167,12 @@ class RoundTripTest(ExportCase):
         unused = {"cls.predictions.decoder.weight": stale, "decoder.weight": stale, "count": np.array(3)}
         weights = random_weights(architecture, heads)
         snapshot = dataclasses.replace(
-            imported, architecture=architecture, heads=heads, weights=weights, unused=unused, history=HISTORY
+            imported,
+            architecture=architecture,
+            heads=heads,
+            weights=weights,
+            unused=unused,
+            history=HISTORY | {"heads": ["masked_lm"]},
         )
         export_hf(snapshot, self.out)
 

@@ -9,7 +9,7 @@ from absl.testing import parameterized
 from mlm.errors import UserError
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.compute import EXACT, Compute
-from mlm.models.layers import Dropout
+from mlm.models.dropout import Dropout
 from mlm.models.model import Blueprint
 
 T5 = Architecture(

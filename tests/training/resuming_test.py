@@ -156,7 +156,7 @@ class ChangeTest(parameterized.TestCase):
     def test_a_setting_that_an_older_release_lacked_counts_as_its_default(self):
         workdir = toy_run.copy()
         recorded = json.loads((workdir / "config.json").read_text())
-        del recorded["masking"]["whole_words"]
+        del recorded["masking"]["unit"]
         (workdir / "config.json").write_text(json.dumps(recorded))
         self.assertEqual(toy_run.train(workdir).status, 0)
 

@@ -55,6 +55,11 @@ class Tokenizer(abc.ABC):
     def starts_word(self) -> np.ndarray:
         """[size] flags: whether a piece begins a word. Raises `UserError` if the vocabulary cannot tell."""
 
+    @property
+    @abc.abstractmethod
+    def sentinels(self) -> np.ndarray:
+        """The ids of T5's `<extra_id_0>`, `<extra_id_1>` and so on, if the vocabulary has them."""
+
     @abc.abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """Encodes corpus text on all cores: the ids of all texts end to end, and how many each text has.
@@ -96,3 +101,7 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def with_words(self, words: Sequence[str]) -> "Tokenizer":
         """A copy with one new id, after the old ones, for each of `words` that is not yet a single piece."""
+
+    @abc.abstractmethod
+    def with_sentinels(self, count: int) -> "Tokenizer":
+        """A copy in T5's manner: it has no opening token, and sentinels count down from a new last id."""

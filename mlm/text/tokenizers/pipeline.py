@@ -18,7 +18,16 @@ from mlm import files
 from mlm.errors import UserError
 from mlm.text.tokenizers import added_words, export, spelling
 from mlm.text.tokenizers.base import MASK, Encoding, SpecialIds, Tokenizer
-from mlm.text.tokenizers.spec import WORD_MARK, Spec, added_token, has_step, list_pieces, literal, with_steps
+from mlm.text.tokenizers.spec import (
+    WORD_MARK,
+    Spec,
+    added_token,
+    has_step,
+    list_pieces,
+    literal,
+    with_controls,
+    with_steps,
+)
 
 FORMAT_VERSION = 1
 SAVED_FILE = "mlm_tokenizer.json"
@@ -26,6 +35,7 @@ SAVED_FILE = "mlm_tokenizer.json"
 # The engine is told to overlook control tokens, so a query names its masks by a spelling no corpus has.
 _QUERY_MASK = f"<{uuid.uuid4().hex}>"
 _RESERVED = re.compile(r"\[unused\d+\]|<unused\d+>|madeupword\d{4}|<\|(endoftext|padding)\|>")
+_SENTINEL = "<extra_id_{}>"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NO_SPACE_AFTER = tuple(mark.encode() for mark in "([{-/“")
 
@@ -98,6 +108,11 @@ class PipelineTokenizer(Tokenizer):
         if self.kind == "wordpiece":
             return np.array([text.startswith(b" ") for text in texts])
         return np.array([spelling.begins_word(text) for text in texts]) | ~self.is_text
+
+    @functools.cached_property
+    def sentinels(self) -> np.ndarray:
+        names = itertools.takewhile(self._controls.__contains__, map(_SENTINEL.format, itertools.count()))
+        return np.array([self._controls[name] for name in names], np.int32)
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         rows = [row.ids for row in self._engine.encode_batch_fast(list(texts), add_special_tokens=False)]
@@ -188,6 +203,13 @@ class PipelineTokenizer(Tokenizer):
         return PipelineTokenizer(
             added_words.add_words(self._spec, missing.values()), self._roles, self.separators
         )
+
+    def with_sentinels(self, count: int) -> Tokenizer:
+        spec = with_controls(self._spec, map(_SENTINEL.format, reversed(range(count))), mask=None)
+        return self._with(spec, {role: token for role, token in self._roles.items() if role != "start"})
+
+    def _with(self, spec: Spec, roles: Mapping[str, str]) -> Tokenizer:
+        return PipelineTokenizer(spec, roles, self.separators)
 
 
 def valid_unicode(text: str) -> str:

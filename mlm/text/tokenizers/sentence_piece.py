@@ -50,6 +50,9 @@ class SentencePieceTokenizer(PipelineTokenizer):
             )
         super().export(directory, max_length=max_length, token_types=token_types)
 
+    def _with(self, spec: Spec, roles: Mapping[str, str]) -> "SentencePieceTokenizer":
+        return SentencePieceTokenizer(spec, roles, self._model)
+
     def _state(self) -> dict[str, Any]:
         return super()._state() | {"sentencepiece_model": base64.b64encode(self._model).decode()}
 

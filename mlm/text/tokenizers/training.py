@@ -49,6 +49,10 @@ class TokenizerSettings:
         if not 0 < self.size <= LARGEST_SIZE:
             raise UserError(f"tokenizer.size={self.size} must lie between 1 and {LARGEST_SIZE}; try 30000.")
 
+    @property
+    def sample_characters(self) -> int:
+        return max(SMALLEST_SAMPLE, SAMPLE_CHARACTERS_PER_PIECE * self.size)
+
 
 class UnreachableSize(UserError):
     """`reachable` is the nearest size that the text can give."""
@@ -64,8 +68,7 @@ class UnreachableSize(UserError):
 
 def train_tokenizer(documents: Iterable[str], settings: TokenizerSettings) -> Tokenizer:
     """Learns exactly `settings.size` pieces from a sample of `documents`, which are read once."""
-    limit = max(SMALLEST_SAMPLE, SAMPLE_CHARACTERS_PER_PIECE * settings.size)
-    sample = sample_passages(documents, characters=limit, seed=settings.seed)
+    sample = sample_passages(documents, characters=settings.sample_characters, seed=settings.seed)
     if not any(character.isalnum() for passage in sample for character in passage):
         raise UserError("there are no words to train a tokenizer on; give more text, or set tokenizer.path.")
     train = {"sentencepiece": _train_sentencepiece, "wordpiece": _train_wordpiece, "bpe": _train_bpe}

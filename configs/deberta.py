@@ -1,0 +1,20 @@
+"""DeBERTa (He et al. 2021): disentangled attention, in its v2 form, and the enhanced mask decoder.
+
+The paper's base run is `--config.train.batch=2048 --config.train.learning_rate=2e-4
+--config.train.steps=1e6`. docs/recipes.md lists where this departs from it.
+"""
+
+import mlm
+
+
+def get_config(size: str = "") -> mlm.Config:
+    config = mlm.default_config(size)
+    config.name = "deberta"
+
+    config.masking.rate = 0.15
+    config.heads.mask_decoder = True
+
+    config.model.update(mlm.DEBERTA_BLOCK)
+
+    config.optimizer.beta2 = 0.999
+    return config

@@ -1,0 +1,28 @@
+"""DeBERTa v3 (He et al. 2023): replaced-token detection with gradient-disentangled embedding sharing.
+
+The paper's base run is `--config.tokenizer.size=128000 --config.train.batch=8192
+--config.train.learning_rate=6e-4 --config.train.steps=5e5`. docs/recipes.md lists where this departs from it.
+"""
+
+import mlm
+
+
+def get_config(size: str = "") -> mlm.Config:
+    config = mlm.default_config(size)
+    config.name = "deberta_v3"
+    config.objective = "replaced_tokens"
+
+    config.masking.rate = 0.15
+    config.masking.mask_share = 1.0
+    config.masking.random_share = 0.0
+    config.generator.width = 1.0
+    config.generator.depth = 0.5
+    config.generator.embeddings = "disentangled"
+    config.heads.mask_decoder = True
+    config.heads.detector_sees_first = True
+    config.loss.replaced = 10.0  # As in the authors' code.
+
+    config.model.update(mlm.DEBERTA_BLOCK)
+
+    config.optimizer.beta2 = 0.98
+    return config

@@ -1,0 +1,29 @@
+"""ModernBERT (Warner et al. 2024): 30% masking, local and global layers, and a last phase of long rows.
+
+The paper's base model is `--config.model.layers=22 --config.model.ffn_width=1152 --config.data.length=1024
+--config.tokenizer.size=50368`. docs/recipes.md lists where this departs from it.
+"""
+
+import mlm
+
+
+def get_config(size: str = "") -> mlm.Config:
+    config = mlm.default_config(size)
+    config.name = "modernbert"
+    config.tokenizer.kind = "bpe"
+
+    config.masking.rate = 0.3
+    config.masking.valid_rate = 0.15
+
+    config.model.window = 64
+    config.model.global_every = 3
+    config.model.rotary_base = 160_000.0
+    config.model.local_rotary_base = 10_000.0
+
+    config.optimizer.beta2 = 0.98
+    config.optimizer.weight_decay = 0.0125
+    config.train.decay = 0.15
+    config.train.decay_shape = "sqrt"
+    config.train.long_share = 0.15
+    config.train.long_factor = 8
+    return config

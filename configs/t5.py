@@ -1,0 +1,36 @@
+"""T5 v1.1 (Raffel et al. 2020): an encoder-decoder that writes out corrupted spans, trained by Adafactor.
+
+The paper's base run is `--config.train.batch=128 --config.train.steps=524288`. docs/recipes.md lists where
+this departs from it, and the settings for v1.0.
+"""
+
+import mlm
+
+
+def get_config(size: str = "") -> mlm.Config:
+    config = mlm.default_config(size)
+    config.name = "t5"
+    config.objective = "span_corruption"
+
+    config.masking.rate = 0.15
+    config.masking.mean_span = 3.0
+    config.loss.z = 1e-4
+
+    config.model.decoder = True
+    config.model.embedding_norm = False
+    config.model.relative_positions = "buckets"
+    config.model.relative_buckets = 32
+    config.model.relative_distance = 128
+    config.model.scale_attention = False
+    config.model.norm = "rms"
+    config.model.norm_epsilon = 1e-6
+    config.model.activation = "gelu_tanh"
+    config.model.tied_output = False
+    config.model.init_by_fan_in = True
+
+    config.optimizer.kind = "adafactor"
+    config.optimizer.weight_decay = 0.0
+    config.optimizer.clip = 0.0  # Adafactor clips its updates instead.
+    config.train.warmup = 0.0
+    config.train.decay_shape = "inverse_sqrt"
+    return config

@@ -1,0 +1,71 @@
+"""Which tokens of a text an ELECTRA-style model takes for replaced."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import jax
+import numpy as np
+from jax import Array
+
+from mlm.errors import UserError
+from mlm.hub.snapshot import Snapshot
+from mlm.models.model import Blueprint, Weights
+from mlm.pipeline.packing import FRAME
+from mlm.text.tokenizers import Encoding
+
+SHORTEST_ROW = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    token: str  # The text's own characters, from `start` to `end`.
+    start: int
+    end: int
+    score: float  # The probability that it was replaced.
+    replaced: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Detection:
+    text: str
+    tokens: list[Verdict]
+
+
+class Detector:
+    def __init__(self, snapshot: Snapshot, length: int) -> None:
+        """`length` is the most tokens that the model is shown at once; a longer text is cut evenly."""
+        if "replaced" not in snapshot.heads:
+            raise UserError(
+                "predict needs a model that was trained to detect replaced tokens, such as ELECTRA's "
+                f"discriminator (this one's heads: {', '.join(snapshot.heads) or 'none'})."
+            )
+        self._tokenizer, self._length = snapshot.tokenizer, length
+        blueprint = Blueprint.of(snapshot.architecture, {"replaced": snapshot.heads["replaced"]})
+        self._weights = {name: snapshot.weights[name] for name in blueprint.shapes}
+
+        def probabilities(weights: Weights, tokens: Array, segments: Array) -> Array:
+            model = blueprint.bind(weights)
+            return jax.nn.sigmoid(model.logits("replaced", model.encoder(tokens, segments), segments))
+
+        self._probabilities = jax.jit(probabilities)
+
+    def __call__(self, texts: Iterable[str]) -> Iterator[Detection]:
+        for text in texts:
+            encoding = self._tokenizer.encode(text)
+            verdicts = [
+                Verdict(text[start:end], start, end, score, score > 0.5)
+                for (start, end), score in zip(encoding.offsets, self._scores(encoding), strict=True)
+            ]
+            yield Detection(text, verdicts)
+
+    def _scores(self, encoding: Encoding) -> Iterator[float]:
+        special, windows = self._tokenizer.special, -(-len(encoding.ids) // (self._length - FRAME))
+        for ids in np.array_split(encoding.ids, windows) if windows else []:
+            # Padding to powers of two keeps the number of compiled shapes small.
+            row = min(max(SHORTEST_ROW, 1 << (len(ids) + FRAME - 1).bit_length()), self._length)
+            tokens = np.full((1, row), special.pad, np.int32)
+            tokens[0, : len(ids) + FRAME] = np.array([special.start, *ids, special.end])
+            segments = (np.arange(row)[None] < len(ids) + FRAME).astype(np.int32)
+            yield from np.asarray(self._probabilities(self._weights, tokens, segments))[
+                0, 1 : len(ids) + 1, 0
+            ].tolist()

@@ -1,0 +1,101 @@
+"""Candidates for the blanks in a text, from a model that writes out spans as T5 does."""
+
+import re
+
+import jax
+import numpy as np
+from jax import Array
+
+from mlm.errors import UserError
+from mlm.hub.snapshot import Snapshot
+from mlm.inference.fill import Candidate
+from mlm.models.model import Blueprint, Weights
+from mlm.text.tokenizers import MASK
+
+LONGEST_SPAN = 8
+MOST_CANDIDATES = 100
+MOST_TOKENS = 2_048
+
+_BLANK = re.compile(rf"{re.escape(MASK)}|<extra_id_\d+>")
+_STAND_IN = "the"
+
+
+class SpanFiller:
+    """Takes the likeliest first tokens of a span and ends each greedily. A score is a whole span's chance."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._tokenizer, self._weights = snapshot.tokenizer, snapshot.weights
+        self._is_text = np.pad(
+            self._tokenizer.is_text, (0, snapshot.architecture.vocab_size - self._tokenizer.size)
+        )
+        self._ends = np.append(self._tokenizer.sentinels, self._tokenizer.special.end)
+        blueprint = Blueprint.of(snapshot.architecture, snapshot.heads)
+
+        def encode(weights: Weights, tokens: Array) -> Array:
+            return blueprint.bind(weights).encoder(tokens[None])
+
+        def next_token(weights: Weights, encoded: Array, written: Array, last: Array) -> Array:
+            model = blueprint.bind(weights)
+            assert model.decoder is not None
+            hidden = model.decoder(written, model.token_table, encoded.repeat(len(written), axis=0))
+            return jax.nn.softmax(model.logits("generate", hidden[:, last]))
+
+        self._encode, self._next_token = jax.jit(encode), jax.jit(next_token)
+
+    def __call__(self, text: str, top: int = 5) -> list[list[Candidate]]:
+        """The `top` candidates for each mask, given the best for those before it."""
+        if not 1 <= top <= MOST_CANDIDATES:
+            raise UserError(f"top={top} must be from 1 to {MOST_CANDIDATES}.")
+        blanks = list(_BLANK.finditer(text))
+        if not blanks:
+            raise UserError(f"the text has no blank to fill; mark one with {MASK}.")
+        encoded = self._encode(self._weights, self._inputs(text, blanks))
+        written = [self._tokenizer.special.pad]
+        answers: list[list[Candidate]] = []
+        for blank, sentinel in zip(blanks, self._tokenizer.sentinels.tolist(), strict=False):
+            spans = self._spans(encoded, [*written, sentinel], top)
+            answers.append([])
+            for ids, score in spans:
+                words = self._tokenizer.decode(ids).strip()
+                answers[-1].append(
+                    Candidate(words, score, ids[0], text[: blank.start()] + words + text[blank.end() :])
+                )
+            written += [sentinel, *spans[0][0]]
+        return answers
+
+    def _inputs(self, text: str, blanks: list[re.Match[str]]) -> np.ndarray:
+        """A word stands in for each blank while the text is split, so that its neighbours split as usual."""
+        sentinels = self._tokenizer.sentinels
+        encoding = self._tokenizer.encode(_BLANK.sub(_STAND_IN, text))
+        if len(blanks) > len(sentinels) or len(encoding.ids) > MOST_TOKENS:
+            raise UserError(
+                f"the text has {len(blanks):,} blanks and {len(encoding.ids):,} tokens, and this model takes "
+                f"{len(sentinels)} and {MOST_TOKENS:,}; split it."
+            )
+        ids, (starts, ends), shift = np.array(encoding.ids), np.array(encoding.offsets).T, 0
+        for blank, sentinel in zip(blanks, sentinels, strict=False):
+            start = blank.start() - shift
+            ids[(starts < start + len(_STAND_IN)) & (ends > start)] = sentinel
+            shift += len(blank[0]) - len(_STAND_IN)
+        repeats = np.isin(ids, sentinels) & (np.diff(ids, prepend=-1) == 0)
+        return np.append(ids[~repeats], self._tokenizer.special.end)
+
+    def _spans(self, encoded: Array, prefix: list[int], top: int) -> list[tuple[list[int], float]]:
+        room = 1 << (len(prefix) + LONGEST_SPAN).bit_length()  # Powers of two keep the compiled shapes few.
+        written = np.zeros((top, room), np.int32)
+        written[:, : len(prefix)] = prefix
+        scores, lengths, growing = np.ones(top), np.zeros(top, int), np.ones(top, bool)
+        for length in range(LONGEST_SPAN + 1):
+            chances = np.asarray(self._next_token(self._weights, encoded, written, len(prefix) + length - 1))
+            of_text, ending = chances * self._is_text, chances[:, self._ends].sum(axis=1)
+            tokens = of_text.argmax(axis=1) if length else np.argsort(-of_text[0], kind="stable")[:top]
+            going_on = of_text[np.arange(top), tokens]
+            stops = ((ending > going_on) & (length > 0)) | (length == LONGEST_SPAN)
+            scores *= np.where(growing, np.where(stops, ending, going_on), 1)
+            growing &= ~stops
+            if not growing.any():
+                break
+            written[:, len(prefix) + length] = tokens
+            lengths += growing
+        spans = [row[len(prefix) :][:length].tolist() for row, length in zip(written, lengths, strict=True)]
+        return sorted(zip(spans, scores.tolist(), strict=True), key=lambda span: -span[1])

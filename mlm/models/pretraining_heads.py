@@ -1,0 +1,80 @@
+"""Heads that pretraining needs and that hold more than a `Head` does."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from mlm.models.architecture import HeadSpec, generator_architecture
+from mlm.models.dropout import other_keys
+from mlm.models.encoder import Embeddings, Encoder
+from mlm.models.heads import Head
+from mlm.models.layers import ACTIVATION, Parts, select
+from mlm.models.positions import positions_in_documents
+
+OFFSET_WIDTH = 200
+
+
+class SpanBoundary(Head):
+    """Predicts a token from the two states just outside its span (Joshi et al. 2020, section 3.2)."""
+
+    def __init__(self, parts: Parts, spec: HeadSpec) -> None:
+        super().__init__(parts, spec)
+        width = parts.architecture.width
+        self.offsets = parts.table(spec.positions, OFFSET_WIDTH)
+        self.joining = parts.linear(2 * width + OFFSET_WIDTH, width, bias=spec.dense_bias)
+        self.joining_norm = parts.norm(width)
+
+    def join(self, left: Array, right: Array, offsets: Array) -> Array:
+        """The head's input, from two states [B, T, D] and each token's place in its span, [B, T]."""
+        joined = self.joining(jnp.concatenate([left, right, self.offsets(offsets)], axis=-1))
+        return self.joining_norm(ACTIVATION[self.spec.activation](joined))
+
+
+class Detector(Head):
+    """DeBERTa v3's head for replaced tokens, which sees each state added to its document's first."""
+
+    def __init__(self, parts: Parts, spec: HeadSpec) -> None:
+        super().__init__(parts, spec)
+        self.input_norm = parts.norm(parts.architecture.width)
+
+    def __call__(self, hidden: Array, token_table: Array, segments: Array | None = None) -> Array:
+        segments = jnp.ones(hidden.shape[:2], jnp.int32) if segments is None else segments
+        first = select(hidden, jnp.arange(hidden.shape[1]) - positions_in_documents(segments))
+        return super().__call__(self.input_norm(hidden + first), token_table)
+
+
+class MaskDecoder(Head):
+    """Holds the absolute positions of DeBERTa's enhanced mask decoder, which `Encoder` carries out."""
+
+    def __init__(self, parts: Parts, spec: HeadSpec) -> None:
+        super().__init__(parts, spec)
+        self.positions = parts.table(spec.positions, parts.architecture.width)
+
+
+class Generator(Head):
+    """A small masked language model that proposes replacements (Clark et al. 2020, section 3.2)."""
+
+    def __init__(self, parts: Parts, spec: HeadSpec, embeddings: Embeddings) -> None:
+        """`embeddings` are the discriminator's, and are shared unless the spec gives it its own."""
+        parts = dataclasses.replace(parts, architecture=generator_architecture(parts.architecture, spec))
+        super().__init__(parts, spec)
+        self.encoder = Encoder(parts)
+        self.positions = parts.table(spec.positions, parts.architecture.width) if spec.positions else None
+        if not spec.own_embeddings:
+            for name in ("tokens", "positions", "types", "norm"):
+                setattr(self.encoder.embeddings, name, getattr(embeddings, name))
+
+    def logits(self, tokens: Array, segments: Array, at: Array, dropout_keys: Array | None) -> Array:
+        """Returns [B, T, V]. The keys may be the discriminator's."""
+        keys = other_keys(dropout_keys)
+        hidden = self.encoder(tokens, segments, at=at, dropout_keys=keys, decoding=self.positions)
+        return self(hidden, self.encoder.embeddings.tokens.embedding[...])
+
+
+def make_head(parts: Parts, spec: HeadSpec, encoder: Encoder) -> nnx.Module:
+    if spec.kind == "generator":
+        return Generator(parts, spec, encoder.embeddings)
+    kinds = {"plain": Head, "span_boundary": SpanBoundary, "detector": Detector, "mask_decoder": MaskDecoder}
+    return kinds[spec.kind](parts, spec)

@@ -1,0 +1,110 @@
+"""Replaced-token detection (Clark et al. 2020), also in DeBERTa v3's form (He et al. 2023)."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from mlm import masking
+from mlm.config import Config
+from mlm.masking import Rate
+from mlm.models.architecture import Architecture, HeadSpec
+from mlm.models.model import Model, Weights
+from mlm.objectives.base import BASELINE, Batch, Term, refuse_further_losses
+from mlm.objectives.losses import cross_entropy
+from mlm.objectives.masks import MaskingObjective
+from mlm.text.tokenizers import Tokenizer
+
+FEWEST_REPLACED = 0.1  # As a share of the chosen tokens.
+
+
+class ReplacedTokens(MaskingObjective):
+    """A small generator fills in the masks, and the encoder says of every token whether it was replaced."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        super().__init__(config, tokenizer)
+        refuse_further_losses(config, "its encoder never sees a mask")
+        self.loss_weights = {"generator_loss": 1.0, "detection_loss": config.loss.replaced}
+
+    def heads(self, architecture: Architecture) -> dict[str, HeadSpec]:
+        settings, options = self.config.generator, self.config.heads
+        generator = dataclasses.replace(
+            self.vocabulary_head(architecture),
+            kind="generator",
+            width_share=settings.width or (1 / 3 if architecture.heads == 12 else 1 / 4),  # ELECTRA's sizes.
+            depth_share=settings.depth,
+            own_embeddings=settings.embeddings == "disentangled",
+            positions=architecture.max_length if options.mask_decoder else 0,
+        )
+        detector = HeadSpec(
+            kind="detector" if options.detector_sees_first else "plain",
+            outputs=1,
+            dense_width=architecture.width,
+            activation=architecture.activation,
+        )
+        return {"generator": generator, "replaced": detector}
+
+    def corrupt(self, key: Array, row: Batch, rate: Rate) -> Batch:
+        mask_key, sample_key = jax.random.split(key)
+        row = super().corrupt(mask_key, row, rate)
+        return row | {"draws": jax.random.uniform(sample_key, (len(row["at"]), 2))}
+
+    def replace(self, logits: Array, batch: Batch) -> Array:
+        """The original rows, [B, L], with a sample from the generator's `logits` at each chosen position."""
+        allowed = np.pad(self.tokenizer.is_text, (0, logits.shape[-1] - self.tokenizer.size))
+        samples = masking.sample_tokens(batch["draws"], jax.lax.stop_gradient(logits), allowed)
+        slot = jnp.maximum(jnp.cumsum(batch["chosen"], axis=1) - 1, 0)
+        return jnp.where(batch["chosen"], jnp.take_along_axis(samples, slot, axis=1), batch["tokens"])
+
+    def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
+        segments, real = batch["segments"], batch["segments"] > 0
+        logits = model.heads["generator"].logits(batch["inputs"], segments, batch["at"], dropout_keys)
+        losses, right = cross_entropy(logits, batch["targets"])
+
+        shown = self.replace(logits, batch)
+        replaced = shown != batch["tokens"]  # A sample that hits the original counts as original.
+        hidden = model.encoder(shown, segments, dropout_keys=dropout_keys)
+        scores = model.logits("replaced", hidden, segments)[..., 0]
+        flagged = real & (scores > 0)
+        return {
+            "generator_loss": Term.of(losses, batch["counted"]),
+            "generator_accuracy": Term.of(right, batch["counted"]),
+            "replaced_share": Term.of(replaced, real),
+            "detection_loss": Term.of(optax.sigmoid_binary_cross_entropy(scores, replaced), real),
+            "detection_accuracy": Term.of(flagged == replaced, real),
+            "detection_precision": Term.of(replaced, flagged),
+            "detection_recall": Term.of(flagged, replaced),
+        }
+
+    def baselines(self, batch: Batch, log_frequencies: Array) -> dict[str, Term]:
+        return {"generator_loss": Term.of(-log_frequencies[batch["targets"]], batch["counted"])}
+
+    def derive(self, means: dict[str, float]) -> dict[str, float]:
+        """Detection is set against the share replaced alone, and against always answering "original"."""
+        if (share := means.get("replaced_share")) is None:
+            return means
+        entropy = -sum(chance * math.log(chance) for chance in (share, 1 - share) if chance > 0)
+        return means | {BASELINE + "detection_loss": entropy, BASELINE + "detection_accuracy": 1 - share}
+
+    def head_start(self) -> Weights:
+        rate = min(self.config.masking.rate, 0.99)
+        odds = jnp.full(1, math.log(rate / (1 - rate)))
+        return {"heads.generator.bias": self.frequency_bias(), "heads.replaced.bias": odds}
+
+    def warnings(self, figures: Mapping[str, float]) -> list[str]:
+        signs = super().warnings(figures)
+        if figures.get("detection_recall") == 0:
+            signs.append(
+                'the encoder answers "original" for every token; it needs more steps, or has collapsed.'
+            )
+        if figures.get("replaced_share", 1) < FEWEST_REPLACED * self.rate_at(None):
+            signs.append(
+                "the generator restores nearly every token, which leaves little to detect; it may know the "
+                "text by heart. Add text, or lower generator.width."
+            )
+        return signs

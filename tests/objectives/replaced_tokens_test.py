@@ -1,0 +1,60 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+from tests import recipes
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+TABLE = "encoder.embeddings.tokens.embedding"
+
+
+class ReplacedTokensTest(parameterized.TestCase):
+    @parameterized.parameters("electra", "deberta_v3")
+    def test_each_loss_trains_its_own_network_and_only_shared_tables_learn_from_both(self, name):
+        setup = recipes.setup(name)
+        weights, batch = setup.first_weights(), recipes.corrupt(setup.objective, setup.data.batches[0])
+
+        def loss(weights, shares):
+            terms = setup.objective.terms(setup.blueprint.bind(weights), jax.device_put(batch), None)
+            return shares @ jnp.array([terms[term].total for term in setup.objective.loss_weights])
+
+        gradients = jax.jit(jax.grad(loss))
+        guessing, detecting = (
+            {name for name, array in gradients(weights, shares).items() if np.any(array)}
+            for shares in jnp.eye(2)
+        )
+        generator = {name for name in weights if name.startswith("heads.generator.")}
+        shared = {n for n in weights if n.startswith("encoder.embeddings.")} if name == "electra" else set()
+        self.assertEqual(guessing, generator | shared)
+        self.assertEqual(detecting, weights.keys() - generator)
+        if name == "deberta_v3":
+            np.testing.assert_array_equal(weights[TABLE], weights[f"heads.generator.{TABLE}"])
+
+    def test_a_sample_that_hits_the_original_is_labelled_original(self):
+        setup = recipes.setup("electra")
+        batch = jax.device_put(recipes.corrupt(setup.objective, setup.data.batches[0]))
+        favourite = int(np.bincount(batch["targets"][batch["counted"]]).argmax())
+        certain = jnp.zeros(setup.start.architecture.vocab_size).at[favourite].set(1e3)
+        model = setup.blueprint.bind(setup.first_weights() | {"heads.generator.bias": certain})
+        terms = jax.jit(lambda: setup.objective.terms(model, batch, None))()
+        missed = (batch["chosen"] & (batch["tokens"] != favourite)).sum()
+        self.assertLess(missed, batch["chosen"].sum())
+        self.assertEqual(terms["replaced_share"], (missed, (batch["segments"] > 0).sum()))
+
+    def test_collapse_is_named(self):
+        objective = recipes.setup("electra").objective
+        sums = {"replaced_share": (1, 8), "detection_loss": (0.38, 1), "detection_recall": (0, 5)}
+        figures = objective.means(sums)
+        self.assertAlmostEqual(figures["baseline_detection_loss"], math.log(8) / 8 + 7 / 8 * math.log(8 / 7))
+        self.assertEqual(figures["baseline_detection_accuracy"], 7 / 8)
+        no_better, always_original = objective.warnings(figures)
+        self.assertIn("detection_loss is no better than its baseline", no_better)
+        self.assertIn('"original" for every token', always_original)
+        healthy = sums | {"detection_loss": (0.3, 1), "detection_recall": (1, 5)}
+        self.assertEmpty(objective.warnings(objective.means(healthy)))
+        self.assertIn("little to detect", objective.warnings({"replaced_share": 0.01})[0])

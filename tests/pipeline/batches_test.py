@@ -1,0 +1,52 @@
+from unittest import mock
+
+import numpy as np
+from absl.testing import absltest
+
+from mlm.errors import UserError
+from mlm.pipeline.batches import EvaluationRows, TrainingBatches, TrainingRows
+from mlm.pipeline.packing import PackedRows
+from tests.pipeline.stores import SPECIAL, numbered, store_of
+
+
+def rows_of(count):
+    return PackedRows(store_of(numbered([14 * count])), 16, SPECIAL)
+
+
+class BatchesTest(absltest.TestCase):
+    def test_each_epoch_has_every_kept_row_once_in_a_new_order(self):
+        held_out = EvaluationRows.held_out_of(rows := rows_of(210), tokens=160).indices
+        batches = TrainingBatches([TrainingRows(rows, held_out)], batch=8, seed=0)
+        first, second = np.concatenate([batches.indices(step)[0] for step in range(50)]).reshape(2, 200)
+        for epoch in (first, second):
+            self.assertCountEqual([*epoch, *held_out], range(210))
+            self.assertLess(abs(np.corrcoef(epoch, np.arange(200))[0, 1]), 0.25)
+        self.assertLess((first == second).mean(), 0.1)
+        other_seed = TrainingBatches([TrainingRows(rows, held_out)], batch=8, seed=1)
+        self.assertNotEqual(other_seed.indices(0)[0].tolist(), first[:8].tolist())
+
+    def test_starting_at_a_late_step_reads_no_earlier_row(self):
+        batches = TrainingBatches([TrainingRows(rows := rows_of(50))], batch=4, seed=0)
+        with mock.patch.object(rows, "take", wraps=rows.take) as take:
+            (late,) = batches.prefetch(1_000_000, 1_000_001)
+        self.assertEqual(take.call_count, 1)
+        np.testing.assert_array_equal(late["tokens"], batches[1_000_000]["tokens"])
+
+    def test_sources_are_drawn_by_their_shares_and_a_small_one_repeats_evenly(self):
+        sources = [TrainingRows(rows_of(500), share=0.7), TrainingRows(rows_of(10), share=0.3)]
+        drawn = [TrainingBatches(sources, batch=10, seed=0).indices(step) for step in range(50)]
+        large, small = (np.concatenate([step[owner] for step in drawn]) for owner in (0, 1))
+        self.assertAlmostEqual(len(small), 150, delta=1)
+        self.assertLen(set(large), len(large))
+        self.assertLessEqual(np.ptp(np.bincount(small)), 1)
+
+    def test_evaluation_has_each_row_once_and_pads_the_last_batch(self):
+        batches = list(EvaluationRows.spread_over(rows_of(13)).batches(8))
+        self.assertEqual(
+            np.concatenate([indices for indices, _ in batches]).tolist(), [*range(13), -1, -1, -1]
+        )
+        self.assertFalse(batches[-1][1]["segments"][5:].any())
+
+    def test_one_row_is_too_little_to_hold_any_out(self):
+        with self.assertRaisesRegex(UserError, "14 tokens, which fill one row of 16"):
+            EvaluationRows.held_out_of(rows_of(1), tokens=100)

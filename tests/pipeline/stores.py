@@ -1,0 +1,27 @@
+"""Token stores made straight from ids."""
+
+import numpy as np
+
+from mlm.text.store import Report, TokenStore, write_arrays, write_manifest
+from mlm.text.tokenizers import SpecialIds
+from tests import toy_run
+
+SPECIAL = SpecialIds(pad=0, unknown=1, start=2, end=3, mask=4)
+
+
+def store_of(documents):
+    ids, directory = np.concatenate(documents), toy_run.scratch()
+    starts, vocabulary = np.cumsum([0, *map(len, documents[:-1])]), int(ids.max()) + 1
+    write_arrays(directory, [(ids, starts)], vocabulary)
+    write_manifest(directory, Report(len(documents), len(ids), 0, 0, {}), vocabulary)
+    return TokenStore(directory)
+
+
+def numbered(lengths):
+    """Documents in which every token is another id, from 5 up."""
+    return np.split(np.arange(5, 5 + sum(lengths)), np.cumsum(lengths)[:-1])
+
+
+def segments_in(rows):
+    for tokens, segments in zip(rows["tokens"], rows["segments"], strict=True):
+        yield from (tokens[segments == number].tolist() for number in range(1, segments.max() + 1))
