@@ -52,7 +52,7 @@ class OverrideTest(parameterized.TestCase):
         ("train.tokens", "3e10", 30_000_000_000),
         ("train.steps", "1_000", 1_000),
         ("train.minutes", "10", 10.0),
-        ("tokenizer.strip_accents", "True", True),
+        ("tokenizer.lowercase", "True", True),
         ("checkpoint.keep_best", "no", False),
         ("data.train", "a=b,1.txt", "a=b,1.txt"),
         ("name", "007", "007"),
@@ -67,7 +67,7 @@ class OverrideTest(parameterized.TestCase):
         ("train.steps", "1e999999", "a whole number"),
         ("train.steps", "", "a whole number"),
         ("masking.rate", "15%", "a number"),
-        ("tokenizer.strip_accents", "maybe", "true or false"),
+        ("tokenizer.lowercase", "maybe", "true or false"),
     )
     def test_text_of_another_type_is_refused(self, key, text, wanted):
         with self.assertRaisesRegex(UserError, re.escape(f"{key}={text} must be {wanted}")):
@@ -91,8 +91,10 @@ class OverrideTest(parameterized.TestCase):
     def test_settings_may_stand_anywhere_in_each_of_the_spellings_of_absl(self):
         parser = Parser()
         parser.add_config()
-        line = "--config.seed 3 --config.tokenizer.strip_accents --config mlm_base --noconfig.checkpoint.keep_best"
-        expected = {"seed": 3, "tokenizer.strip_accents": True, "checkpoint.keep_best": False}
+        line = (
+            "--config.seed 3 --config.tokenizer.lowercase --config mlm_base --noconfig.checkpoint.keep_best"
+        )
+        expected = {"seed": 3, "tokenizer.lowercase": True, "checkpoint.keep_best": False}
         self.assertEqual(
             flatten(parser.parse(line.split()).config), flatten(load_config("mlm_base")) | expected
         )
