@@ -59,7 +59,7 @@ class Step:
     def compile(self, state: State, rows: Rows) -> jax.stages.Compiled:
         """Compiles now what the first call would."""
         with self._mesh.active():
-            return self.program.lower(state, *self._arguments(rows, 0, 0.0, 0.0)).compile()
+            return self.program.lower(state, *self._arguments(rows, 0, 0.0)).compile()
 
     def __call__(
         self, state: State, rows: Rows, step: int, learning_rate: float, progress: float = 0.0
@@ -68,7 +68,9 @@ class Step:
         with self._mesh.active():
             return self.program(state, *self._arguments(rows, step, learning_rate, progress))
 
-    def _arguments(self, rows: Rows, step: int, learning_rate: float, progress: float) -> tuple[Any, ...]:
+    def _arguments(
+        self, rows: Rows, step: int, learning_rate: float, progress: float = 0.0
+    ) -> tuple[Any, ...]:
         scalars = np.int32(self._seed), np.int32(step), np.float32(learning_rate), np.float32(progress)
         return self._mesh.split(rows), *self._mesh.replicate(scalars)
 
