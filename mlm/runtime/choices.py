@@ -17,11 +17,8 @@ from mlm.runtime.mesh import Mesh
 
 _FUSED_KERNEL = {"gpu": "pallas", "tpu": "splash"}
 _CPU_ACTIVATION_BYTES = 2 << 30
-_CPU_COMPILER_OPTIONS = {
-    # Without it, XLA copies the weights and Adam's moments before it updates them in place.
-    "xla_cpu_copy_insertion_use_region_analysis": True,
-    "xla_cpu_prefer_vector_width": 512,
-}
+# Without it, XLA copies much of the training state before it updates that in place.
+_CPU_COMPILER_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 def choose_compute(
