@@ -39,6 +39,7 @@ def write_files(
         "model_max_length": max_length,
         "model_input_names": ["input_ids", *["token_type_ids"] * token_types, "attention_mask"],
         "clean_up_tokenization_spaces": False,
+        **dict.fromkeys(ROLE_KEYS["start"]),
         **{key: token for role, token in roles.items() for key in ROLE_KEYS[role]},
         "additional_special_tokens": [token for token in controls if token not in roles.values()],
     }

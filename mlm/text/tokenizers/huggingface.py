@@ -228,6 +228,8 @@ def _roles(settings: Settings, defaults: Mapping[str, str]) -> dict[str, str]:
         spellings = [*(_spelling(settings.get(key)) for key in keys), defaults.get(role)]
         if spelling := next(filter(None, spellings), None):
             roles[role] = spelling
+    if all(settings.get(key, "") is None for key in ROLE_KEYS["start"]):  # Said to have none, as for T5.
+        roles.pop("start", None)
     return roles
 
 
