@@ -94,6 +94,7 @@ def ratio(one: Contender, other: Contender) -> float:
 
 
 def best_tuned(config: Config, seconds: float) -> Contender:
+    print("Tuning the peer, from logits at the chosen positions only and fused AdamW:", flush=True)
     best = Contender(config, ["chosen logits"], seconds)
     for tuning in TUNINGS:
         if tuning == "bf16" and config.compute.precision == "float32":
@@ -135,6 +136,7 @@ def main() -> None:
     parser.add_config()
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=3, help="the length of a turn")
+    parser.add_argument("--tuning", nargs="+", choices=TUNINGS, help="the peer's, instead of a search")
     arguments = parser.parse(sys.argv[1:])
     config = arguments.config
     config.tokenizer.size = config.tokenizer.size or VOCABULARY
@@ -143,8 +145,11 @@ def main() -> None:
 
     ours = Contender(config, None, arguments.seconds)
     print(f"CPU: {cpu_name()}\nmlm: {ours.ask('describe')} Rows of {ours.config.data.length}.")
-    print("Tuning the peer, from logits at the chosen positions only and fused AdamW:", flush=True)
-    tuned, shipped = best_tuned(config, arguments.seconds), Contender(config, [], arguments.seconds)
+    if arguments.tuning:
+        tuned = Contender(config, ["chosen logits", *arguments.tuning], arguments.seconds)
+    else:
+        tuned = best_tuned(config, arguments.seconds)
+    shipped = Contender(config, [], arguments.seconds)
     race(finalists := [ours, tuned, shipped], arguments.rounds)
     peak = max(*(ours.ask("matmul_peak") for _ in range(3)), tuned.ask("matmul_peak"))
 
