@@ -3,7 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
+from mlm.models.architecture import Architecture, masked_lm_head
 from mlm.models.compute import EXACT, Compute
+from mlm.models.model import Blueprint
 
 ON_CPUS = Compute(jnp.bfloat16, jnp.float32)
 ON_ACCELERATORS = Compute(jnp.bfloat16, jnp.bfloat16)
@@ -68,6 +70,32 @@ class EinsumTest(parameterized.TestCase):
         operands = whole_numbers((40, 16)), whole_numbers((16, 24))
         program = jax.jit(with_gradients(ON_ACCELERATORS, "ni,io->no")).lower(*operands).as_text()
         self.assertNotIn("optimization_barrier", program)
+
+
+class ModelTest(parameterized.TestCase):
+    @parameterized.parameters(
+        {"relative_positions": "rotary"}, {"relative_positions": "disentangled", "relative_distance": 8}
+    )
+    def test_bfloat16_gradients_are_close_to_float32_and_finite_on_rows_of_padding(self, **options):
+        widths = {"width": 32, "head_width": 16, "ffn_width": 48, "embedding_width": 32}
+        architecture = Architecture(vocab_size=200, layers=1, heads=2, max_length=16, **widths, **options)
+        heads, random = {"masked_lm": masked_lm_head(architecture)}, np.random.default_rng(0)
+        segments = np.array([[1] * 9 + [2] * 4 + [0] * 3, [0] * 16])
+        tokens = random.integers(200, size=segments.shape)
+        exact, narrow = (Blueprint.of(architecture, heads, compute) for compute in (EXACT, ON_CPUS))
+        weights = {name: random.normal(0, 0.3, shape).astype("f") for name, shape in exact.shapes.items()}
+
+        def gradients(blueprint):
+            def loss(weights):
+                model = blueprint.bind(weights)
+                return (model.logits("masked_lm", model.encoder(tokens, segments)) ** 2).mean()
+
+            return np.concatenate([np.ravel(x) for x in jax.jit(jax.grad(loss))(weights).values()])
+
+        expected = gradients(exact)
+        self.assertBetween(
+            np.linalg.norm(gradients(narrow) - expected) / np.linalg.norm(expected), 1e-5, 0.03
+        )
 
 
 if __name__ == "__main__":
