@@ -23,7 +23,7 @@ def cache_compilations() -> None:
     import jax
 
     directory = cache_root() / "compiled"
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         try:
             directory.mkdir(parents=True, exist_ok=True)
         except OSError:

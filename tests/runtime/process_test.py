@@ -41,7 +41,7 @@ class CacheCompilationsTest(absltest.TestCase):
             mock.patch.dict(os.environ, MLM_CACHE=os.fspath(cache)),
             mock.patch.object(jax, "config") as config,
         ):
-            config.jax_compilation_cache_dir = users_choice
+            config.values = {"jax_compilation_cache_dir": users_choice}
             process.cache_compilations()
         return dict(call.args for call in config.update.call_args_list)
 
