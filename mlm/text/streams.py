@@ -74,7 +74,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turns a failure to read or decompress `path` into a message that names it."""
     try:
         yield
-    except (OSError, EOFError, isal_zlib.IsalError, lzma.LZMAError, zstd.ZstdError) as error:
+    except (OSError, EOFError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:  # type: ignore[misc]
         if isinstance(error, OSError) and error.errno:
             raise UserError(f"cannot read {error.filename or path}: {error.strerror}.") from error
         raise UserError(f"{path} is damaged, cut short or misnamed ({error}); get a fresh copy.") from error
