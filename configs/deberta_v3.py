@@ -15,12 +15,12 @@ def get_config(size: str = "") -> mlm.Config:
     config.masking.rate = 0.15
     config.masking.mask_share = 1.0
     config.masking.random_share = 0.0
-    config.generator.width = 1.0
-    config.generator.depth = 0.5
+    config.generator.width_share = 1.0
+    config.generator.depth_share = 0.5
     config.generator.embeddings = "disentangled"
     config.heads.mask_decoder = True
     config.heads.detector_sees_first = True
-    config.loss.replaced = 10.0  # As in the authors' code.
+    config.loss.detection = 10.0  # As in the authors' code.
 
     config.model.update(mlm.DEBERTA_BLOCK)
 

@@ -17,7 +17,7 @@ def get_config(size: str = "") -> mlm.Config:
     config.masking.mask_share = 0.85
     config.masking.random_share = 0.0
     config.generator.embeddings = "shared"
-    config.loss.replaced = 50.0
+    config.loss.detection = 50.0
 
     config.model.update(mlm.BERT_BLOCK)
     config.model.token_types = 2

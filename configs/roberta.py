@@ -18,7 +18,7 @@ def get_config(size: str = "") -> mlm.Config:
     config.model.update(mlm.BERT_BLOCK)
     config.model.norm_epsilon = 1e-5
     config.model.token_types = 1
-    config.model.position_offset = 1  # Positions count on from the padding id.
+    config.model.offset_by_padding = True
 
     config.optimizer.beta2 = 0.98
     config.optimizer.clip = 0.0

@@ -15,4 +15,4 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     model = mlm.load(arguments.model)
-    (model.generator if arguments.generator else model).export(arguments.out)
+    (model.generator_model if arguments.generator else model).export(arguments.out)

@@ -10,6 +10,8 @@ from mlm.cli.arguments import Parser
 from mlm.cli.terminal import paint, printable
 from mlm.config import Config
 from mlm.errors import UserError
+from mlm.models.model import Weights
+from mlm.objectives import Batch, ReplacedTokens
 from mlm.objectives.base import row_keys
 from mlm.pipeline.packing import Rows
 from mlm.pipeline.pairs import NO_PAIR, RANDOM
@@ -49,9 +51,12 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps({"tokens": text_tokens} | shares))
         return
     print(" ".join(paint(LEGEND[fate], COLOURS[fate]) for fate in fates), end="\n\n")
+    shown = {name: values[: arguments.rows] for name, values in rows.items()}
+    if isinstance(setup.objective, ReplacedTokens) and arguments.rows:
+        shown["sampled"] = _samples(setup, setup.objective, shown)
     for number in range(arguments.rows):
         fate_of = np.select([flags[number] for flags in fates.values()], list(fates), "")
-        _print_row({name: values[number] for name, values in rows.items()}, fate_of, tokenizer)
+        _print_row({name: values[number] for name, values in shown.items()}, fate_of, tokenizer)
     _print_shares(text_tokens, shares, setup.config.masking)
 
 
@@ -61,6 +66,18 @@ def _fates(rows: Rows, tokenizer: Tokenizer) -> dict[str, np.ndarray]:
         return {"cut": chosen}
     masked, kept = rows["inputs"] == tokenizer.special.mask, rows["inputs"] == rows["tokens"]
     return {"masked": chosen & masked, "random": chosen & ~masked & ~kept, "kept": chosen & kept}
+
+
+def _samples(setup: Setup, objective: ReplacedTokens, rows: Rows) -> np.ndarray:
+    """What the discriminator would see from the generator as the run begins."""
+
+    def sample(weights: Weights, batch: Batch) -> jax.Array:
+        generator = setup.blueprint.bind(weights).heads["generator"]
+        return objective.replace(
+            generator.logits(batch["inputs"], batch["segments"], batch["at"], None), batch
+        )
+
+    return np.asarray(jax.jit(sample)(setup.first_weights(), rows))
 
 
 def _print_row(row: Rows, fates: np.ndarray, tokenizer: Tokenizer) -> None:
@@ -73,6 +90,10 @@ def _print_row(row: Rows, fates: np.ndarray, tokenizer: Tokenizer) -> None:
         print(
             f"{side}:", "".join(_render(tokenizer, token, token, "") for token in row[side].tolist()).strip()
         )
+    if "sampled" in row:
+        swaps = np.where(row["sampled"] != row["tokens"], "random", "")
+        cells = zip(row["tokens"].tolist(), row["sampled"].tolist(), swaps, strict=True)
+        print("sampled:", "".join(_render(tokenizer, *cell) for cell in cells).strip())
     if row.get("pair_label", NO_PAIR) != NO_PAIR:
         print(
             "The second text", "is from elsewhere." if row["pair_label"] == RANDOM else "follows the first."

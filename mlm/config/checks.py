@@ -17,9 +17,9 @@ _BETWEEN = {
     "masking.span_stop": (0, 1),
     "masking.longest_span": (1, 1_000),
     "masking.mean_span": (1, 1_000),
-    **{f"loss.{term}": (0, 1_000_000) for term in ("next_sentence", "span_boundary", "replaced", "z")},
-    "generator.width": (0, 1),
-    "generator.depth": (0, 1),
+    **{f"loss.{term}": (0, 1_000_000) for term in ("next_sentence", "span_boundary", "detection", "z")},
+    "generator.width_share": (0, 1),
+    "generator.depth_share": (0, 1),
     "model.decoder_layers": (0, 1_000),
     "train.long_share": (0, 1),
     "train.long_factor": (1, 1_024),
@@ -38,8 +38,14 @@ _BETWEEN = {
 }
 _POSITIVE = (
     *(f"train.{name}" for name in (*BUDGETS, "micro_batch", "learning_rate")),
-    *("masking.rate", "masking.final_rate", "masking.valid_rate", "generator.width", "generator.depth"),
-    *("loss.replaced", "optimizer.epsilon", "tokenizer.size", "log.every"),
+    *(
+        "masking.rate",
+        "masking.final_rate",
+        "masking.valid_rate",
+        "generator.width_share",
+        "generator.depth_share",
+    ),
+    *("loss.detection", "optimizer.epsilon", "tokenizer.size", "log.every"),
     *("checkpoint.every", "checkpoint.minutes", "checkpoint.keep"),
 )
 _CHOICES = {

@@ -53,10 +53,10 @@ def default_config(size: str = "") -> Config:
             "longest_span": 10,
             "mean_span": 3.0,
         },
-        "loss": {"next_sentence": 0.0, "span_boundary": 0.0, "replaced": 50.0, "z": 1e-4},
+        "loss": {"next_sentence": 0.0, "span_boundary": 0.0, "detection": 50.0, "z": 1e-4},
         "model": _model_settings(),
         "heads": {"mask_decoder": False, "detector_sees_first": False},
-        "generator": {"width": placeholder(float), "depth": 1.0, "embeddings": "shared"},
+        "generator": {"width_share": placeholder(float), "depth_share": 1.0, "embeddings": "shared"},
         "train": {
             "steps": placeholder(int),
             "tokens": placeholder(int),
@@ -92,7 +92,16 @@ def _model_settings() -> dict[str, Any]:
         for field in dataclasses.fields(Architecture)
     }
     unset = {name: placeholder(float) for name in ("dropout", "attention_dropout", "init_std")}
-    return settings | unset | {"tied_output": True, "decoder": False, "decoder_layers": placeholder(int)}
+    return (
+        settings
+        | unset
+        | {
+            "tied_output": True,
+            "offset_by_padding": False,
+            "decoder": False,
+            "decoder_layers": placeholder(int),
+        }
+    )
 
 
 def flatten(settings: Config | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -106,10 +106,12 @@ def check_lengths(config: Config, architecture: Architecture) -> None:
     architecture.check_length(longest_row(config), "data.length x train.long_factor")
 
 
-def architecture_of(config: Config, tokenizer_size: int) -> Architecture:
+def architecture_of(config: Config, tokenizer_size: int, pad_id: int = 0) -> Architecture:
     """The encoder that a resolved config without `init` describes."""
     options = config.model.to_dict()
     del options["tied_output"], options["decoder"]
+    if options.pop("offset_by_padding"):
+        options["position_offset"] = pad_id + 1
     if options["vocab_size"] is None:
         options["vocab_size"] = tokenizer_size
     architecture = Architecture(**options)

@@ -1,4 +1,4 @@
-"""The list of heads that an export keeps in its weight file's metadata.
+"""The list of heads, and how they were trained, which an export keeps in its weight file's metadata.
 
 A config names one class, so one head. The list is kept with the tensors because transformers copies unknown
 config entries into every model fine-tuned from this one, where they would no longer be true.
@@ -6,6 +6,7 @@ config entries into every model fine-tuned from this one, where they would no lo
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 
 from mlm.errors import UserError
@@ -18,9 +19,29 @@ _KEY = "mlm"
 
 
 @dataclasses.dataclass(frozen=True)
+class LastRun:
+    """What using a model needs to know about the run that last trained it."""
+
+    heads: list[str]  # Any others were carried along, and no longer fit the encoder.
+    length: int
+    known_length: int  # Positions beyond it were never trained.
+    settings: dict[str, str]  # Those of masking and the losses, as they would be typed.
+
+    def __post_init__(self) -> None:
+        lengths_fit = all(isinstance(each, int) and each >= 8 for each in (self.length, self.known_length))
+        typed = all(
+            re.match(r"masking\.|loss\.", key) and isinstance(text, str)
+            for key, text in self.settings.items()
+        )
+        if not (lengths_fit and typed and isinstance(self.heads, list)):
+            raise ValueError("its account of the last run is damaged")
+
+
+@dataclasses.dataclass(frozen=True)
 class Contents:
     placed: list[str]  # Heads under the family's own names, which the config describes.
     aside: dict[str, HeadSpec]  # Heads under our names.
+    last_run: LastRun | None = None
 
     def to_metadata(self) -> dict[str, str]:
         return {_KEY: json.dumps(dataclasses.asdict(self))}
@@ -31,8 +52,9 @@ class Contents:
             return None
         try:
             saved = json.loads(metadata[_KEY])
+            aside = {name: HeadSpec(**spec) for name, spec in saved["aside"].items()}
             return cls(
-                list(saved["placed"]), {name: HeadSpec(**spec) for name, spec in saved["aside"].items()}
+                list(saved["placed"]), aside, LastRun(**run) if (run := saved.get("last_run")) else None
             )
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise UserError(f"the list of heads in the weight file cannot be read: {error}.") from error

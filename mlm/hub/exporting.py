@@ -83,7 +83,7 @@ def _arrange(snapshot: Snapshot, fit: Fit) -> tuple[dict[str, np.ndarray], Conte
     for name, tensor in snapshot.unused.items():
         clashes = name in tensors or family.prefix + name in tensors or belongs(name, taken)
         tensors[ASIDE + name if clashes else name] = np.asarray(tensor, order="C")
-    return tensors, Contents(placed, aside)
+    return tensors, Contents(placed, aside, snapshot.last_run)
 
 
 def _changes(before: Snapshot, after: Snapshot) -> list[str]:

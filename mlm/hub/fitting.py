@@ -30,7 +30,7 @@ def choose_family(snapshot: Snapshot) -> Fit:
     """The model's own family if it has one and still fits, or else the first that fits."""
     own = snapshot.origin.get("config", {}).get("model_type")
     fits = [_fit(snapshot, FAMILIES[name]) for name in sorted(FAMILIES, key=lambda name: name != own)]
-    closest = min(fits, key=lambda fit: (len(fit.at_odds), not fit.heads))
+    closest = min(fits, key=lambda fit: (len(fit.at_odds), _main_head(snapshot) not in fit.heads))
     if closest.at_odds:
         raise UserError(
             f"no transformers model has this architecture. The closest, {closest.family.model_type}, differs "

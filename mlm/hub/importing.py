@@ -80,6 +80,7 @@ def read_directory(directory: Path, source: str) -> Snapshot:
         heads=heads,
         weights={name: weights[name] for name in shapes},
         tokenizer=tokenizer,
+        last_run=contents.last_run,
         unused=_unused(stored, tensors, links),
         origin={"source": source, "config": inherited | {"model_type": family.model_type}},
     )

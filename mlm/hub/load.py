@@ -1,18 +1,21 @@
 """Opens whatever `--model` or `init` names."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlm.config import Config, flatten, longest_row
 from mlm.errors import UserError
+from mlm.hub.contents import LastRun
 from mlm.hub.download import is_hub_name, locate
 from mlm.hub.importing import import_model
 from mlm.hub.snapshot import Snapshot
 from mlm.models.model import Blueprint
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
-from mlm.workdir.directory import Workdir
+from mlm.workdir.directory import Record, Workdir
 
 _UNUSED = "unused/"
 
@@ -76,7 +79,6 @@ def _read_run(workdir: Workdir, step: int) -> Snapshot:
         "steps": record.steps,
         "tokens_seen": step * record.config["train"]["batch"] * record.config["data"]["length"],
         "data": {key: record.data[key] for key in ("documents", "tokens")},
-        "heads": sorted({name.split(".")[1] for name in trained if name.startswith("heads.")}),
         "metrics": measured[-1] if measured and measured[-1]["step"] == step else {},
     }
     return Snapshot(
@@ -87,4 +89,16 @@ def _read_run(workdir: Workdir, step: int) -> Snapshot:
         unused={name.removeprefix(_UNUSED): x for name, x in carried.items() if name.startswith(_UNUSED)},
         origin=record.origin,
         history=history,
+        last_run=_last_run(record, trained.keys()),
+    )
+
+
+def _last_run(record: Record, trained: Iterable[str]) -> LastRun:
+    settings = flatten({part: record.config[part] for part in ("masking", "loss")})
+    return LastRun(
+        heads=sorted({name.split(".")[1] for name in trained if name.startswith("heads.")}),
+        length=record.config["data"]["length"],
+        # A model made here knows no position beyond its rows; an imported one knows all of its own.
+        known_length=record.architecture.max_length if record.origin else longest_row(Config(record.config)),
+        settings={key: str(value) for key, value in settings.items() if value is not None},
     )

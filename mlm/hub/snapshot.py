@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from mlm.console import log
 from mlm.errors import UserError
+from mlm.hub.contents import LastRun
 from mlm.models.architecture import Architecture, HeadSpec, generator_architecture, masked_lm_head
 from mlm.models.model import Blueprint, Weights
 from mlm.text.tokenizers import Tokenizer
@@ -22,13 +24,20 @@ class Snapshot:
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     """JSON about the imported checkpoint that this descends from, for export; empty if trained here."""
     history: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """JSON about the run that made it: its `config`, `step`, `steps`, `data` sizes, the `heads` it
-    trained and its last `metrics`."""
+    """JSON about the run that made it: its `config`, `step`, `steps`, `data` sizes and last `metrics`."""
+    last_run: LastRun | None = None
+    """Unlike `history`, this survives an export."""
 
     @property
     def current_heads(self) -> list[str]:
         """The heads that fit the encoder as it is: a run leaves those that it does not train behind."""
-        return [head for head in self.heads if head in self.history.get("heads", self.heads)]
+        return [head for head in self.heads if not self.last_run or head in self.last_run.heads]
+
+    def warn_if_stale(self, head: str) -> None:
+        if head not in self.current_heads:
+            log.warning(
+                f"the last run trained the encoder without the {head} head, which may no longer fit it."
+            )
 
     def for_masks(self) -> "Snapshot":
         """The model that fills in masks: this one, or the generator that it was trained with."""
@@ -39,6 +48,7 @@ class Snapshot:
         """The generator of replaced-token detection, as a masked language model in its own right."""
         if (spec := self.heads.get("generator")) is None:
             raise UserError(f"this model has no generator (its heads: {', '.join(self.heads) or 'none'}).")
+        self.warn_if_stale("generator")
         architecture = generator_architecture(self.architecture, spec)
         heads = {"masked_lm": masked_lm_head(architecture, tied=spec.tied)}
         if spec.positions:
@@ -49,7 +59,14 @@ class Snapshot:
             return self.weights[inside if inside in self.weights else name]  # Or else it is shared.
 
         weights = {name: weight(name) for name in Blueprint.of(architecture, heads).shapes}
-        history = self.history | {"heads": list(heads), "metrics": {}} if self.history else {}
+        history = self.history | {"metrics": {}} if self.history else {}
+        last_run = self.last_run and dataclasses.replace(self.last_run, heads=list(heads))
         return dataclasses.replace(
-            self, architecture=architecture, heads=heads, weights=weights, unused={}, history=history
+            self,
+            architecture=architecture,
+            heads=heads,
+            weights=weights,
+            unused={},
+            history=history,
+            last_run=last_run,
         )

@@ -39,6 +39,7 @@ class Detector:
                 "predict needs a model that was trained to detect replaced tokens, such as ELECTRA's "
                 f"discriminator (this one's heads: {', '.join(snapshot.heads) or 'none'})."
             )
+        snapshot.warn_if_stale("replaced")
         self._tokenizer, self._length = snapshot.tokenizer, length
         blueprint = Blueprint.of(snapshot.architecture, {"replaced": snapshot.heads["replaced"]})
         self._weights = {name: snapshot.weights[name] for name in blueprint.shapes}

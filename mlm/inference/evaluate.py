@@ -1,12 +1,12 @@
 """A model's pretraining loss on some text."""
 
-from mlm.config import default_config
+from mlm.config import default_config, override
 from mlm.config.checks import check
 from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
 from mlm.models.model import Blueprint
 from mlm.objectives import make_objective
-from mlm.objectives.evaluation import Evaluation, HeldOut
+from mlm.objectives.evaluation import Evaluation, HeldOut, log_frequencies_of
 from mlm.pipeline.batches import EvaluationRows
 from mlm.runtime.mesh import Mesh
 from mlm.text.corpus import Corpus
@@ -28,16 +28,18 @@ def evaluate(snapshot: Snapshot, corpus: Corpus, length: int) -> dict[str, float
         raise UserError(f"this model has no trained masked-LM head to measure (its heads: {known}).")
     config = default_config()
     config.objective = _OBJECTIVE_OF_HEAD[heads[0]]
-    if trained := snapshot.history.get("config"):
-        config.masking.update(trained["masking"])
-        config.loss.replaced, config.loss.z = trained["loss"]["replaced"], trained["loss"]["z"]
+    snapshot.warn_if_stale(heads[0])
+    override(config, snapshot.last_run.settings if snapshot.last_run else {})
+    config.loss.next_sentence = config.loss.span_boundary = 0.0
     config.data.length = length
     check(config)
     snapshot.architecture.check_length(length, "length")
     objective = make_objective(config, snapshot.tokenizer)
     store, mesh = prepare(corpus, snapshot.tokenizer), Mesh()
     measure = Evaluation(
-        objective,
+        objective.knowing(
+            log_frequencies_of(store.counts, snapshot.tokenizer, snapshot.architecture.vocab_size)
+        ),
         Blueprint.of(snapshot.architecture, snapshot.heads),
         [HeldOut(EvaluationRows.spread_over(objective.rows(store, length, corpus.source)))],
         mesh,

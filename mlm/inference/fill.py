@@ -29,6 +29,7 @@ class Filler:
                 "this model has no trained masked-LM head, so its guesses would be noise "
                 f"(its heads: {', '.join(snapshot.heads) or 'none'})."
             )
+        snapshot.warn_if_stale("masked_lm")
         self._tokenizer, self._weights, self._length = snapshot.tokenizer, snapshot.weights, length
         blueprint = Blueprint.of(snapshot.architecture, snapshot.heads)
 

@@ -66,17 +66,22 @@ class SpanFiller:
     def _inputs(self, text: str, blanks: list[re.Match[str]]) -> np.ndarray:
         """A word stands in for each blank while the text is split, so that its neighbours split as usual."""
         sentinels = self._tokenizer.sentinels
-        encoding = self._tokenizer.encode(_BLANK.sub(_STAND_IN, text))
+        plain, places = "", []
+        for stretch in _BLANK.split(text):
+            # Spaces keep the stand-in from fusing with letters that touch it.
+            plain += " " * bool(places and stretch[:1].isalnum()) + stretch
+            plain += " " * plain[-1:].isalnum()
+            places.append(len(plain))
+            plain += _STAND_IN
+        encoding = self._tokenizer.encode(plain[: places.pop()])
         if len(blanks) > len(sentinels) or len(encoding.ids) > MOST_TOKENS:
             raise UserError(
                 f"the text has {len(blanks):,} blanks and {len(encoding.ids):,} tokens, and this model takes "
                 f"{len(sentinels)} and {MOST_TOKENS:,}; split it."
             )
-        ids, (starts, ends), shift = np.array(encoding.ids), np.array(encoding.offsets).T, 0
-        for blank, sentinel in zip(blanks, sentinels, strict=False):
-            start = blank.start() - shift
+        ids, (starts, ends) = np.array(encoding.ids), np.array(encoding.offsets).T
+        for start, sentinel in zip(places, sentinels, strict=False):
             ids[(starts < start + len(_STAND_IN)) & (ends > start)] = sentinel
-            shift += len(blank[0]) - len(_STAND_IN)
         repeats = np.isin(ids, sentinels) & (np.diff(ids, prepend=-1) == 0)
         return np.append(ids[~repeats], self._tokenizer.special.end)
 

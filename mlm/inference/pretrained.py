@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from mlm.config import Config, longest_row
 from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
 from mlm.inference.detect import Detection, Detector
@@ -43,7 +42,7 @@ class Pretrained:
         return self._detector(texts)
 
     @functools.cached_property
-    def generator(self) -> "Pretrained":
+    def generator_model(self) -> "Pretrained":
         """The small masked language model that an ELECTRA-style model was trained with."""
         return Pretrained(self.snapshot.generator())
 
@@ -58,11 +57,13 @@ class Pretrained:
     ) -> dict[str, float]:
         """`examples`, `tokens`, `loss` and the objective's other figures on files.
 
-        `reading` is as for `Corpus.find`."""
+        `reading` is as for `Corpus.find`.
+        """
         from mlm.inference.evaluate import evaluate
 
         if length is None:
-            length = self._trained_length or min(self.architecture.max_length, _EVALUATION_LENGTH)
+            run = self.snapshot.last_run
+            length = run.length if run else min(self.architecture.max_length, _EVALUATION_LENGTH)
         return evaluate(self.snapshot, Corpus.find(os.fspath(data), **reading), length)
 
     def export(self, out: str | os.PathLike[str]) -> None:
@@ -72,15 +73,9 @@ class Pretrained:
         export_hf(self.snapshot, Path(out).expanduser())
 
     @property
-    def _trained_length(self) -> int | None:
-        return self.snapshot.history["config"]["data"]["length"] if self.snapshot.history else None
-
-    @property
     def _known_length(self) -> int:
-        """A model made here knows no position beyond its rows; an imported one knows all of its own."""
-        if self.snapshot.origin or not self.snapshot.history:
-            return self.architecture.max_length
-        return longest_row(Config(self.snapshot.history["config"]))
+        run, limit = self.snapshot.last_run, self.architecture.max_length
+        return min(run.known_length, limit) if run else limit
 
     @functools.cached_property
     def _filler(self) -> Filler | SpanFiller:

@@ -32,7 +32,7 @@ class SpanBoundary(Head):
         return self.joining_norm(ACTIVATION[self.spec.activation](joined))
 
 
-class Detector(Head):
+class DetectorHead(Head):
     """DeBERTa v3's head for replaced tokens, which sees each state added to its document's first."""
 
     def __init__(self, parts: Parts, spec: HeadSpec) -> None:
@@ -53,7 +53,7 @@ class MaskDecoder(Head):
         self.positions = parts.table(spec.positions, parts.architecture.width)
 
 
-class Generator(Head):
+class GeneratorHead(Head):
     """A small masked language model that proposes replacements (Clark et al. 2020, section 3.2)."""
 
     def __init__(self, parts: Parts, spec: HeadSpec, embeddings: Embeddings) -> None:
@@ -75,6 +75,11 @@ class Generator(Head):
 
 def make_head(parts: Parts, spec: HeadSpec, encoder: Encoder) -> nnx.Module:
     if spec.kind == "generator":
-        return Generator(parts, spec, encoder.embeddings)
-    kinds = {"plain": Head, "span_boundary": SpanBoundary, "detector": Detector, "mask_decoder": MaskDecoder}
+        return GeneratorHead(parts, spec, encoder.embeddings)
+    kinds = {
+        "plain": Head,
+        "span_boundary": SpanBoundary,
+        "detector": DetectorHead,
+        "mask_decoder": MaskDecoder,
+    }
     return kinds[spec.kind](parts, spec)

@@ -14,8 +14,15 @@ from mlm.models.model import Blueprint, Weights
 from mlm.objectives.base import BASELINE, Batch, Objective, Term, row_keys
 from mlm.pipeline.batches import EvaluationRows
 from mlm.runtime.mesh import Mesh
+from mlm.text.tokenizers import Tokenizer
 
 _SEED = 20181011  # Not the run's seed: runs that differ in theirs are then measured on the same masks.
+
+
+def log_frequencies_of(counts: np.ndarray, tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
+    # Half a count more for each id, so that one the text lacks is unlikely but not impossible.
+    smoothed = np.pad(counts * tokenizer.is_text, (0, vocab_size - len(counts))) + 0.5
+    return np.log(smoothed / smoothed.sum()).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

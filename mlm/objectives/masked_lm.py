@@ -27,7 +27,7 @@ class MaskedLM(MaskingObjective):
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         self._pairs, self._boundaries = config.loss.next_sentence, config.loss.span_boundary
-        further = {"next_sentence_loss": self._pairs, "boundary_loss": self._boundaries}
+        further = {"next_sentence_loss": self._pairs, "span_boundary_loss": self._boundaries}
         self._masked = "masked_loss" if any(further.values()) else "loss"
         self.loss_weights = {self._masked: 1.0} | {name: weight for name, weight in further.items() if weight}
 
@@ -43,9 +43,10 @@ class MaskedLM(MaskingObjective):
             )
         if self._pairs:
             if architecture.token_types < 2:
+                cure = "" if self.config.init else "model.token_types=2 or "
                 raise UserError(
                     f"loss.next_sentence={self._pairs:g} needs a type for each text of a pair, and "
-                    f"model.token_types is {architecture.token_types}; make it 2, or the loss 0."
+                    f"the model has {architecture.token_types}; set {cure}loss.next_sentence=0."
                 )
             heads["next_sentence"] = HeadSpec(
                 outputs=2, pooling="first", dense_width=architecture.width, activation="tanh"
@@ -93,7 +94,7 @@ class MaskedLM(MaskingObjective):
         if self._boundaries:
             joined = model.heads["span_boundary"].join(states["left"], states["right"], batch["offsets"])
             losses, _ = cross_entropy(model.logits("span_boundary", joined), batch["targets"])
-            terms["boundary_loss"] = Term.of(losses, batch["bounded"])
+            terms["span_boundary_loss"] = Term.of(losses, batch["bounded"])
         if self._pairs:
             labels, paired = batch["pair_label"], batch["pair_label"] != NO_PAIR
             losses, right = cross_entropy(model.logits("next_sentence", states["pair"]), labels * paired)
@@ -105,7 +106,7 @@ class MaskedLM(MaskingObjective):
         surprise = -log_frequencies[batch["targets"]]
         baselines = {self._masked: Term.of(surprise, batch["counted"])}
         if self._boundaries:
-            baselines["boundary_loss"] = Term.of(surprise, batch["bounded"])
+            baselines["span_boundary_loss"] = Term.of(surprise, batch["bounded"])
         if self._pairs:
             baselines["next_sentence_loss"] = Term.of(math.log(2), batch["pair_label"] != NO_PAIR)
         return baselines

@@ -27,9 +27,10 @@ class MaskingObjective(Objective):
 
     def vocabulary_head(self, architecture: Architecture) -> HeadSpec:
         if architecture.decoder_layers:
+            cure = "" if self.config.init else "set model.decoder=false, or "
             raise UserError(
-                f"objective={self.config.objective} would leave the decoder untrained; set "
-                "model.decoder=false, or objective=span_corruption."
+                f"objective={self.config.objective} would leave the decoder untrained; "
+                f"{cure}use configs/t5.py."
             )
         return masked_lm_head(architecture, tied=self.config.model.tied_output)
 

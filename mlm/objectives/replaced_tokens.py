@@ -29,15 +29,16 @@ class ReplacedTokens(MaskingObjective):
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         refuse_further_losses(config, "its encoder never sees a mask")
-        self.loss_weights = {"generator_loss": 1.0, "detection_loss": config.loss.replaced}
+        self.loss_weights = {"generator_loss": 1.0, "detection_loss": config.loss.detection}
 
     def heads(self, architecture: Architecture) -> dict[str, HeadSpec]:
         settings, options = self.config.generator, self.config.heads
         generator = dataclasses.replace(
             self.vocabulary_head(architecture),
             kind="generator",
-            width_share=settings.width or (1 / 3 if architecture.heads == 12 else 1 / 4),  # ELECTRA's sizes.
-            depth_share=settings.depth,
+            width_share=settings.width_share
+            or (1 / 3 if architecture.heads == 12 else 1 / 4),  # ELECTRA's sizes.
+            depth_share=settings.depth_share,
             own_embeddings=settings.embeddings == "disentangled",
             positions=architecture.max_length if options.mask_decoder else 0,
         )
@@ -105,6 +106,6 @@ class ReplacedTokens(MaskingObjective):
         if figures.get("replaced_share", 1) < FEWEST_REPLACED * self.rate_at(None):
             signs.append(
                 "the generator restores nearly every token, which leaves little to detect; it may know the "
-                "text by heart. Add text, or lower generator.width."
+                "text by heart. Add text, or lower generator.width_share."
             )
         return signs

@@ -48,10 +48,11 @@ class Batches:
 class TrainingBatches(Batches):
     """Sources take turns by their shares. Each is shuffled as a whole, anew for each of its own epochs."""
 
-    def __init__(self, sources: Sequence[TrainingRows], batch: int, seed: int) -> None:
+    def __init__(self, sources: Sequence[TrainingRows], batch: int, seed: int, filler: int = 0) -> None:
+        """`filler` rows of padding follow each batch, where devices need their number rounded up."""
         import grain  # Half a second, which evaluation alone need not pay.
 
-        self.sources, self._batch, self._seed = sources, batch, seed
+        self.sources, self._batch, self._seed, self._filler = sources, batch, seed, filler
         self.rows_per_epoch = sum(map(len, sources))
         self._firsts = np.cumsum([0, *map(len, sources)])
         orders = [
@@ -72,6 +73,7 @@ class TrainingBatches(Batches):
     def __getitem__(self, step: int) -> Rows:
         seed = self._seed, step + 1
         parts = [self.sources[owner].rows.take(rows, seed) for owner, rows in self.indices(step).items()]
+        parts += [self.sources[0].rows.take([-1] * self._filler)] if self._filler else []
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -99,11 +101,11 @@ class EvaluationRows:
         return cls(rows, np.arange(count) * len(rows) // count)
 
     @classmethod
-    def held_out_of(cls, rows: PackedRows, tokens: int, source: str = "data.train") -> "EvaluationRows":
+    def held_out_of(cls, rows: PackedRows, tokens: int) -> "EvaluationRows":
         """About so many `tokens` to keep from training, in a few stretches so that few documents are cut."""
         if len(rows) < 2:
             raise UserError(
-                f"{source} has {len(rows.store.tokens):,} tokens, which fill one row of {rows.length}: too "
+                f"data.train has {len(rows.store.tokens):,} tokens, which fill one row of {rows.length}: too "
                 "few to hold some out. Add text, or name held-out text with --config.data.valid=FILE."
             )
         count = max(1, min(-(-tokens // rows.length), int(len(rows) * MOST_HELD_OUT)))

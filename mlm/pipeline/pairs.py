@@ -85,16 +85,19 @@ class PairedRows(PackedRows):
         return self._frame(texts) | pair_facts
 
     def _pair(self, part: Part, chance: np.random.Generator) -> tuple[np.ndarray, np.ndarray, int] | None:
-        # A document's last stop is left out, or only true continuations would end in one.
-        stop = part.stop - (part.stop == self._offsets[part.document + 1])
-        starts = self._sentence_starts(part.start, stop)
+        starts, stop = self._sentence_starts(part.start, part.stop), part.stop
         if not len(starts):
             return None
+        if stop == self._offsets[part.document + 1]:
+            # Its last sentence is broken off, or only true continuations would come to an end.
+            stop = int(chance.integers(starts[-1], stop)) + 1
         cut = int(chance.choice(starts))
         # It is drawn under either label, and both are cut to its length, so that length is no clue.
         other = self._stranger(part.document, stop - cut, chance)
         if not len(other):
             return None
+        if len(other) < stop - cut:  # It ran into the end of its own document, which would show as well.
+            other = other[: chance.integers(len(other) // 2, len(other)) + 1]
         label = int(chance.integers(2))
         second = other if label == RANDOM else self._tokens[cut : cut + len(other)]
         return self._tokens[part.start : cut], second, label
@@ -115,7 +118,7 @@ class PairedRows(PackedRows):
                 continue
             start = int(chance.choice(starts))
             reaches_on = row + 1 not in self._never and (self._only is None or row + 1 in self._only)
-            document_end = int(self._offsets[part.document + 1]) - 1
+            document_end = int(self._offsets[part.document + 1])
             stop = min(start + wanted, document_end, document_end if reaches_on else part.stop)
             if stop - start > len(best):
                 best = self._tokens[start:stop]

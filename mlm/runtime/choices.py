@@ -1,6 +1,7 @@
 """Precision, attention kernel, compiler options and rows at a time, chosen for the device."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -99,12 +100,15 @@ def compiler_options(device: Any) -> dict[str, Any]:
 
 
 def rows_that_fit(
-    architecture: Architecture, length: int, rate: float, parameters: int, compute: Compute, mesh: Mesh
+    stacks: Sequence[Architecture], length: int, rate: float, parameters: int, compute: Compute, mesh: Mesh
 ) -> int:
     """A cautious guess at the rows whose activations one device can hold for a backward pass."""
-    scores = 3 * architecture.heads * length if compute.attention == "plain" else 0
-    per_token = architecture.layers * (16 * architecture.width + 5 * architecture.ffn_width + scores)
-    per_token += round(3 * rate * architecture.vocab_size)
+    per_token = round(3 * rate * stacks[0].vocab_size)
+    for arch in stacks:
+        copies = 7 if arch.relative_positions == "disentangled" else 3
+        scores = copies * arch.heads * length if compute.attention == "plain" else 0
+        layers = arch.layers + (arch.decoder_layers + 1) // 2  # Targets are short, but attend to inputs.
+        per_token += layers * (16 * arch.width + 5 * arch.ffn_width + scores)
     limit = (mesh.device.memory_stats() or {}).get("bytes_limit")
     # Five copies: the weights, Adam's two moments, a micro-batch's gradients and their running sum.
     room = limit - 5 * 4 * parameters if limit else _CPU_ACTIVATION_BYTES

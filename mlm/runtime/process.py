@@ -1,5 +1,6 @@
 """Settings for the whole process. The command line applies them; importing the library changes nothing."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -7,6 +8,7 @@ import platform
 from mlm.files import cache_root
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_OPEN_FILES = 10_000
 
 
 def keep_freed_memory() -> None:
@@ -16,6 +18,18 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
         mallopt(_M_ARENA_MAX, 1)  # Other threads' arenas map large blocks afresh whatever the above say.
+
+
+def allow_many_files() -> None:
+    """A mixture keeps two files open for each source, and the usual soft limit is 256 or 1,024."""
+    with contextlib.suppress(ImportError, OSError, ValueError):  # Windows has no such limit.
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard >= 0 else _OPEN_FILES, hard)
+            )
 
 
 def cache_compilations() -> None:

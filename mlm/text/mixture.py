@@ -11,22 +11,25 @@ from pathlib import Path
 from mlm.errors import UserError, suggest
 from mlm.text.corpus import Corpus
 from mlm.text.digests import digest_of
+from mlm.text.sources import FORMATS
+from mlm.text.streams import DECOMPRESSORS
 from mlm.text.tokenizers.sampling import sample_passages
 
-MOST_SOURCES = 5_000
-_ENDING = re.compile(r"([-_]\d+(-of-\d+)?)?(\..*)?\Z")
+MOST_SOURCES = 2_000
+_SHARD = re.compile(r"(?<=.)[-_.]\d+(-of-\d+)?\Z")
 
 
 def split_sources(corpus: Corpus) -> dict[str, Corpus]:
-    """Groups the files by the first name in which their paths differ, less its shard number and extension.
+    """Groups the files by the first name in which their paths differ, less what tells no source apart.
 
-    So `de.txt`, `de-001.txt.gz` and `de/news.txt` all belong to the source `de`.
+    So `de.txt`, `de-001.txt.gz` and `de/news.txt` all belong to `de`, as does `a.de.txt` beside `a.sw.txt`.
     """
     root = Path(os.path.commonpath([file.parent for file in corpus.files]))
+    words = {file: _stem(Path(file.relative_to(root).parts[0])).split(".") for file in corpus.files}
+    common = set.intersection(*map(set, words.values()))
     groups: dict[str, list[Path]] = {}
-    for file in corpus.files:
-        name = file.relative_to(root).parts[0]
-        groups.setdefault(_ENDING.sub("", name, count=1) or name, []).append(file)
+    for file, own in words.items():
+        groups.setdefault(".".join([word for word in own if word not in common] or own), []).append(file)
     if len(groups) > MOST_SOURCES:
         raise UserError(
             f"{corpus.source} has {len(groups):,} sources, and {MOST_SOURCES:,} is the most; put the files "
@@ -36,6 +39,12 @@ def split_sources(corpus: Corpus) -> dict[str, Corpus]:
         name: dataclasses.replace(corpus, source=name, files=tuple(files))
         for name, files in sorted(groups.items())
     }
+
+
+def _stem(name: Path) -> str:
+    while name.suffix.lower() in FORMATS.keys() | DECOMPRESSORS.keys():
+        name = name.with_suffix("")
+    return _SHARD.sub("", name.name)
 
 
 def read_weights(setting: str, names: list[str]) -> dict[str, float]:

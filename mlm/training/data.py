@@ -11,11 +11,12 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.load import find_tokenizer
 from mlm.objectives import Objective
-from mlm.objectives.evaluation import HeldOut
+from mlm.objectives.evaluation import HeldOut, log_frequencies_of
 from mlm.pipeline.batches import EvaluationRows, TrainingBatches, TrainingRows
 from mlm.pipeline.packing import PackedRows
 from mlm.text.corpus import Corpus
 from mlm.text.demo import demo_corpus
+from mlm.text.digests import digest_of
 from mlm.text.mixture import Mixture, read_weights, split_sources
 from mlm.text.prepare import prepare
 from mlm.text.tokenizer_cache import trained_tokenizer
@@ -26,6 +27,7 @@ from mlm.text.tokenizers import Tokenizer, TokenizerSettings
 class Texts:
     train: Corpus
     valid: Corpus | None
+    mixture: Mixture | None = None  # Of `train`.
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -34,7 +36,8 @@ class Texts:
                 "No corpus was named (--config.data.train=FILES), so this is a demonstration: a small model "
                 "learns from the English in Python's documentation. Nothing is downloaded."
             )
-            return cls(*(Corpus.find(str(path), documents="paragraph") for path in demo_corpus()))
+            train, valid = (Corpus.find(str(path), documents="paragraph") for path in demo_corpus())
+            return cls(train, valid)
         data = config.data
         options = {"column": data.column, "documents": data.documents, "encoding": data.encoding}
         texts = cls(
@@ -44,24 +47,34 @@ class Texts:
             both := {p.resolve() for p in texts.valid.files} & {p.resolve() for p in texts.train.files}
         ):
             log.warning(f"{min(both)} is in both data.train and data.valid, so the held-out loss flatters.")
-        return texts
+        return dataclasses.replace(texts, mixture=_mixture_of(config, texts.train))
 
     def fingerprints(self) -> dict[str, str]:
-        return {"train": self.train.fingerprint, "valid": self.valid.fingerprint if self.valid else ""}
+        """In a mixture, they also cover which source each file belongs to."""
+
+        def of(corpus: Corpus) -> str:
+            if not self.mixture:
+                return corpus.fingerprint
+            return digest_of({name: source.fingerprint for name, source in split_sources(corpus).items()})
+
+        return {"train": of(self.train), "valid": of(self.valid) if self.valid else ""}
 
 
-def mixture_of(config: Config, corpus: Corpus) -> Mixture | None:
+def _mixture_of(config: Config, corpus: Corpus) -> Mixture | None:
     """The sources of `corpus`, if the config asks for them to be weighed and there is more than one."""
     data = config.data
     if data.alpha is None and not data.weights:
         return None
     sources = split_sources(corpus)
     weights = read_weights(data.weights, list(sources))
-    return Mixture(sources, 1.0 if data.alpha is None else data.alpha, weights) if len(sources) > 1 else None
+    if len(sources) == 1:
+        log.warning(f"all of data.train is the one source {min(sources)}, so there is nothing to weigh.")
+        return None
+    return Mixture(sources, 1.0 if data.alpha is None else data.alpha, weights)
 
 
-def choose_tokenizer(config: Config, corpus: Corpus) -> Tokenizer:
-    """The tokenizer that `tokenizer.path` names, or else one trained on `corpus`."""
+def choose_tokenizer(config: Config, texts: Texts) -> Tokenizer:
+    """The tokenizer that `tokenizer.path` names, or else one trained on the text."""
     asked = config.tokenizer
     if asked.path:
         return find_tokenizer(asked.path)
@@ -71,7 +84,7 @@ def choose_tokenizer(config: Config, corpus: Corpus) -> Tokenizer:
         lowercase=asked.lowercase,
         strip_accents=asked.strip_accents,
     )
-    return trained_tokenizer(mixture_of(config, corpus) or corpus, settings, exact=asked.size is not None)
+    return trained_tokenizer(texts.mixture or texts.train, settings, exact=asked.size is not None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +99,10 @@ class Source:
 
     @classmethod
     def of(cls, name: str, train: PackedRows, valid: PackedRows | None, hold_out: bool, tokens: int) -> Self:
-        if not hold_out:
+        if not hold_out or (name and len(train) < 2):  # One tiny source need not stop a mixture.
             measured = None if valid is None else EvaluationRows.spread_over(valid, tokens)
             return cls(name, train, np.zeros(0, int), measured, train.store.counts)
-        measured = EvaluationRows.held_out_of(train, tokens, name or "data.train")
+        measured = EvaluationRows.held_out_of(train, tokens)
         counts = train.store.counts.copy()
         for index in measured.indices.tolist():
             for part in train.parts(index):
@@ -110,7 +123,7 @@ class Data:
         def packed(corpus: Corpus) -> PackedRows:
             return objective.rows(prepare(corpus, objective.tokenizer), config.data.length, corpus.source)
 
-        mixture = mixture_of(config, texts.train)
+        mixture = texts.mixture
         train, valid = {"": texts.train}, {"": texts.valid} if texts.valid else {}
         if mixture:
             train, valid = dict(mixture.sources), split_sources(texts.valid) if texts.valid else {}
@@ -124,6 +137,8 @@ class Data:
             Source.of(name, packed(corpus), packed(valid[name]) if name in valid else None, not valid, tokens)
             for name, corpus in train.items()
         ]
+        if not any(source.valid for source in sources):
+            raise UserError("no source in data.train is long enough to hold some out; unset data.alpha.")
         sizes = {source.name: len(source.rows.store.tokens) for source in sources}
         shares = list(mixture.shares(sizes).values()) if mixture else [1.0]
         return cls(config, objective, sources, shares, vocab_size)
@@ -137,7 +152,7 @@ class Data:
     def batches(self) -> TrainingBatches:
         return self.batches_of(self.config.data.length, self.config.train.batch)
 
-    def batches_of(self, length: int, batch: int) -> TrainingBatches:
+    def batches_of(self, length: int, batch: int, filler: int = 0) -> TrainingBatches:
         """At any length, rows leave out the same held-out text."""
         parts = []
         for source, share in zip(self.sources, self.shares, strict=True):
@@ -148,13 +163,13 @@ class Data:
             if len(held_out) == len(rows):
                 raise UserError(f"{label} is too short for rows of {length}; lower train.long_factor.")
             parts.append(TrainingRows(rows.split(held_out)[0], held_out, share))
-        return TrainingBatches(parts, batch, self.config.seed)
+        return TrainingBatches(parts, batch, self.config.seed, filler)
 
     @functools.cached_property
     def log_frequencies(self) -> np.ndarray:
         """[V], in the training text as it is drawn."""
-        tables = [np.exp(self._log_frequencies(source.counts)) for source in self.sources]
-        return np.log(np.average(tables, axis=0, weights=self.shares)).astype(np.float32)
+        parts = zip(self.sources, self.shares, strict=True)
+        return np.log(sum(share * np.exp(self._log_frequencies(source.counts)) for source, share in parts))
 
     @property
     def held_out(self) -> list[HeldOut]:
@@ -171,15 +186,13 @@ class Data:
         return {"documents": sum(r.documents for r in reports), "tokens": sum(r.tokens for r in reports)}
 
     def _log_frequencies(self, counts: np.ndarray) -> np.ndarray:
-        # Half a count more for each id, so that one the training text lacks is unlikely but not impossible.
-        smoothed = np.pad(counts * self.objective.tokenizer.is_text, (0, self.vocab_size - len(counts))) + 0.5
-        return np.log(smoothed / smoothed.sum()).astype(np.float32)
+        return log_frequencies_of(counts, self.objective.tokenizer, self.vocab_size)
 
     def describe(self) -> str:
         rows, tokens = [source.rows for source in self.sources], self.sizes["tokens"]
         samples = [r.take(EvaluationRows.spread_over(r, 100_000 // len(rows)).indices) for r in rows]
         real = np.average([(sample["segments"] > 0).mean() for sample in samples], weights=self.shares)
-        whence = "held out of them" if len(self.sources[0].held_out) else "of held-out text"
+        whence = "held out of them" if any(len(s.held_out) for s in self.sources) else "of held-out text"
         lines = [
             f"{sum(map(len, rows)):,} rows of {rows[0].length}, {real:.1%} real tokens; measuring on "
             f"{self.valid_rows:,} rows {whence}."

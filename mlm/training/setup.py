@@ -9,6 +9,7 @@ from mlm.config import Config, architecture_of, longest_row, resolve
 from mlm.errors import UserError
 from mlm.hub.load import load_snapshot
 from mlm.hub.snapshot import Snapshot
+from mlm.models.architecture import generator_architecture
 from mlm.models.compute import Compute
 from mlm.models.model import Blueprint, Weights
 from mlm.objectives import Objective, find_objective, make_objective
@@ -17,7 +18,7 @@ from mlm.pipeline.batches import Batches, TwoPhases
 from mlm.runtime.choices import choose_compute, rows_that_fit
 from mlm.runtime.mesh import Mesh
 from mlm.training.data import Data, Texts, choose_tokenizer
-from mlm.training.start import adapt, added_words, first_weights
+from mlm.training.start import adapt, added_words, check_heads, first_weights
 from mlm.training.step import Step
 
 
@@ -41,9 +42,9 @@ class Setup:
         config = resolve(config)
         check_batches(config, mesh)
         texts, words = texts or Texts.of(config), added_words(config)
-        tokenizer = objective.fit_tokenizer(choose_tokenizer(config, texts.train))
+        tokenizer = objective.fit_tokenizer(choose_tokenizer(config, texts))
         tokenizer = tokenizer.with_words(words) if words else tokenizer
-        architecture = architecture_of(config, tokenizer.size)
+        architecture = architecture_of(config, tokenizer.size, tokenizer.special.pad)
         return cls(
             config,
             texts,
@@ -58,6 +59,7 @@ class Setup:
         if "masked_lm" in wanted and "mask_decoder" in self.start.heads:  # The one was trained on the other.
             wanted["mask_decoder"] = self.start.heads["mask_decoder"]
         self.heads = {name: self.start.heads.get(name, head) for name, head in wanted.items()}
+        check_heads(self.config, wanted, self.heads)
 
     @functools.cached_property
     def data(self) -> Data:
@@ -73,7 +75,7 @@ class Setup:
         if (length := longest_row(self.config)) == self.config.data.length:
             return None
         rows = -(-self.config.train.batch // self.config.train.long_factor)
-        return self.data.batches_of(length, self.mesh.round_up(rows))
+        return self.data.batches_of(length, rows, filler=self.mesh.round_up(rows) - rows)
 
     def batches(self, steps: int) -> Batches:
         switch = steps - math.ceil(round(self.config.train.long_share * steps, 6))
@@ -101,10 +103,14 @@ class Setup:
     @functools.cached_property
     def micro_batch(self) -> int:
         """Rows at a time over all devices: as set, or the largest part of the batch that should fit."""
-        train, length, rate = self.config.train, self.config.data.length, self._objective.highest_rate
+        train, length = self.config.train, longest_row(self.config)
         if train.micro_batch:
             return min(train.micro_batch, train.batch)
-        fit = rows_that_fit(self.start.architecture, length, rate, self.parameters, self.compute, self.mesh)
+        stacks = [self.start.architecture]
+        stacks += [generator_architecture(stacks[0], h) for h in self.heads.values() if h.kind == "generator"]
+        rate = self._objective.highest_rate * (2 if "span_boundary" in self.heads else 1)
+        fit = rows_that_fit(stacks, length, rate, self.parameters, self.compute, self.mesh)
+        fit *= length // self.config.data.length  # Short rows that hold as many tokens as the long ones.
         per_device = train.batch // self.mesh.size
         return self.mesh.size * max(n for n in range(1, min(fit, per_device) + 1) if per_device % n == 0)
 

@@ -12,6 +12,7 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.family import TOKEN_TABLE
 from mlm.hub.snapshot import Snapshot
+from mlm.models.architecture import HeadSpec
 from mlm.models.model import Blueprint, Weights, followed_tables
 from mlm.text.tokenizers import Tokenizer
 from mlm.text.tokenizers.word_list import read_words
@@ -43,6 +44,20 @@ def _warn_of_unused_settings(config: Config) -> None:
     ]
     if unused:
         log.warning(f"architecture and tokenizer follow init={config.init}; not used: {', '.join(unused)}.")
+
+
+def check_heads(config: Config, wanted: dict[str, HeadSpec], heads: dict[str, HeadSpec]) -> None:
+    """`heads` are the `wanted` ones, with those that `init` has in their place."""
+    for head in heads.values():
+        if head.kind in ("mask_decoder", "generator") and 0 < head.positions < longest_row(config):
+            raise UserError(
+                f"rows of {longest_row(config)} are beyond the {head.positions} positions of the mask "
+                "decoder; lower data.length or train.long_factor."
+            )
+    for name in ("generator", "replaced"):
+        ours, theirs = (vars(each[name]) if name in each else {} for each in (wanted, heads))
+        if at_odds := [f"{key}={value}" for key, value in theirs.items() if ours[key] != value]:
+            log.warning(f"the {name} head follows init={config.init}, not the config: {', '.join(at_odds)}.")
 
 
 def added_words(config: Config) -> list[str]:

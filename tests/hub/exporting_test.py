@@ -11,6 +11,7 @@ import safetensors.numpy
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
+from mlm.hub.contents import LastRun
 from mlm.hub.exporting import export_hf
 from mlm.hub.importing import import_model
 from mlm.hub.snapshot import Snapshot
@@ -172,7 +173,8 @@ class RoundTripTest(ExportCase):
             heads=heads,
             weights=weights,
             unused=unused,
-            history=HISTORY | {"heads": ["masked_lm"]},
+            history=HISTORY,
+            last_run=LastRun(["masked_lm"], 16, 16, {}),
         )
         export_hf(snapshot, self.out)
 

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 import sys
 from unittest import mock
@@ -8,7 +9,9 @@ import pytest
 from absl.testing import parameterized
 
 import mlm
+from mlm.config import architecture_of, resolve
 from mlm.errors import UserError
+from mlm.hub.exporting import export_hf
 from tests import recipes, toy_run
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -37,7 +40,7 @@ class CombinationsTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ("spanbert", {"objective": "replaced_tokens"}, "set loss.span_boundary=0"),
-        ("mlm_base", {"loss.next_sentence": 1}, "model.token_types is 0"),
+        ("mlm_base", {"loss.next_sentence": 1}, "set model.token_types=2"),
         ("mlm_base", {"objective": "span_corruption"}, "needs a decoder"),
         ("mlm_base", {"model.decoder": 1}, "needs model.relative_positions=buckets"),
         ("t5", {"objective": "masked_lm"}, "decoder untrained"),
@@ -51,6 +54,33 @@ class CombinationsTest(parameterized.TestCase):
     def test_what_cannot_work_is_refused_with_the_reason(self, name, changes, reason):
         with self.assertRaisesRegex(UserError, reason):
             recipes.new_setup(name, changes)
+
+    def test_a_run_from_another_recipe_exports_what_it_trained_and_remembers_that(self):
+        start = recipes.trained("bert")[0]
+        setup = recipes.new_setup("electra", {"init": start})
+        snapshot = dataclasses.replace(
+            setup.start,
+            heads=setup.start.heads | setup.heads,
+            weights=setup.start.weights | setup.first_weights(),
+            last_run=dataclasses.replace(setup.start.last_run, heads=list(setup.heads)),
+        )
+        export_hf(snapshot, out := toy_run.scratch())
+        self.assertIn("ElectraForPreTraining", (out / "config.json").read_text())
+        again = mlm.load(out).snapshot
+        self.assertCountEqual(again.current_heads, ["generator", "replaced"])
+        self.assertLess(again.for_masks().architecture.width, again.architecture.width)
+
+    def test_heads_from_init_are_checked_against_the_config_before_training(self):
+        with self.assertRaisesRegex(UserError, "rows of 768 are beyond the 512 positions"):
+            recipes.new_setup("modernbert", {"init": recipes.trained("deberta")[0], "train.long_factor": 16})
+        with self.assertLogs("mlm", "WARNING") as logs:
+            recipes.new_setup("deberta_v3", {"init": recipes.trained("electra")[0]})
+        self.assertRegex("\n".join(logs.output), "generator head follows init.*own_embeddings=False")
+
+    def test_robertas_positions_follow_the_tokenizers_padding_id(self):
+        self.assertEqual(
+            architecture_of(resolve(mlm.load_config("roberta")), 100, pad_id=1).position_offset, 2
+        )
 
     def test_the_masking_rate_follows_its_schedule_and_is_fixed_on_held_out_text(self):
         setup = recipes.new_setup("mlm_base", {"masking.rate": 0.1, "masking.final_rate": 0.4})

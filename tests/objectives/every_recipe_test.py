@@ -117,7 +117,7 @@ class TrainingTest(parameterized.TestCase):
 
     @parameterized.named_parameters(
         ("bert", "bert", ["masked_loss", "next_sentence_loss"], ["next_sentence_accuracy"]),
-        ("spanbert", "spanbert", ["masked_loss", "boundary_loss"], []),
+        ("spanbert", "spanbert", ["masked_loss", "span_boundary_loss"], []),
         (
             "electra",
             "electra",
@@ -140,7 +140,7 @@ class TrainingTest(parameterized.TestCase):
 
 class CommandsTest(parameterized.TestCase):
     @parameterized.parameters(
-        ("bert", "The second text"), ("t5", "targets: <extra_id_0>"), ("spanbert", "runs of")
+        ("bert", "The second text"), ("t5", "targets: <extra_id_0>"), ("electra", "sampled: [CLS]")
     )
     def test_show_prints_what_is_special_to_a_recipe(self, name, expected):
         self.assertIn(expected, toy_run.command("show", *recipes.flags(name)).out)

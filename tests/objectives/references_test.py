@@ -153,7 +153,7 @@ class ReferencesTest(parameterized.TestCase):
                 )
                 losses.append(np.log(np.exp(logits).sum()) - logits[labels[row, place]])
         self.assertBetween(len(losses), 10, (labels != IGNORED).sum() - 1)
-        self.assertClose(case.means["boundary_loss"], np.mean(losses))
+        self.assertClose(case.means["span_boundary_loss"], np.mean(losses))
         self.assertClose(case.means["loss"], theirs.loss + np.mean(losses))
 
     def test_electra(self):
@@ -229,4 +229,5 @@ class ReferencesTest(parameterized.TestCase):
         case = case_of(name)
         case.ours.export(out := toy_run.scratch())
         self.assertEqual(toy_run.weight_bytes(out), toy_run.weight_bytes(case.workdir))
-        self.assertEqual(mlm.load(out).snapshot.heads, case.ours.snapshot.heads)
+        again, before = mlm.load(out).snapshot, case.ours.snapshot
+        self.assertEqual((again.heads, again.last_run), (before.heads, before.last_run))

@@ -50,6 +50,12 @@ class PairsTest(absltest.TestCase):
         self.assertAlmostEqual(*means, delta=3)
         self.assertGreater((taken["segments"] > 0).mean(), 0.98)
 
+    def test_how_the_second_text_ends_is_no_clue(self):
+        rows = paired([3] + [28] * 3_000)  # Every document ends in a full stop.
+        pairs = list(pairs_in(rows.take(range(len(rows)))))
+        endings = [[second[-1] % 7 for _, second, label in pairs if label == n] for n in (FOLLOWS, RANDOM)]
+        np.testing.assert_allclose(*(np.bincount(ends) / len(ends) for ends in endings), atol=0.06)
+
     def test_a_row_follows_from_its_index_and_seed_alone(self):
         rows = paired([200] * 20)
         together, alone = rows.take(range(20), (0, 1))["tokens"], rows.take([7], (0, 1))["tokens"]

@@ -117,7 +117,7 @@ class RowsThatFitTest(absltest.TestCase):
     def rows(self, memory, compute=EXACT):
         device = types.SimpleNamespace(memory_stats=lambda: memory and {"bytes_limit": memory})
         return choices.rows_that_fit(
-            ARCHITECTURE, 512, 0.15, 10**6, compute, types.SimpleNamespace(device=device)
+            [ARCHITECTURE], 512, 0.15, 10**6, compute, types.SimpleNamespace(device=device)
         )
 
     def test_more_rows_fit_in_more_memory_and_with_a_fused_kernel(self):

@@ -23,6 +23,9 @@ class MixtureTest(parameterized.TestCase):
             {n: len(c.files) for n, c in sources.items()}, {"de": 2, "pt-BR": 2, "sw": 1, "zh": 1}
         )
 
+    def test_what_all_names_share_is_left_out(self):
+        self.assertEqual(list(self.sources({"news.2020.de.txt": "a", "news.2020.sw.TXT": "b"})), ["de", "sw"])
+
     @parameterized.parameters((1.0, "", 1 / 17), (0.5, "", 1 / 5), (0.0, "", 1 / 2), (0.5, " b = 4,", 1 / 2))
     def test_the_tokenizers_sample_follows_the_shares(self, alpha, weights, share):
         sources = self.sources({"a.txt": "aaaaaaaaa\n" * 1_600, "b.txt": "bbbbbbbbb\n" * 100})
