@@ -50,8 +50,9 @@ class Checkpoints:
 
     def check(self) -> None:
         """Raises at once if a background save has failed."""
-        with self._saving():
-            self._manager.check_for_errors()
+        # Not `check_for_errors`: it takes the error from Orbax's own thread, which then deletes older saves.
+        if not self._manager.is_saving_in_progress():
+            self.wait()
 
     def wait(self) -> None:
         with self._saving():
