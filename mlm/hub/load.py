@@ -1,7 +1,6 @@
 """Opens whatever `--model` or `init` names."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ import numpy as np
 
 from mlm.config import Config, flatten, longest_row
 from mlm.errors import UserError
+from mlm.files import user_path
 from mlm.hub.contents import LastRun
 from mlm.hub.download import is_hub_name, locate
 from mlm.hub.importing import import_model
@@ -35,7 +35,7 @@ def find_tokenizer(source: str) -> Tokenizer:
     workdir, _ = _find_run(source)
     if workdir is not None:
         return workdir.tokenizer()
-    return load_tokenizer(locate(source, weights=False) if is_hub_name(source) else Path(source).expanduser())
+    return load_tokenizer(locate(source, weights=False) if is_hub_name(source) else user_path(source))
 
 
 def tensors_to_carry(snapshot: Snapshot, trained: set[str]) -> dict[str, np.ndarray]:
@@ -46,7 +46,7 @@ def tensors_to_carry(snapshot: Snapshot, trained: set[str]) -> dict[str, np.ndar
 
 
 def _find_run(source: str) -> tuple[Workdir | None, int | None]:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if Workdir(path).has_run():
         return Workdir(path), None
     above = Workdir(path.absolute().parent.parent)

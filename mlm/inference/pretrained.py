@@ -3,9 +3,9 @@
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 from mlm.errors import UserError
+from mlm.files import user_path
 from mlm.hub.snapshot import Snapshot
 from mlm.inference.detect import Detection, Detector
 from mlm.inference.fill import Candidate, Filler
@@ -70,7 +70,7 @@ class Pretrained:
         """Writes a directory that transformers loads, and checks it."""
         from mlm.hub.exporting import export_hf
 
-        export_hf(self.snapshot, Path(out).expanduser())
+        export_hf(self.snapshot, user_path(out))
 
     @property
     def _known_length(self) -> int:

@@ -109,4 +109,5 @@ def first_weights(blueprint: Blueprint, seed: int, head_start: Weights, pretrain
         known = blueprint.initialise(jax.random.key(seed)) | known
     for table, leader in followed_tables(blueprint.shapes).items():
         known[leader] = pretrained[leader] if leader in pretrained else jnp.copy(known[table])
-    return {name: known[name] for name in blueprint.shapes}
+    # A weakly typed head start would change its type in the first step, which would then compile again.
+    return {name: jnp.asarray(known[name], jnp.float32) for name in blueprint.shapes}

@@ -83,6 +83,7 @@ class TrainingTest(parameterized.TestCase):
         split, whole = (recipes.new_setup(name, changes | {"train.micro_batch": rows}) for rows in (2, 8))
         # Micro-batches take every fourth row: the first has none with text, and the second has one.
         rows = whole.data.rows.take([-1, 1, 2, 3, -1, -1, 4, 5])
+        self.assertFalse(any(array.weak_type for array in whole.first_weights().values()))
         before = jax.device_get(whole.first_weights())
         results = []
         for setup in (split, whole):
