@@ -66,8 +66,9 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
     config.size = config.size or ("tiny" if is_demonstration(config) else "base")
     size = SIZES[config.size]
     _fill(config, {"model.layers": size.layers, "model.width": size.width})
-    # Post-norm blocks diverge sooner. A third gives BERT's own rate at base size.
-    rate = round(size.learning_rate / (3 if config.model.norm_place == "post" else 1), 6)
+    # Deep post-norm stacks diverge sooner. A third gives BERT's own rate at base size.
+    is_fragile = config.model.norm_place == "post" and config.model.layers > 4
+    rate = round(size.learning_rate / (3 if is_fragile else 1), 6)
     _fill(config, {"train.learning_rate": ADAFACTOR_RATES["new"] if adafactor else rate})
     _fill(config, {"data.length": scale_of(config).length, "train.batch": scale_of(config).batch})
     _fill_model(config)
