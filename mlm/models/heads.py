@@ -6,6 +6,7 @@ from jax import Array
 
 from mlm.models.architecture import HeadSpec
 from mlm.models.layers import ACTIVATION, Parts
+from mlm.models.output_loss import Scores, score_targets
 
 
 class Head(nnx.Module):
@@ -21,16 +22,28 @@ class Head(nnx.Module):
 
     def __call__(self, hidden: Array, token_table: Array, segments: Array | None = None) -> Array:
         """Maps [B, L, D] to float32 logits: [B, L, outputs], or [B, outputs] with pooling."""
-        x = pool(hidden, segments, self.spec.pooling) * self.spec.input_scale
-        if self.dense is not None:
-            x = ACTIVATION[self.spec.activation](self.dense(x))
-        if self.norm is not None:
-            x = self.norm(x)
+        x = self._transform(pool(hidden, segments, self.spec.pooling))
         if not self.spec.outputs:
             return x
-        matrix = token_table if self.output is None else self.output.embedding[...]
-        logits = self.compute.einsum("nd,vd->nv", x.reshape(-1, x.shape[-1]), matrix, jnp.float32)
+        logits = self.compute.einsum(
+            "nd,vd->nv", x.reshape(-1, x.shape[-1]), self._matrix(token_table), jnp.float32
+        )
         return (logits if self.bias is None else logits + self.bias[...]).reshape(*x.shape[:-1], -1)
+
+    def score(self, hidden: Array, token_table: Array, targets: Array) -> Scores:
+        """The cross-entropy of `targets` [B, T]. Over a vocabulary it trains faster than the logits do."""
+        x = self._transform(hidden).reshape(targets.size, -1)
+        bias = jnp.zeros(self.spec.outputs) if self.bias is None else self.bias[...]
+        scores = score_targets(self.compute, x, self._matrix(token_table), bias, targets.ravel())
+        return Scores(*(each.reshape(targets.shape) for each in scores))
+
+    def _transform(self, hidden: Array) -> Array:
+        x = hidden * self.spec.input_scale
+        x = x if self.dense is None else ACTIVATION[self.spec.activation](self.dense(x))
+        return x if self.norm is None else self.norm(x)
+
+    def _matrix(self, token_table: Array) -> Array:
+        return token_table if self.output is None else self.output.embedding[...]
 
 
 def pool(hidden: Array, segments: Array | None, pooling: str) -> Array:

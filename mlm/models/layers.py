@@ -13,8 +13,15 @@ from jax import Array
 from mlm.models.architecture import Architecture
 from mlm.models.compute import Compute
 
+
+def _gelu(x: Array) -> Array:
+    """The exact form. JAX's own goes through `erfc`, which XLA computes in several passes."""
+    wide = x.astype(jnp.float32)
+    return (wide * (0.5 + 0.5 * jax.lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
+
+
 ACTIVATION: dict[str, Callable[[Array], Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": _gelu,
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
@@ -79,8 +86,11 @@ class FeedForward(nnx.Module):
         self.down = parts.linear(arch.ffn_width, arch.width, bias=arch.ffn_bias, residual=True)
 
     def __call__(self, x: Array) -> Array:
-        hidden = ACTIVATION[self.activation](self.up(x))
-        return self.down(hidden if self.gate is None else hidden * self.gate(x))
+        @jax.checkpoint  # Doing this again costs less than storing and loading its steps.
+        def activate(up: Array, gate: Array | int) -> Array:
+            return ACTIVATION[self.activation](up) * gate
+
+        return self.down(activate(self.up(x), 1 if self.gate is None else self.gate(x)))
 
 
 def select(x: Array, at: Array | None) -> Array:

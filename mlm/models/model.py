@@ -13,6 +13,7 @@ from mlm.models.compute import EXACT, Compute
 from mlm.models.decoder import Decoder
 from mlm.models.encoder import Encoder
 from mlm.models.layers import Parts
+from mlm.models.output_loss import Scores
 from mlm.models.pretraining_heads import make_head
 
 Weights = dict[str, Array]
@@ -49,6 +50,10 @@ class Model(nnx.Module):
     def logits(self, head: str, hidden: Array, segments: Array | None = None) -> Array:
         """Applies the named head to the encoder's or the decoder's output."""
         return self.heads[head](hidden, self.token_table, segments)
+
+    def score(self, head: str, hidden: Array, targets: Array) -> Scores:
+        """How well the named head predicts `targets` [B, T] from `hidden` [B, T, D]."""
+        return self.heads[head].score(hidden, self.token_table, targets)
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -86,14 +86,14 @@ class MaskedLM(MaskingObjective):
         slots = batch["at"].shape[1]
         states = {name: hidden[:, slots * n : slots * (n + 1)] for n, name in enumerate(wanted)}
 
-        losses, right = cross_entropy(model.logits("masked_lm", states["masked"]), batch["targets"])
+        losses, _, right = model.score("masked_lm", states["masked"], batch["targets"])
         terms = {
             self._masked: Term.of(losses, batch["counted"]),
             "accuracy": Term.of(right, batch["counted"]),
         }
         if self._boundaries:
             joined = model.heads["span_boundary"].join(states["left"], states["right"], batch["offsets"])
-            losses, _ = cross_entropy(model.logits("span_boundary", joined), batch["targets"])
+            losses = model.score("span_boundary", joined, batch["targets"]).losses
             terms["span_boundary_loss"] = Term.of(losses, batch["bounded"])
         if self._pairs:
             labels, paired = batch["pair_label"], batch["pair_label"] != NO_PAIR

@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,7 +12,6 @@ from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Model
 from mlm.objectives.base import Batch, Objective, Term, refuse_further_losses
-from mlm.objectives.losses import cross_entropy
 from mlm.pipeline.packing import PackedRows
 from mlm.text.store import TokenStore
 from mlm.text.tokenizers import Tokenizer
@@ -97,12 +95,11 @@ class SpanCorruption(Objective):
             input_segments=batch["input_segments"],
             dropout_keys=dropout_keys,
         )
-        logits, counted = model.logits("generate", hidden), batch["target_segments"] > 0
-        losses, right = cross_entropy(logits, batch["targets"])
-        log_sums = losses + jnp.take_along_axis(logits, batch["targets"][..., None], axis=-1)[..., 0]
+        losses, log_sums, right = model.score("generate", hidden, batch["targets"])
+        counted = batch["target_segments"] > 0
         return {
             "target_loss": Term.of(losses, counted),
-            "z_loss": Term.of(jax.lax.square(log_sums), counted),
+            "z_loss": Term.of(log_sums**2, counted),
             "accuracy": Term.of(right, counted),
         }
 

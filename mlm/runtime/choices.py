@@ -18,8 +18,11 @@ from mlm.runtime.mesh import Mesh
 
 _FUSED_KERNEL = {"gpu": "pallas", "tpu": "splash"}
 _CPU_ACTIVATION_BYTES = 2 << 30
-# Without it, XLA copies much of the training state before it updates that in place.
-_CPU_COMPILER_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
+_CPU_COMPILER_OPTIONS = {
+    # Without it, XLA copies much of the training state before it updates that in place.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 def choose_compute(

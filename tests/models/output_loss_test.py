@@ -1,0 +1,44 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl.testing import parameterized
+
+from mlm.models.compute import EXACT, Compute
+from mlm.models.output_loss import score_targets
+
+
+class OutputLossTest(parameterized.TestCase):
+    @parameterized.product(
+        case=[(EXACT, 1e-4), (Compute(jnp.bfloat16), 0.01), (Compute(jnp.bfloat16, jnp.bfloat16), 0.01)],
+        sure=[False, True],
+    )
+    def test_values_and_gradients_are_those_of_optax(self, case, sure):
+        """Where the model is `sure` and right, gradients are tiny differences, and must be as exact."""
+        (compute, tolerance), chance = case, np.random.default_rng(0)
+        shapes = (40, 16), (101, 16), (101,)
+        x, matrix, bias = (
+            chance.normal(0, 0.5, shape).astype(jnp.bfloat16).astype(np.float32) for shape in shapes
+        )
+        targets, weights = chance.integers(1 if sure else 101, size=40), chance.random(40, np.float32)
+        bias[0] += 11 * sure
+
+        def ours(*arguments):
+            scores = score_targets(compute, *arguments, targets)
+            return weights @ (scores.losses + 0.01 * (not sure) * scores.log_sums**2), scores.right
+
+        def theirs(x, matrix, bias):
+            logits = x @ matrix.T + bias
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+            return weights @ (losses + 0.01 * (not sure) * jax.nn.logsumexp(logits, 1) ** 2), logits.argmax(
+                1
+            ) == targets
+
+        got, expected = (
+            jax.jit(jax.value_and_grad(loss, (0, 1, 2), has_aux=True))(x, matrix, bias)
+            for loss in (ours, theirs)
+        )
+        np.testing.assert_array_equal(got[0][1], expected[0][1])
+        np.testing.assert_allclose([got[0][0], ours(x, matrix, bias)[0]], expected[0][0], rtol=tolerance)
+        for gradient, wanted in zip(got[1], expected[1], strict=True):
+            self.assertLess(np.linalg.norm(gradient - wanted), tolerance * np.linalg.norm(wanted))
