@@ -1,4 +1,4 @@
-"""ELECTRA, DeBERTa and T5 for `benchmarks.step`, as a careful user of transformers would write them.
+"""The objectives of `benchmarks.step`, as a careful user of transformers would write them.
 
 Each model's config is the one that we would export, so shape and dropout are ours.
 """
@@ -66,7 +66,7 @@ class Masking:
 
 
 class MaskedLM(Masking):
-    """ModernBERT, BERT or DeBERTa. Transformers has no enhanced mask decoder, and so is spared it."""
+    """ModernBERT or DeBERTa. Transformers has no enhanced mask decoder, and so is spared it."""
 
     def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
         super().__init__(setup, tuning)

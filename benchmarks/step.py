@@ -112,9 +112,9 @@ def best_tuned(config: Config, seconds: float) -> Contender:
 
 
 def flops_per_token(contender: Contender) -> float:
-    """Of this contender's matrix products, forward and backward; known for masked tokens only."""
+    """Of this contender's matrix products, forward and backward; known for the plain masked LM only."""
     arch, length = contender.architecture, contender.config.data.length
-    if contender.config.objective != "masked_lm":
+    if contender.config.objective != "masked_lm" or arch.relative_positions == "disentangled":
         return math.nan
     chosen = most_chosen(length - FRAME, contender.config.masking.rate) / length
     keys_and_values = 2 * arch.width**2
@@ -136,7 +136,13 @@ def main() -> None:
     parser.add_config()
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=3, help="the length of a turn")
-    parser.add_argument("--tuning", nargs="+", choices=TUNINGS, help="the peer's, instead of a search")
+    parser.add_argument(
+        "--tuning",
+        nargs="+",
+        choices=TUNINGS,
+        action="append",
+        help="a set for the peer, instead of a search",
+    )
     arguments = parser.parse(sys.argv[1:])
     config = arguments.config
     config.tokenizer.size = config.tokenizer.size or VOCABULARY
@@ -146,20 +152,21 @@ def main() -> None:
     ours = Contender(config, None, arguments.seconds)
     print(f"CPU: {cpu_name()}\nmlm: {ours.ask('describe')} Rows of {ours.config.data.length}.")
     if arguments.tuning:
-        tuned = Contender(config, ["chosen logits", *arguments.tuning], arguments.seconds)
+        tuned = [Contender(config, ["chosen logits", *each], arguments.seconds) for each in arguments.tuning]
     else:
-        tuned = best_tuned(config, arguments.seconds)
+        tuned = [best_tuned(config, arguments.seconds)]
     shipped = Contender(config, [], arguments.seconds)
-    race(finalists := [ours, tuned, shipped], arguments.rounds)
-    peak = max(*(ours.ask("matmul_peak") for _ in range(3)), tuned.ask("matmul_peak"))
+    race(finalists := [ours, *tuned, shipped], arguments.rounds)
+    peak = max(*(ours.ask("matmul_peak") for _ in range(3)), tuned[0].ask("matmul_peak"))
 
     print(f"Peer: {shipped.ask('describe')}\nMatmul peak: {peak / 1e9:,.0f} GFLOP/s on {ours.device}.\n")
     print("| Trainer | Tokens/s | Range | Share of peak | mlm is faster by |\n|---|---|---|---|---|")
     for each in finalists:
         speed = statistics.median(each.speeds)
+        share = "" if math.isnan(flops := flops_per_token(each)) else f"{speed * flops / peak:.0%}"
         print(
             f"| {each.name} | {speed:,.0f} | {min(each.speeds):,.0f} to {max(each.speeds):,.0f} "
-            f"| {speed * flops_per_token(each) / peak:.0%} | {ratio(ours, each):.2f} |"
+            f"| {share} | {ratio(ours, each):.2f} |"
         )
     step_seconds = ours.config.train.batch * ours.config.data.length / statistics.median(ours.speeds)
     print(f"\nMaking a batch takes {ours.ask('input_seconds') / step_seconds:.2%} of our step's time.")

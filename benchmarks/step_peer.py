@@ -11,14 +11,11 @@ from typing import Protocol
 import numpy as np
 import torch
 import transformers
-from torch.nn import functional
 
-from mlm.masking import most_chosen
-from mlm.pipeline.packing import FRAME
+from benchmarks import peer_recipes
 from mlm.training.setup import Setup
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-IGNORED = -100
 
 
 class Recipe(Protocol):
@@ -32,48 +29,11 @@ class Recipe(Protocol):
     def loss(self, *batch: torch.Tensor) -> torch.Tensor: ...
 
 
-class MaskedLM:
-    """ModernBERT. As shipped, it has logits at every position."""
-
-    def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
-        self._setup, self._tuning = setup, tuning
-        self._is_text = torch.tensor(setup.start.tokenizer.is_text)
-        self.model = transformers.ModernBertForMaskedLM(self._config())
-
-    def _config(self) -> transformers.ModernBertConfig:
-        arch, special = self._setup.start.architecture, self._setup.start.tokenizer.special
-        return transformers.ModernBertConfig(
-            vocab_size=arch.vocab_size,
-            hidden_size=arch.width,
-            num_hidden_layers=arch.layers,
-            num_attention_heads=arch.heads,
-            intermediate_size=arch.ffn_width,
-            layer_types=["full_attention"] * arch.layers,
-            pad_token_id=special.pad,
-            **dict.fromkeys(["bos_token_id", "cls_token_id"], special.start),
-            **dict.fromkeys(["eos_token_id", "sep_token_id"], special.end),
-            attn_implementation="eager" if "eager attention" in self._tuning else "sdpa",
-        )
-
-    def corrupt(self, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        tokenizer, maskable = self._setup.start.tokenizer, self._is_text[tokens]
-        slots = most_chosen(tokens.shape[1] - FRAME, self._setup.config.masking.rate)
-        at = (torch.rand(tokens.shape) + maskable).topk(slots).indices
-        originals, action = tokens.gather(1, at), torch.rand(at.shape)
-        swaps = torch.where(action < 0.9, torch.randint(tokenizer.size, at.shape), originals)
-        inputs = tokens.scatter(1, at, torch.where(action < 0.8, tokenizer.special.mask, swaps))
-        return inputs, at, torch.where(maskable.gather(1, at), originals, IGNORED)
-
-    def loss(self, inputs: torch.Tensor, at: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        if "chosen logits" not in self._tuning:
-            return self.model(inputs, labels=torch.full_like(inputs, IGNORED).scatter(1, at, targets)).loss
-        # Fixed shapes, unlike `sparse_prediction`, so that the compiler gets one whole graph.
-        hidden = self.model.model(inputs).last_hidden_state.take_along_dim(at[..., None], dim=1)
-        logits = self.model.decoder(self.model.head(hidden))
-        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED)
-
-
-RECIPES: dict[str, Callable[[Setup, Collection[str]], Recipe]] = {"masked_lm": MaskedLM}
+RECIPES: dict[str, Callable[[Setup, Collection[str]], Recipe]] = {
+    "masked_lm": peer_recipes.MaskedLM,
+    "replaced_tokens": peer_recipes.Electra,
+    "span_corruption": peer_recipes.T5,
+}
 
 
 class Trainer:
