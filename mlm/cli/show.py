@@ -115,10 +115,16 @@ def _print_shares(tokens: int, shares: dict[str, float], masking: Config) -> Non
 
 
 def _first_rows(setup: Setup, count: int) -> Rows:
-    batch, corrupt = setup.config.train.batch, jax.jit(setup.objective.corrupt_batch)
+    batch = setup.config.train.batch
+
+    @jax.jit
+    def corrupt(step: int, rows: Rows) -> Batch:
+        return setup.objective.corrupt_batch(
+            row_keys(setup.config.seed, step, np.arange(batch))[0], rows, 0.0
+        )
+
     batches = [
-        corrupt(row_keys(setup.config.seed, step, np.arange(batch))[0], setup.data.batches[step], 0.0)
-        for step in range(max(1, -(-count // batch)))
+        jax.device_get(corrupt(step, setup.data.batches[step])) for step in range(max(1, -(-count // batch)))
     ]
     return {name: np.concatenate([rows[name] for rows in batches]) for name in batches[0]}
 

@@ -59,7 +59,7 @@ class Snapshot:
             return self.weights[inside if inside in self.weights else name]  # Or else it is shared.
 
         weights = {name: weight(name) for name in Blueprint.of(architecture, heads).shapes}
-        history = self.history | {"metrics": {}} if self.history else {}
+        history: dict[str, Any] = self.history | {"metrics": {}} if self.history else {}
         last_run = self.last_run and dataclasses.replace(self.last_run, heads=list(heads))
         return dataclasses.replace(
             self,

@@ -66,7 +66,8 @@ class SpanFiller:
     def _inputs(self, text: str, blanks: list[re.Match[str]]) -> np.ndarray:
         """A word stands in for each blank while the text is split, so that its neighbours split as usual."""
         sentinels = self._tokenizer.sentinels
-        plain, places = "", []
+        plain = ""
+        places: list[int] = []
         for stretch in _BLANK.split(text):
             # Spaces keep the stand-in from fusing with letters that touch it.
             plain += " " * bool(places and stretch[:1].isalnum()) + stretch

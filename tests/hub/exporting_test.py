@@ -6,7 +6,6 @@ from unittest import mock
 
 import jax
 import numpy as np
-import pytest
 import safetensors.numpy
 from absl.testing import absltest, parameterized
 
@@ -34,7 +33,6 @@ from tests.hub.references import (
 
 from tests.hub import peer  # isort: skip  Only after the check that PyTorch is there.
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 TODAY = Architecture(
     vocab_size=VOCABULARY,

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
@@ -13,7 +12,6 @@ from tests.hub.references import LABELS, VARIANTS, random_documents, save_refere
 
 from tests.hub import peer  # isort: skip  Only after the check that PyTorch is there.
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 TOLERANCE = 1e-4
 PRETRAINED = [(variant, "generate" if "t5" in variant else "masked_lm") for variant in VARIANTS]

@@ -18,7 +18,6 @@ from mlm.text.tokenizers import TokenizerSettings, train_tokenizer
 
 torch = pytest.importorskip("torch", reason="PyTorch runs the reference.")
 transformers = pytest.importorskip("transformers", reason="transformers is the reference.")
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 VOCAB = 32
 TEXTS = ["a bad cab", "", "dad added a faded bead", "beef", "face a deaf cafe " * 5, "ace", "fed a bee"]

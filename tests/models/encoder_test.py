@@ -1,11 +1,8 @@
 import jax
 import numpy as np
-import pytest
 from absl.testing import parameterized
 
 from tests import recipes
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 SEGMENTS = np.repeat([[1, 2, 0]], [17, 25, 6], axis=1)
 

@@ -5,7 +5,6 @@ from unittest import mock
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import parameterized
 
 import mlm
@@ -13,8 +12,6 @@ from mlm.config import architecture_of, resolve
 from mlm.errors import UserError
 from mlm.hub.exporting import export_hf
 from tests import recipes, toy_run
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 class CombinationsTest(parameterized.TestCase):
@@ -73,8 +70,9 @@ class CombinationsTest(parameterized.TestCase):
     def test_heads_from_init_are_checked_against_the_config_before_training(self):
         with self.assertRaisesRegex(UserError, "rows of 768 are beyond the 512 positions"):
             recipes.new_setup("modernbert", {"init": recipes.trained("deberta")[0], "train.long_factor": 16})
+        electra = recipes.trained("electra")[0]
         with self.assertLogs("mlm", "WARNING") as logs:
-            recipes.new_setup("deberta_v3", {"init": recipes.trained("electra")[0]})
+            recipes.new_setup("deberta_v3", {"init": electra})
         self.assertRegex("\n".join(logs.output), "generator head follows init.*own_embeddings=False")
 
     def test_robertas_positions_follow_the_tokenizers_padding_id(self):

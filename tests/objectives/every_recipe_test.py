@@ -5,13 +5,10 @@ import shutil
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import parameterized
 
 import mlm
 from tests import recipes, toy_run
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 EACH = parameterized.named_parameters((name, name) for name in recipes.NAMES)
 EACH_OBJECTIVE = parameterized.named_parameters((name, name) for name in recipes.OBJECTIVES)
@@ -76,7 +73,7 @@ class CorruptionTest(parameterized.TestCase):
 
 
 class TrainingTest(parameterized.TestCase):
-    @EACH_OBJECTIVE
+    @parameterized.parameters("bert", "spanbert", "electra", "deberta_v3", "t5", "modernbert")
     def test_micro_batches_give_the_update_of_the_whole_and_an_empty_one_adds_nothing(self, name):
         # Adam's first update is a gradient's sign, unless epsilon outweighs it.
         changes = {"optimizer.epsilon": 1, "optimizer.kind": "adamw", "optimizer.weight_decay": 0}

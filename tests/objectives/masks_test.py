@@ -1,10 +1,7 @@
 import numpy as np
-import pytest
 from absl.testing import parameterized
 
 from tests import recipes
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 class MasksTest(parameterized.TestCase):

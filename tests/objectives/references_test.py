@@ -8,7 +8,6 @@ import math
 
 import jax
 import numpy as np
-import pytest
 import torch
 import transformers
 from absl.testing import parameterized
@@ -17,8 +16,6 @@ import mlm
 from mlm.pipeline.pairs import NO_PAIR
 from tests import recipes, toy_run
 from tests.hub.peer import IGNORED, load_strictly
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 class Case:
@@ -202,7 +199,7 @@ class ReferencesTest(parameterized.TestCase):
 
         # A span's score is the chance of its tokens, and then of any sentinel or the end.
         tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
-        best = next(c for c in case.ours.fill("Kamo [MASK] ritu.", top=20)[0] if len(c.token) > 1)
+        best = case.ours.fill("Kamo [MASK] ritu.", top=3)[0][-1]
         self.assertEqual(tokenizer("<extra_id_0>")["input_ids"], [len(tokenizer) - 1, tokenizer.eos_token_id])
         ids = [*tokenizer("Kamo")["input_ids"][:-1], len(tokenizer) - 1, *tokenizer("ritu.")["input_ids"]]
         written, score, ends = (

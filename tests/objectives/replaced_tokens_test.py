@@ -3,12 +3,9 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from absl.testing import parameterized
 
 from tests import recipes
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 TABLE = "encoder.embeddings.tokens.embedding"
 

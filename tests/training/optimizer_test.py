@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 import torch
 import transformers
 from absl.testing import parameterized
@@ -10,8 +9,6 @@ from absl.testing import parameterized
 import mlm
 from mlm.training.optimizer import learning_rate, make_optimizer
 from tests import recipes
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 TABLE = "encoder.embeddings.tokens.embedding"
 

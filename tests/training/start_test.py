@@ -6,7 +6,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 import mlm
@@ -30,7 +29,6 @@ from tests.text.tokenizers.samples import SIZE, assert_same_ids, assert_same_que
 
 from tests.hub import peer  # isort: skip  Only after the check that PyTorch is there.
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 WORDS = ["kalo", "miter", "uning", "sapo", "drive", "exny", "belka", "qulo", "poter"]
 LETTERS = 57  # The ids of a reference model's tokenizer, which leave seven rows of its table spare.

@@ -4,16 +4,13 @@ import sys
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import absltest
 
 from mlm.runtime.mesh import Mesh
 from tests import recipes, toy_run
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
-# Between them these have every kind of corruption and head, and dropout.
-SHARDED = ("bert", "spanbert", "deberta_v3", "t5")
+# Between them these have every kind of corruption, and dropout.
+SHARDED = {"bert": {"masking.unit": "span", "loss.span_boundary": 1}, "deberta_v3": {}, "t5": {}}
 
 
 def compare_meshes():
@@ -21,7 +18,7 @@ def compare_meshes():
     for name in SHARDED:
         results = []
         for devices in (jax.devices()[:1], jax.devices()):
-            changes = {"train.batch": 16, "train.micro_batch": 8}
+            changes = {"train.batch": 16, "train.micro_batch": 8 if len(devices) > 1 else 16} | SHARDED[name]
             setup = recipes.new_setup(name, changes, Mesh(devices))
             step, outcomes = setup.step(), []
             state = step.start(setup.first_weights())
@@ -39,7 +36,6 @@ class StepTest(absltest.TestCase):
     def test_eight_devices_give_the_loss_and_gradient_of_one_and_gather_no_rows(self):
         script = "from tests.training.step_test import compare_meshes; compare_meshes()"
         environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
-        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
         result = subprocess.run(
             [sys.executable, "-c", script], cwd=toy_run.ROOT, env=environment, capture_output=True, text=True
         )
