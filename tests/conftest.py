@@ -5,7 +5,7 @@ import tempfile
 import pytest
 from absl import flags
 
-# Most programs run once or twice, and unoptimised code takes half as long to compile. Subprocesses inherit it.
+# Most programs run once or twice, and unoptimised code takes half as long to compile. Subprocesses follow.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 # Tests that share trained runs go to one worker, which then trains each once.
 GROUPS = {"objectives": "recipes", **dict.fromkeys(["cli", "inference", "training", "workdir"], "toy_run")}
