@@ -110,10 +110,12 @@ class Electra(Masking):
 
 
 class T5:
-    """It treats a row as one document, and has fused AdamW in place of Adafactor."""
+    """It treats a row as one document."""
 
     def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
         self.model = model_like(snapshot_of(setup), tuning)
+        if not setup.heads["generate"].tied:  # Transformers ties a new T5 whatever its config says.
+            self.model.lm_head.weight = torch.nn.Parameter(self.model.lm_head.weight.detach().clone())
         self._plan, self._tokenizer = setup.objective.plan(setup.config.data.length), setup.start.tokenizer
 
     def corrupt(self, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:

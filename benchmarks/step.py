@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument(
         "--tuning",
         nargs="+",
-        choices=TUNINGS,
+        choices=[*TUNINGS, "AdamW"],
         action="append",
         help="a set for the peer, instead of a search",
     )

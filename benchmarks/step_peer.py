@@ -37,7 +37,7 @@ RECIPES: dict[str, Callable[[Setup, Collection[str]], Recipe]] = {
 
 
 class Trainer:
-    """As shipped it has the defaults of transformers' `Trainer`: float32, fused AdamW and clipping."""
+    """As shipped it is float32 with the config's optimiser and clipping. The tuning `AdamW` overrules that."""
 
     def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
         torch.manual_seed(0)
@@ -45,7 +45,11 @@ class Trainer:
         self._order = np.random.default_rng(0)
         self._recipe = RECIPES[setup.config.objective](setup, tuning)
         self._model = self._recipe.model.to(DEVICE).train()
-        self._optimizer = torch.optim.AdamW(self._model.parameters(), 1e-4, fused=True)
+        self._optimizer: torch.optim.Optimizer
+        if setup.config.optimizer.kind == "adafactor" and "AdamW" not in tuning:
+            self._optimizer = torch.optim.Adafactor(self._model.parameters(), 1e-4, foreach=True)
+        else:
+            self._optimizer = torch.optim.AdamW(self._model.parameters(), 1e-4, fused=True)
         self._loss = torch.compile(self._recipe.loss) if "torch.compile" in tuning else self._recipe.loss
 
     def train(self, steps: int) -> tuple[int, float]:
@@ -58,7 +62,8 @@ class Trainer:
             with torch.autocast(DEVICE, torch.bfloat16, enabled="bf16" in self._tuning):
                 loss = self._loss(*batch)
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
+            if clip := self._setup.config.optimizer.clip:
+                torch.nn.utils.clip_grad_norm_(self._model.parameters(), clip)
             self._optimizer.step()
             self._optimizer.zero_grad()
             tokens += int(np.count_nonzero(rows["segments"]))
