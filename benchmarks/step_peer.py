@@ -37,7 +37,7 @@ RECIPES: dict[str, Callable[[Setup, Collection[str]], Recipe]] = {
 
 
 class Trainer:
-    """As shipped: float32, and the config's optimiser and clipping. The tuning `AdamW` swaps the optimiser."""
+    """As shipped: float32, and the config's optimiser and clipping. The tuning `AdamW` swaps that."""
 
     def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
         torch.manual_seed(0)
