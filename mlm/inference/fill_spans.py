@@ -82,7 +82,9 @@ class SpanFiller:
             )
         ids, (starts, ends) = np.array(encoding.ids), np.array(encoding.offsets).T
         for start, sentinel in zip(places, sentinels, strict=False):
-            ids[(starts < start + len(_STAND_IN)) & (ends > start)] = sentinel
+            # The space before a blank belongs to it, even where that is a piece of its own.
+            first = start - (not plain[start - 1 : start].strip())
+            ids[(starts < start + len(_STAND_IN)) & (ends > first)] = sentinel
         repeats = np.isin(ids, sentinels) & (np.diff(ids, prepend=-1) == 0)
         return np.append(ids[~repeats], self._tokenizer.special.end)
 
