@@ -25,18 +25,8 @@ from mlm.inference.pretrained import Pretrained
 from mlm.text.tokenizers import MASK
 from tests.hub import peer
 from tests.text.tokenizers.awkward import AWKWARD_TEXTS
+from tests.text.tokenizers.huggingface_test import HUB_MODELS
 
-MODELS = (
-    "google-bert/bert-base-uncased",
-    "google-bert/bert-base-multilingual-cased",
-    "FacebookAI/roberta-base",
-    "FacebookAI/xlm-roberta-base",
-    "distilbert/distilbert-base-uncased",
-    "google/bert_uncased_L-2_H-128_A-2",
-    "answerdotai/ModernBERT-base",
-    "google-t5/t5-small",
-    "google/flan-t5-small",
-)
 TOLERANCE = 1e-3
 # The first reaches past a local window of ModernBERT and the last bucket of T5.
 DOCUMENTS = (
@@ -166,7 +156,7 @@ def print_header(titles: Sequence[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.parity", description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS, help="hub names or directories")
+    parser.add_argument("models", nargs="*", default=HUB_MODELS, help="hub names or directories")
     parser.add_argument("--only", choices=["outputs", "start"])
     arguments = parser.parse_args()
     log.setLevel("ERROR")

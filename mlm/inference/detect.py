@@ -9,11 +9,10 @@ from jax import Array
 
 from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
+from mlm.inference.shapes import framed_row
 from mlm.models.model import Blueprint, Weights
 from mlm.pipeline.packing import FRAME
 from mlm.text.tokenizers import Encoding
-
-SHORTEST_ROW = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +61,5 @@ class Detector:
     def _scores(self, encoding: Encoding) -> Iterator[float]:
         special, windows = self._tokenizer.special, -(-len(encoding.ids) // (self._length - FRAME))
         for ids in np.array_split(encoding.ids, windows) if windows else []:
-            # Padding to powers of two keeps the number of compiled shapes small.
-            row = min(max(SHORTEST_ROW, 1 << (len(ids) + FRAME - 1).bit_length()), self._length)
-            tokens = np.full((1, row), special.pad, np.int32)
-            tokens[0, : len(ids) + FRAME] = np.array([special.start, *ids, special.end])
-            segments = (np.arange(row)[None] < len(ids) + FRAME).astype(np.int32)
-            yield from np.asarray(self._probabilities(self._weights, tokens, segments))[
-                0, 1 : len(ids) + 1, 0
-            ].tolist()
+            scores = self._probabilities(self._weights, *framed_row(ids, special, self._length))
+            yield from np.asarray(scores)[0, 1 : len(ids) + 1, 0].tolist()

@@ -8,6 +8,7 @@ from jax import Array
 
 from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
+from mlm.inference.shapes import bucket, framed_row
 from mlm.models.model import Blueprint, Weights
 from mlm.pipeline.packing import FRAME
 from mlm.text.tokenizers import MASK
@@ -59,18 +60,9 @@ class Filler:
         return answers
 
     def _scores(self, ids: list[int], blanks: list[int]) -> np.ndarray:
-        special = self._tokenizer.special
-        framed = np.array([special.start, *ids, special.end], np.int32)
-        # Padding to powers of two keeps the number of compiled shapes small.
-        padding = (0, min(max(32, _power_of_two(len(framed))), self._length) - len(framed))
-        tokens, segments = (
-            np.pad(framed, padding, constant_values=special.pad),
-            np.pad(np.ones_like(framed), padding),
-        )
-        at = np.pad(np.array(blanks, np.int32) + 1, (0, _power_of_two(len(blanks)) - len(blanks)))
-        return np.asarray(self._probabilities(self._weights, tokens[None], segments[None], at[None]))[
-            0, : len(blanks)
-        ]
+        tokens, segments = framed_row(ids, self._tokenizer.special, self._length)
+        at = np.pad(np.array(blanks, np.int32) + 1, (0, bucket(len(blanks)) - len(blanks)))
+        return np.asarray(self._probabilities(self._weights, tokens, segments, at[None]))[0, : len(blanks)]
 
     def _candidates(self, scores: np.ndarray, top: int, text: str, span: tuple[int, int]) -> list[Candidate]:
         text_ids = np.flatnonzero(self._tokenizer.is_text)
@@ -84,7 +76,3 @@ class Filler:
             Candidate(word, float(scores[token]), token, before + word + after)
             for token, word in zip(best, words, strict=True)
         ]
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()

@@ -9,6 +9,7 @@ from jax import Array
 from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
 from mlm.inference.fill import Candidate
+from mlm.inference.shapes import bucket
 from mlm.models.model import Blueprint, Weights
 from mlm.text.tokenizers import MASK
 
@@ -89,7 +90,7 @@ class SpanFiller:
         return np.append(ids[~repeats], self._tokenizer.special.end)
 
     def _spans(self, encoded: Array, prefix: list[int], top: int) -> list[tuple[list[int], float]]:
-        room = 1 << (len(prefix) + LONGEST_SPAN).bit_length()  # Powers of two keep the compiled shapes few.
+        room = bucket(len(prefix) + LONGEST_SPAN + 1)
         written = np.zeros((top, room), np.int32)
         written[:, : len(prefix)] = prefix
         scores, lengths, growing = np.ones(top), np.zeros(top, int), np.ones(top, bool)

@@ -15,6 +15,7 @@ from jax import Array
 
 from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
+from mlm.inference.shapes import SHORTEST_BUCKET, bucket
 from mlm.models.compute import EXACT, Compute
 from mlm.models.decoder import Cache
 from mlm.models.layers import select
@@ -27,7 +28,6 @@ MAX_PENALTY = 10  # Beyond it, a length to that power overflows float32.
 MAX_INPUT_TOKENS = 2048  # Unless the model has met longer ones. Memory grows with the square.
 BATCH_ROWS = 32
 BATCH_POSITIONS = 8192  # Of inputs and of all beams together: it bounds the cache.
-SHORTEST_BUCKET = 32
 
 
 class Generator:
@@ -78,7 +78,7 @@ class Generator:
         _check_range("max_tokens", max_tokens, numbers.Integral, 1, MAX_TOKENS)
         _check_range("length_penalty", length_penalty, numbers.Real, -MAX_PENALTY, MAX_PENALTY)
         self._check_inputs(inputs)
-        room, end = _bucket(max_tokens, SHORTEST_BUCKET), self._tokenizer.special.end
+        room, end = bucket(max_tokens, SHORTEST_BUCKET), self._tokenizer.special.end
         outputs: list[list[int]] = [[] for _ in inputs]
         for indices, tokens, segments in _batches(inputs, beams * room):
             limits = np.int32(max_tokens), np.float32(length_penalty)
@@ -104,23 +104,14 @@ def _check_range(name: str, value: Any, kind: type, least: int, most: int) -> No
         raise UserError(f"{name}={value!r} must be {number} from {least} to {most}.")
 
 
-def _bucket(size: int, smallest: int = 1) -> int:
-    """Rounds up to a power of two, so that few shapes are ever compiled.
-
-    >>> [_bucket(size) for size in (1, 3, 64, 65)]
-    [1, 4, 64, 128]
-    """
-    return max(smallest, 1 << int(size - 1).bit_length())
-
-
 def _batches(
     inputs: Sequence[Sequence[int]], generated_positions: int
 ) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
     """Yields the indices of inputs of like length, with their tokens and segments. Spare rows are padding."""
     waiting = sorted(range(len(inputs)), key=lambda index: len(inputs[index]))
     while waiting:
-        length = _bucket(len(inputs[waiting[-1]]), SHORTEST_BUCKET)
-        rows = min(BATCH_ROWS, _bucket(len(inputs)))
+        length = bucket(len(inputs[waiting[-1]]), SHORTEST_BUCKET)
+        rows = min(BATCH_ROWS, bucket(len(inputs)))
         while rows > 1 and rows * (length + generated_positions) > BATCH_POSITIONS:
             rows //= 2
         indices, waiting[-rows:] = waiting[-rows:], []
