@@ -18,8 +18,12 @@ VERBS = {
     "show": "print a config's corrupted rows, and the measured shares",
     "tokenizer": "train a tokenizer, or see how one splits a text",
     "fill": "list candidates for each [MASK] in a text",
-    "predict": "mark the tokens that an ELECTRA-style model takes for replaced",
-    "eval": "measure a model on some text",
+    "predict": "give the labels, tags, answers or text that a model finds for each input",
+    "eval": "measure a model on some text or examples",
+    "embed": "write a vector for each text",
+    "search": "find the texts of a corpus that are nearest to a query",
+    "suite": "fine-tune on a folder of tasks over several seeds, and print the table",
+    "plan": "say what a config would cost on a named device, without training",
     "export": "write a model that transformers can load",
 }
 

@@ -21,6 +21,12 @@ _BETWEEN = {
     "generator.width_share": (0, 1),
     "generator.depth_share": (0, 1),
     "model.decoder_layers": (0, 1_000),
+    "task.stride": (1, 1 << 20),
+    "task.question_length": (1, 1 << 20),
+    "task.target_length": (2, 1_024),
+    "train.layer_decay": (0, 1),
+    "hosts.index": (0, _LARGEST),
+    "log.profile": (0, 1_000),
     "train.long_share": (0, 1),
     "train.long_factor": (1, 1_024),
     "masking.mask_share": (0, 1),
@@ -46,6 +52,7 @@ _POSITIVE = (
         "generator.depth_share",
     ),
     *("loss.detection", "optimizer.epsilon", "tokenizer.size", "log.every"),
+    *("task.scale", "train.layer_decay", "mesh.shards", "mesh.tensor", "hosts.count", "hosts.timeout"),
     *("checkpoint.every", "checkpoint.minutes", "checkpoint.keep"),
 )
 _CHOICES = {
@@ -53,7 +60,10 @@ _CHOICES = {
     "generator.embeddings": ("shared", "disentangled"),
     "train.decay_shape": ("linear", "sqrt", "inverse_sqrt"),
     "optimizer.kind": ("adamw", "adafactor"),
-    "compute.precision": ("auto", "float32", "bfloat16"),
+    "compute.precision": ("auto", "float32", "bfloat16", "float16"),
+    "data.label_kind": ("auto", "single", "multiple", "number"),
+    "task.pooling": ("auto", "first", "mean", "max"),
+    "hosts.detect": ("", "slurm", "tpu"),
     "compute.attention": ("auto", "plain", "fused"),
 }
 

@@ -27,6 +27,11 @@ def default_config(size: str = "") -> Config:
             "valid": "",
             "valid_tokens": 50_000,
             "column": "",
+            "pair_column": "",
+            "label_column": "",
+            "negative_column": "",
+            "label_kind": "auto",
+            "labels": "",
             "documents": "auto",
             "encoding": "utf-8",
             "length": placeholder(int),
@@ -57,6 +62,15 @@ def default_config(size: str = "") -> Config:
         "model": _model_settings(),
         "heads": {"mask_decoder": False, "detector_sees_first": False},
         "generator": {"width_share": placeholder(float), "depth_share": 1.0, "embeddings": "shared"},
+        "task": {
+            "stride": placeholder(int),
+            "question_length": 64,
+            "target_length": 128,
+            "prefix": "",
+            "pooling": "auto",
+            "scale": 20.0,
+            "sizes": "",
+        },
         "train": {
             "steps": placeholder(int),
             "tokens": placeholder(int),
@@ -70,6 +84,8 @@ def default_config(size: str = "") -> Config:
             "decay_shape": "linear",
             "long_share": 0.0,
             "long_factor": 8,
+            "layer_decay": 1.0,
+            "freeze_body": False,
         },
         "optimizer": {
             "kind": "adamw",
@@ -79,9 +95,17 @@ def default_config(size: str = "") -> Config:
             "weight_decay": 0.01,
             "clip": 1.0,
         },
-        "compute": {"precision": "auto", "attention": "auto"},
+        "compute": {"precision": "auto", "attention": "auto", "scan": False, "remat": False},
+        "mesh": {"shards": placeholder(int), "tensor": placeholder(int)},
+        "hosts": {
+            "detect": "",
+            "coordinator": "",
+            "count": placeholder(int),
+            "index": placeholder(int),
+            "timeout": 120,
+        },
         "checkpoint": {"every": placeholder(int), "minutes": 15.0, "keep": 2, "keep_best": True},
-        "log": {"every": placeholder(int)},
+        "log": {"every": placeholder(int), "profile": 0},
     }
     return Config(settings).lock()
 

@@ -132,7 +132,7 @@ class HeadSpec:
     """Every head of the family: [pooling] -> [dense -> activation -> [norm]] -> [output]."""
 
     outputs: int  # 0 leaves the output layer out, as in a bare pooler.
-    pooling: str = ""  # "first", "mean", or "" for one output per token.
+    pooling: str = ""  # "first", "mean", "max", or "" for one output per token.
     dense_width: int = 0  # 0 leaves the dense layer, its activation and its norm out.
     dense_bias: bool = True
     activation: str = "gelu"
@@ -141,6 +141,10 @@ class HeadSpec:
     output_bias: bool = True
     input_scale: float = 1.0
     labels: tuple[str, ...] = ()
+    multi_label: bool = False  # Any number of the labels may hold. Otherwise a single output is a number.
+    unit_length: bool = False  # The result is scaled to a length of 1.
+    length: int = 0  # Tokens of a text that it is meant to see; 0 leaves that to the encoder.
+    prefix: str = ""  # Goes before each input, or for embeddings before each query.
 
     kind: str = "plain"  # The others are in `pretraining_heads`, and the rest of the options are theirs.
     positions: int = 0  # Rows of its table of places: in a span, or in a document for the mask decoder.

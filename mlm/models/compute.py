@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-DATA_AXIS = "data"
+DATA_AXIS, SHARD_AXIS, TENSOR_AXIS = "data", "shards", "tensor"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Compute:
     result: DTypeLike = jnp.float32
     attention: str = "plain"  # Or a key of `kernels.FUSED`.
     interpret: bool = False  # Runs a fused kernel on the CPU, slowly, to check it.
+    scan: bool = False  # Like layers are compiled once, as a loop.
+    remat: bool = False  # A layer's activations are computed again for the backward pass, not kept.
 
     def einsum(self, axes: str, left: Array, right: Array, result: DTypeLike | None = None) -> Array:
         if self.dtype == jnp.float32:

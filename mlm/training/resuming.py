@@ -5,7 +5,10 @@ from mlm.training.data import Texts
 from mlm.workdir.directory import Record
 
 # These change neither the data nor, beyond rounding, the updates. The text is compared by content instead.
-FREE = ("name", "checkpoint.", "log.", "compute.", "train.micro_batch", "data.train", "data.valid")
+FREE = (
+    *("checkpoint.", "log.", "compute.", "mesh.", "hosts."),
+    *("name", "train.micro_batch", "data.train", "data.valid"),
+)
 
 
 def differences(record: Record, config: Config, texts: Texts) -> list[str]:

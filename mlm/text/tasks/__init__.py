@@ -1,0 +1,1 @@
+"""Examples for fine-tuning, and their readers."""
