@@ -1,0 +1,92 @@
+"""Figures for one label a text, several, or a number."""
+
+import re
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mlm.inference.metrics.counts import Counts
+
+AFFIRMING = frozenset({"1", "+1", "1.0", "true", "yes", "y", "pos", "positive", "spam"})
+DENYING = frozenset({"0", "-1", "0.0", "false", "no", "n", "neg", "negative", "none", "other"})
+
+
+def classification(gold: ArrayLike, predicted: ArrayLike, names: Sequence[str]) -> dict[str, float]:
+    """Scores indices [N] into `names`. With two classes `f1` is the positive one's, else the macro mean.
+
+    >>> figures = classification([0, 1, 1, 1], [0, 1, 1, 0], ["no", "yes"])
+    >>> figures["accuracy"], figures["f1"], figures["precision/no"]
+    (0.75, 0.8, 0.5)
+    """
+    gold, predicted = np.asarray(gold, np.int64), np.asarray(predicted, np.int64)
+    if not gold.size:
+        return {}
+    right, guessed, present = (
+        np.bincount(each, minlength=len(names)) for each in (gold[gold == predicted], predicted, gold)
+    )
+    by_class = _by_class(right, guessed, present, names)
+    main = f"f1/{names[positive_class(names)]}" if len(names) == 2 else "macro_f1"
+    figures = {"accuracy": float(right.sum() / gold.size)}
+    if main in by_class:
+        figures["f1"] = by_class[main]
+    if np.count_nonzero(present) > 1:
+        figures["matthews"] = _matthews(right, guessed, present)
+    return figures | by_class
+
+
+def multi_label(gold: ArrayLike, predicted: ArrayLike, names: Sequence[str]) -> dict[str, float]:
+    """Scores flags [N, C]. `accuracy` is the share of texts with every label right; `f1` is the micro F1."""
+    gold, predicted = np.asarray(gold, bool), np.asarray(predicted, bool)
+    if not gold.size:
+        return {}
+    right, guessed, present = ((gold & predicted).sum(axis=0), predicted.sum(axis=0), gold.sum(axis=0))
+    return {
+        "accuracy": float((gold == predicted).all(axis=1).mean()),
+        **Counts(right.sum(), guessed.sum(), present.sum()).figures(),
+        **_by_class(right, guessed, present, names),
+    }
+
+
+def correlation(gold: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
+    """Pearson's and Spearman's, which are undefined if either side is constant or not finite."""
+    from scipy.stats import rankdata  # Slow to import, and needed nowhere else.
+
+    both = np.array([gold, predicted], np.float64)
+    if not both.size or not np.isfinite(both).all() or not np.ptp(both, axis=1).all():
+        return {}
+    return {
+        "pearson": float(np.corrcoef(both)[0, 1]),
+        "spearman": float(np.corrcoef(rankdata(both, axis=1))[0, 1]),
+    }
+
+
+def positive_class(names: Sequence[str]) -> int:
+    """Of two classes, the one whose name says so; failing that, the last.
+
+    >>> positive_class(["entailment", "not_entailment"]), positive_class(["cat", "dog"])
+    (0, 1)
+    """
+    first, last = (name.casefold() for name in names)
+    negates = re.fullmatch(rf"(not?|non|un|in|ir|dis)[-_ ]?{re.escape(first)}|(not?|non)[-_ ].+", last)
+    return 0 if first in AFFIRMING or last in DENYING or negates else 1
+
+
+def _by_class(
+    right: np.ndarray, guessed: np.ndarray, present: np.ndarray, names: Sequence[str]
+) -> dict[str, float]:
+    """Each class's figures, and the mean F1 of those that occur or are predicted."""
+    figures: dict[str, float] = {}
+    for name, *counts in zip(names, right, guessed, present, strict=True):
+        figures |= Counts(*counts).figures(name)
+    scores = [value for key, value in figures.items() if key.startswith("f1/")]
+    return {"macro_f1": fmean(scores), **figures} if scores else {}
+
+
+def _matthews(right: np.ndarray, guessed: np.ndarray, present: np.ndarray) -> float:
+    """For any number of classes. Always giving one answer scores 0, as it does in GLUE."""
+    total = present.sum()
+    guessed, present = guessed / total, present / total
+    spread = (1 - guessed @ guessed) * (1 - present @ present)
+    return float((right.sum() / total - guessed @ present) / np.sqrt(spread)) if spread else 0.0
