@@ -1,17 +1,22 @@
-"""Writing that a crash or a full disk cannot leave half done, and the place of the cache."""
+"""Paths on disk or in a bucket, writing that a crash cannot leave half done, and the place of the cache."""
 
 import contextlib
+import errno
+import importlib.util
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import platformdirs
 
 from mlm.errors import UserError
+
+_CLIENTS = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}  # The packages that `etils.epath` reaches buckets by.
 
 
 def cache_root() -> Path:
@@ -19,26 +24,70 @@ def cache_root() -> Path:
     return Path(os.environ.get("MLM_CACHE") or platformdirs.user_cache_dir("mlm")).expanduser().absolute()
 
 
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    """
+    >>> is_remote("gs://bucket/run"), is_remote("runs/gs")
+    (True, False)
+    """
+    return os.fspath(path).startswith(tuple(f"{scheme}://" for scheme in _CLIENTS))
+
+
 def user_path(typed: str | os.PathLike[str]) -> Path:
-    """Expands `~` as a shell does. `Path.expanduser` raises on a name such as `~draft`."""
-    return Path(os.path.expanduser(typed))  # noqa: PTH111
+    """Expands `~` as a shell does. `Path.expanduser` raises on a name such as `~draft`.
+
+    A bucket's URL gives an `etils.epath.Path`, which has most of the methods of a `Path` but must not be
+    passed to `Path`, `open`, `os` or `shutil`.
+    """
+    if not is_remote(typed):
+        return Path(os.path.expanduser(typed))  # noqa: PTH111
+    scheme, _, place = os.fspath(typed).partition("://")
+    if not place.partition("/")[0]:
+        raise UserError(f"{typed} names no bucket; write {scheme}://BUCKET/PATH.")
+    if not importlib.util.find_spec(client := _CLIENTS[scheme]):
+        raise UserError(f"{typed} is in a bucket, which needs {client}; run `pip install {client}`.")
+    import fsspec
+    from etils import epath
+
+    # Other hosts and Orbax write there too, and a remembered listing would never show it.
+    fsspec.config.conf.setdefault(scheme, {}).setdefault("use_listings_cache", False)
+    return cast(Path, epath.Path(os.fspath(typed)))
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write `path`, such as a full disk, into a message that names it."""
+def _naming(action: str, path: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}.") from error
+    except UserError:
+        raise
+    except Exception if is_remote(path) else OSError as error:  # noqa: B030  Each client has its own errors.
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split()).rstrip(".")
+        if isinstance(error, FileNotFoundError):  # A bucket's client gives only the path.
+            reason = os.strerror(errno.ENOENT)
+        raise UserError(f"cannot {action} {path}: {reason}.") from error
+
+
+def reading(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Turns a failure to read `path`, such as missing credentials, into a message that names it."""
+    return _naming("read", path)
+
+
+def writing(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Turns a failure to write `path`, such as a full disk, into a message that names it."""
+    return _naming("write", path)
 
 
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yields a free name for a file or directory, which becomes `path` only if the block succeeds.
 
-    A file replaces the old one. A directory needs `path` to be absent or empty.
+    A file replaces the old one. A directory needs `path` to be absent or empty. For a bucket the name
+    is a local one, and each file, though not a directory, appears whole.
     """
+    if is_remote(path):
+        with writing(path), tempfile.TemporaryDirectory() as scratch:
+            yield (draft := Path(scratch, path.name))
+            copy(draft, path)
+        return
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with writing(path):
@@ -52,15 +101,39 @@ def atomically(path: Path) -> Iterator[Path]:
             draft.unlink()
 
 
+@contextlib.contextmanager
+def on_disk(path: Path) -> Iterator[Path]:
+    """For readers that need a real file or directory: `path` itself, or a passing copy from a bucket."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        with reading(path):
+            copy(path, local := Path(scratch, path.name))
+        yield local
+
+
+def copy(source: Path, target: Path) -> None:
+    """Copies a file or a directory, into or out of a bucket."""
+    if source.is_dir():
+        for child in source.iterdir():
+            if child != source:  # Some tools mark a bucket's directory with an object of the same name.
+                copy(child, target / child.name)
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as original, target.open("wb") as duplicate:
+        shutil.copyfileobj(original, duplicate)
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomically(path) as draft:
         draft.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> Any:
+    with reading(path):
+        content = path.read_bytes()
     try:
-        return json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}.") from error
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from error
