@@ -20,13 +20,15 @@ _ONE_OBJECT_A_LINE = "JSONL has one object on each line; `jq -c '.[]'` makes tha
 
 class Record(NamedTuple):
     fields: dict[str, Any]
-    file: Path
+    file: Path | str
+    """Or the name of a data set."""
     line: int
-    """The line on which it starts, counted from 1; in Parquet, its row."""
+    """Where it starts, counted from 1 in `unit`s."""
+    unit: str = "line"
 
     @property
     def place(self) -> str:
-        return f"{self.file}, {'row' if format_of(self.file) == 'parquet' else 'line'} {self.line}"
+        return f"{self.file}, {self.unit} {self.line}"
 
 
 def read_records(
@@ -157,7 +159,7 @@ def _read_parquet(path: Path, needed: Sequence[str] | None, tally: Tally) -> Ite
             for batch in file.iter_batches(batch_rows, columns=needed, use_threads=False):
                 for fields in batch.to_pylist():
                     number += 1
-                    yield Record(fields, path, number)
+                    yield Record(fields, path, number, "row")
                 tally.bytes_read = bytes_before + size * number // rows
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(

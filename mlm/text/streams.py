@@ -80,6 +80,11 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is damaged, cut short or misnamed ({error}); get a fresh copy.") from error
 
 
+def size_of(path: Path) -> int:
+    with reading(path):
+        return path.stat().st_size
+
+
 def check_encoding(encoding: str) -> str:
     """The standard name of a text encoding.
 

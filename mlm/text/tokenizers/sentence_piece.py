@@ -33,8 +33,12 @@ class SentencePieceTokenizer(PipelineTokenizer):
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return np.concatenate(rows or [np.empty(0, np.int32)]), lengths
 
-    def encode(self, text: str) -> Encoding:
-        encoded = self._processor.encode(valid_unicode(text), return_type="offset_mapping")
+    def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
+        valid = list(map(valid_unicode, texts))
+        rows = self._processor.encode(valid, return_type="offset_mapping") if valid else []
+        return [self._encoding(text, row) for text, row in zip(texts, rows, strict=True)]
+
+    def _encoding(self, text: str, encoded: Mapping[str, Any]) -> Encoding:
         # The library gives a character to the last of its bytes only; every other kind gives it to each.
         offsets = [
             (start, start + 1) if start == end and self._processor.is_byte(token_id) else (start, end)

@@ -1,0 +1,98 @@
+"""The files that hold a split of a data set, and their records."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from mlm.errors import UserError
+from mlm.files import user_path
+from mlm.text.digests import digest_of, file_digest
+from mlm.text.records import Record
+from mlm.text.streams import Tally, size_of
+from mlm.text.tfds.catalog import prepared_builder
+from mlm.text.tfds.features import label_names, make_decoder
+from mlm.text.tfds.formats import READERS
+from mlm.text.tfds.names import Name
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """The records of one file, from `start` to `stop`, that belong to `source`."""
+
+    source: str
+    path: Path
+    start: int
+    stop: int
+    before: int
+    """How many of the source's records lie in earlier shards."""
+    info: Any = dataclasses.field(repr=False, compare=False)
+    """The data set's `tfds.core.DatasetInfo`."""
+
+    @property
+    def fingerprint(self) -> str:
+        # The names of labels are kept beside the records, not in them.
+        return digest_of([file_digest(self.path), self.start, self.stop, label_names(self.info.features)])
+
+    def records(self, tally: Tally, needed: Sequence[str] | None = None) -> Iterator[Record]:
+        decode = make_decoder(self.info.features, needed)
+        read = READERS[_file_format(self.info)]
+        bytes_before, size = tally.bytes_read, size_of(self.path)
+        for count, serialised in enumerate(read(self.path, self.start, self.stop), 1):
+            record = Record({}, self.source, self.before + count, "record")
+            try:
+                record.fields.update(decode(serialised))
+            except UnicodeDecodeError as error:
+                raise UserError(f"{record.place}: its text is not UTF-8 ({error}).") from error
+            except (DecodeError, LookupError, ValueError) as error:
+                raise UserError(
+                    f"{record.place} does not fit the data set's features ({error}); prepare it again."
+                ) from error
+            tally.bytes_read = bytes_before + size * count // (self.stop - self.start)
+            yield record
+
+
+def find_shards(source: str) -> list[Shard]:
+    name = Name.parse(source)
+    info = prepared_builder(name).info
+    if _file_format(info) not in READERS:
+        raise UserError(
+            f"{source} is kept as {_file_format(info)}; prepare it with --file_format=array_record."
+        )
+    if not hasattr(info.features, "items"):
+        raise UserError(f"{source} has no named features to read text from.")
+    try:
+        instructions = info.splits[name.split].file_instructions
+    except (AssertionError, KeyError, ValueError) as error:
+        splits = ", ".join(f"{split.name} ({split.num_examples:,})" for split in info.splits.values())
+        raise UserError(
+            f"tfds:{name.data_set} has no records in {name.split}. It has {splits}; name one after an @, "
+            "whole or as a slice such as @train[:10%] or @train[100:200]."
+        ) from error
+    shards, before = [], 0
+    for part in instructions:
+        if part.take:
+            shards.append(
+                Shard(source, user_path(part.filename), part.skip, part.skip + part.take, before, info)
+            )
+            before += part.take
+    if not shards:
+        raise UserError(f"{source} holds no records.")
+    return shards
+
+
+def read_tfds(source: str) -> Iterator[Record]:
+    """Streams the records of a split, in the order of its files."""
+    for shard in find_shards(source):
+        yield from shard.records(Tally())
+
+
+def tfds_fingerprint(source: str) -> str:
+    """A hex digest of the split's content, wherever it lies and however it was named."""
+    return digest_of([shard.fingerprint for shard in find_shards(source)])
+
+
+def _file_format(info: Any) -> str:
+    return info.file_format.value if info.file_format else "tfrecord"  # Older releases knew no other.
