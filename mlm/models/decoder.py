@@ -14,6 +14,7 @@ from jax import Array
 
 from mlm.models import kernels
 from mlm.models.attention import Projections
+from mlm.models.blocks import Blocks
 from mlm.models.dropout import Dropout, other_keys
 from mlm.models.layers import FeedForward, Parts
 from mlm.models.positions import BucketBias
@@ -112,7 +113,8 @@ class Decoder(nnx.Module):
         arch = self.architecture = parts.architecture
         self.compute = parts.compute
         self.relative = BucketBias(parts, causal=True)
-        self.blocks = nnx.List([Block(parts) for _ in range(arch.decoder_layers)])
+        layers = range(arch.decoder_layers)
+        self.blocks = Blocks([Block(parts) for _ in layers], parts.compute, layers)
         self.final_norm = parts.norm(arch.width)
 
     def __call__(
@@ -145,10 +147,12 @@ class Decoder(nnx.Module):
             bias=self.relative(length),
             dropout=Dropout(other_keys(dropout_keys)),
         )
+
+        def layer(_: int, block: Block, x: Array) -> Array:
+            return block(x, block.cross_attention.remember(encoded), context)[0]
+
         x = context.dropout(jnp.take(token_table, tokens, axis=0), self.architecture.dropout)
-        for block in self.blocks:
-            x, _ = block(x, block.cross_attention.remember(encoded), context)
-        return self.final_norm(x)
+        return self.final_norm(self.blocks(layer, x, context.dropout))
 
     def start(self, encoded: Array, input_segments: Array, *, length: int, continuations: int = 1) -> Cache:
         """An empty cache with room for `length` steps, for inputs [B, L, D] of one document a row."""

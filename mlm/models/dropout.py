@@ -19,7 +19,7 @@ class Dropout:
 
     def __init__(self, keys: Array | None) -> None:
         self._seeds = None if keys is None else jax.vmap(jax.random.bits)(keys)
-        self._uses = 0
+        self.uses: Array | int = 0
 
     def acts(self, rate: float) -> bool:
         return self._seeds is not None and rate > 0
@@ -27,8 +27,8 @@ class Dropout:
     def __call__(self, x: Array, rate: float) -> Array:
         if self._seeds is None or not rate:
             return x
-        self._uses += 1
-        starts = _scramble(self._seeds ^ _scramble(jnp.uint32(self._uses)))
+        self.uses += 1
+        starts = _scramble(self._seeds ^ _scramble(jnp.uint32(self.uses)))
         bits = _scramble(starts[:, None] + _STRIDE * jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32))
         return jnp.where(bits.reshape(x.shape) >= np.uint32(rate * 2**32), x / (1 - rate), 0)
 

@@ -6,6 +6,7 @@ from jax import Array
 
 from mlm.errors import UserError
 from mlm.models.attention import Context, SelfAttention
+from mlm.models.blocks import Blocks
 from mlm.models.dropout import Dropout
 from mlm.models.layers import ACTIVATION, FeedForward, Parts, select
 from mlm.models.positions import BucketBias, DistanceTable, positions_in_documents
@@ -90,7 +91,10 @@ class Encoder(nnx.Module):
         relative = {"buckets": BucketBias, "disentangled": DistanceTable}.get(arch.relative_positions)
         self.embeddings = Embeddings(parts)
         self.relative = relative(parts) if relative else None
-        self.blocks = nnx.List([Block(parts, index) for index in range(arch.layers)])
+        blocks = [Block(parts, index) for index in range(arch.layers)]
+        # The first may lack a norm or have a convolution, and the last may skip positions.
+        period = arch.global_every if arch.window else 1
+        self.blocks = Blocks(blocks, parts.compute, range(1, arch.layers - 1), period)
         self.convolution = Convolution(parts) if arch.convolution_width else None
         self.final_norm = parts.norm(arch.width) if arch.norm_place == "pre" else None
 
@@ -118,16 +122,17 @@ class Encoder(nnx.Module):
         segments = jnp.ones_like(tokens) if segments is None else segments.astype(jnp.int32)
         relative = None if self.relative is None else self.relative(tokens.shape[1])
         context = Context(segments, relative, Dropout(dropout_keys))
-        x = embedded = self.embeddings(tokens, types, context)
-        for index, block in enumerate(self.blocks):
+
+        def layer(index: int, block: Block, x: Array) -> Array:
             is_last = index == len(self.blocks) - 1
             wanted = at if is_last else None
             if is_last and decoding is not None:
-                x = _decode_masks(block, x, context, at, decoding)
-            elif index == 0 and self.convolution is not None:
-                x = select(self.convolution(embedded, block(x, context), context), wanted)
-            else:
-                x = block(x, context, wanted)
+                return _decode_masks(block, x, context, at, decoding)
+            if index == 0 and self.convolution is not None:
+                return select(self.convolution(x, block(x, context), context), wanted)
+            return block(x, context, wanted)
+
+        x = self.blocks(layer, self.embeddings(tokens, types, context), context.dropout)
         return x if self.final_norm is None else self.final_norm(x)
 
 

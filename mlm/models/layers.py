@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,14 @@ class Linear(nnx.Module):
         return y.reshape(*x.shape[:-1], -1)
 
 
+Draw = Callable[[Array, tuple[int, ...], float], Any]
+"""Makes a new matrix from a key, a shape and a standard deviation."""
+
+
+def draw_normal(key: Array, shape: tuple[int, ...], std: float) -> Array:
+    return nnx.initializers.truncated_normal(std)(key, shape)
+
+
 @dataclasses.dataclass(frozen=True)
 class Parts:
     """Makes layers that follow one architecture, so that options need not be passed one by one."""
@@ -51,6 +60,7 @@ class Parts:
     architecture: Architecture
     compute: Compute
     rngs: nnx.Rngs
+    draw: Draw = draw_normal
 
     def linear(
         self, inputs: int, outputs: int, *, bias: bool, residual: bool = False, gain: float = 1.0
@@ -59,11 +69,13 @@ class Parts:
         arch, std = self.architecture, gain * self._std(inputs)
         if residual and arch.norm_place == "pre" and not arch.init_by_fan_in:
             std /= math.sqrt(2 * arch.layers)
-        kernel = nnx.initializers.truncated_normal(std)(self.rngs.params(), (inputs, outputs))
+        kernel = self.draw(self.rngs.params(), (inputs, outputs), std)
         return Linear(kernel, jnp.zeros(outputs) if bias else None, self.compute)
 
     def table(self, rows: int, width: int, fan_in: int = 0) -> nnx.Embed:
-        init = nnx.initializers.truncated_normal(self._std(fan_in or width))
+        def init(key: Array, shape: Any, *_: Any, **__: Any) -> Array:
+            return self.draw(key, shape, self._std(fan_in or width))
+
         return nnx.Embed(rows, width, embedding_init=init, rngs=self.rngs)
 
     def _std(self, fan_in: int) -> float:

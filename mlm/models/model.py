@@ -1,20 +1,25 @@
 """An encoder with its heads, and the flat form in which weights are trained, saved and exchanged."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.sharding import Sharding
 
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.compute import EXACT, Compute
 from mlm.models.decoder import Decoder
 from mlm.models.encoder import Encoder
-from mlm.models.layers import Parts
+from mlm.models.layers import Draw, Parts, draw_normal
+from mlm.models.layout import gathered
 from mlm.models.output_loss import Scores
 from mlm.models.pretraining_heads import make_head
+from mlm.models.stacking import members, stack
 
 Weights = dict[str, Array]
 """Arrays by dotted name, such as `encoder.blocks.0.ffn.up.kernel`."""
@@ -28,8 +33,9 @@ class Model(nnx.Module):
         compute: Compute = EXACT,
         *,
         rngs: nnx.Rngs,
+        draw: Draw = draw_normal,
     ) -> None:
-        parts = Parts(architecture, compute, rngs)
+        parts = Parts(architecture, compute, rngs, draw)
         self.architecture = architecture
         self.encoder = Encoder(parts)
         self.decoder = Decoder(parts) if architecture.decoder_layers else None
@@ -70,15 +76,32 @@ def followed_tables(names: Container[str]) -> dict[str, str]:
     return {table: f"heads.generator.{table}" for table in tables if f"heads.generator.{table}" in names}
 
 
+@dataclasses.dataclass(frozen=True)
+class _Undrawn:
+    """Stands in for a new matrix until it is known whether, and on which devices, that is wanted."""
+
+    key: Array
+    shape: tuple[int, ...]
+    std: float
+    dtype = jnp.float32
+
+
 class Blueprint:
     """A model's structure without its numbers, so that pure functions can take weights as an argument."""
 
-    def __init__(self, build: Callable[[nnx.Rngs], Model]) -> None:
-        self._build = build
-        abstract = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
+    def __init__(
+        self, architecture: Architecture, heads: Mapping[str, HeadSpec], compute: Compute = EXACT
+    ) -> None:
+        self._build = functools.partial(Model, architecture, heads)
+        abstract = nnx.eval_shape(lambda: self._build(compute, rngs=nnx.Rngs(0)))
         self._graph, state = nnx.split(abstract)
         self._variables = list(nnx.to_flat_state(state))
-        self.shapes = {name: tuple(array.shape) for name, array in weights_of(abstract).items()}
+        self.stacked_shapes = {name: tuple(array.shape) for name, array in weights_of(abstract).items()}
+        """Of the arrays that the model computes with. Without `compute.scan`, these are the `shapes`."""
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        """Of the weights as they are saved and exchanged, a layer at a time."""
+        for name, shape in self.stacked_shapes.items():
+            self.shapes |= dict.fromkeys(members(name), shape[1:]) or {name: shape}
 
     @classmethod
     def of(
@@ -91,12 +114,35 @@ class Blueprint:
     def _of(
         cls, architecture: Architecture, heads: tuple[tuple[str, HeadSpec], ...], compute: Compute
     ) -> "Blueprint":
-        return cls(lambda rngs: Model(architecture, dict(heads), compute, rngs=rngs))
+        return cls(architecture, dict(heads), compute)
 
-    def initialise(self, key: jax.Array) -> Weights:
-        return weights_of(self._build(nnx.Rngs(key)))
+    def initialise(self, key: jax.Array, shardings: Mapping[str, Sharding] | None = None) -> Weights:
+        """New weights: all, or those named in `shardings`. Their values depend on the key alone.
+
+        A device draws only its own part of each matrix.
+        """
+        new: dict[str, Any] = weights_of(self._build(rngs=nnx.Rngs(key), draw=_Undrawn))
+
+        def made(x: Any, sharding: Sharding | None) -> Array:
+            return _drawing(sharding)(x.key, x.shape, x.std) if isinstance(x, _Undrawn) else x
+
+        wanted = dict.fromkeys(new) if shardings is None else shardings
+        return {name: made(new[name], sharding) for name, sharding in wanted.items()}
 
     def bind(self, weights: Mapping[str, Array]) -> Model:
-        """The model that holds `weights`, without a copy. Names it has no place for are passed over."""
-        variables = {path: variable.replace(weights[_name(path)]) for path, variable in self._variables}
+        """The model that holds `weights`, without a copy. Names it has no place for are passed over.
+
+        With `compute.scan`, layers that do not come stacked are stacked here.
+        """
+        held = {
+            name: array if ".blocks." in name else gathered(name, array)  # A block's are gathered as it runs.
+            for name, array in stack(weights, self.stacked_shapes).items()
+        }
+        variables = {path: variable.replace(held[_name(path)]) for path, variable in self._variables}
         return nnx.merge(self._graph, nnx.from_flat_state(variables))
+
+
+@functools.cache
+def _drawing(sharding: Sharding | None) -> Draw:
+    """One small program for each shape. A single one for all the weights would take long to compile."""
+    return jax.jit(draw_normal, static_argnums=1, out_shardings=sharding)

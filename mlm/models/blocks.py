@@ -1,0 +1,81 @@
+"""A stack's blocks, run one after another or as a loop, with their activations kept or computed again."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from mlm.models.compute import Compute
+from mlm.models.dropout import Dropout
+from mlm.models.layout import by_row, gathered
+from mlm.models.stacking import label
+
+Layer = Callable[[int, Any, Array], Array]
+"""Applies a block, given with its index, to hidden states. In a loop, the index is that of the first turn."""
+
+_Carry = tuple[Array, Array | int]  # The hidden states, and the number of times that dropout has drawn.
+
+
+class Blocks(nnx.Module):
+    def __init__(self, blocks: Sequence[nnx.Module], compute: Compute, alike: range, period: int = 1) -> None:
+        """Among the blocks that are `alike`, those a `period` apart differ in nothing but their weights."""
+        self._remat = compute.remat
+        turns = len(alike) // period if compute.scan else 0
+        looped = alike[: turns * period if turns > 1 else 0]
+        # A stage is one block, or the stacks that make up a loop's body.
+        stages: list[tuple[range, ...]] = [(range(n, n + 1),) for n in range(len(blocks)) if n not in looped]
+        if looped:
+            stages.insert(looped.start, tuple(looped[n::period] for n in range(period)))
+        self._stages = tuple(stages)
+        for layers in self._groups():
+            group = [blocks[n] for n in layers]
+            setattr(self, label(layers), jax.tree.map(_stack, *group) if len(group) > 1 else group[0])
+
+    def __len__(self) -> int:
+        return sum(map(len, self._groups()))
+
+    def __getitem__(self, index: int) -> Any:
+        index = range(len(self))[index]
+        layers = next(layers for layers in self._groups() if index in layers)
+        block = getattr(self, label(layers))
+        return jax.tree.map(lambda x: x[layers.index(index)], block) if len(layers) > 1 else block
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __call__(self, layer: Layer, x: Array, dropout: Dropout) -> Array:
+        """`dropout` is the one that `layer` uses. Its count is carried along, so no draw depends on how."""
+
+        def apply(index: int, block: nnx.Module, carry: _Carry) -> _Carry:
+            x, dropout.uses = carry
+            return by_row(layer(index, jax.tree.map_with_path(_gathered, block), by_row(x))), dropout.uses
+
+        def run(stage: tuple[range, ...], carry: _Carry, blocks: list[nnx.Module]) -> tuple[_Carry, None]:
+            for layers, block in zip(stage, blocks, strict=True):
+                once = functools.partial(apply, layers.start)
+                # A loop already keeps the compiler from merging the two computations.
+                once = jax.checkpoint(once, prevent_cse=len(layers) == 1) if self._remat else once
+                carry = once(block, carry)
+            return carry, None
+
+        carry: _Carry = x, dropout.uses
+        for stage in self._stages:
+            turn, blocks = functools.partial(run, stage), [getattr(self, label(layers)) for layers in stage]
+            carry, _ = jax.lax.scan(turn, carry, blocks) if len(stage[0]) > 1 else turn(carry, blocks)
+        x, dropout.uses = carry
+        return x
+
+    def _groups(self) -> list[range]:
+        return [layers for stage in self._stages for layers in stage]
+
+
+def _stack(*arrays: Array) -> Array:
+    return jnp.stack(arrays)
+
+
+def _gathered(path: tuple[Any, ...], weight: Array) -> Array:
+    return gathered(jax.tree_util.keystr(path[:-1], simple=True, separator="."), weight)  # Less `.value`.

@@ -1,0 +1,109 @@
+"""Which part of each weight a device holds. It follows from names, shapes and numbers, without devices."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+
+import jax
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from mlm.models.compute import DATA_AXIS, SHARD_AXIS, TENSOR_AXIS
+
+AXES = DATA_AXIS, SHARD_AXIS, TENSOR_AXIS
+BY_ROW = jax.P((DATA_AXIS, SHARD_AXIS))
+
+# A branch's first matrices are cut by columns and its last by rows, so that one sum over the devices ends
+# it (Shoeybi et al. 2019, section 3). Shards cut the other side. The first match counts.
+_WIDENING = r"(attention\.(distance_)?(query|key|value)|ffn\.(up|gate))"
+_ROLES: dict[str, tuple[str | None, ...]] = {
+    rf"{_WIDENING}\.kernel": (SHARD_AXIS, TENSOR_AXIS),
+    rf"{_WIDENING}\.bias": (TENSOR_AXIS,),
+    r"(attention\.output|ffn\.down)\.kernel": (TENSOR_AXIS, SHARD_AXIS),
+    r"(tokens|(masked_lm|generator|generate)\.output)\.embedding": (TENSOR_AXIS, SHARD_AXIS),
+    r"kernel|embedding": (None, SHARD_AXIS),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The sizes of the mesh's three axes."""
+
+    data: int = 1  # Groups of devices that each hold the whole state.
+    shards: int = 1  # Parts in which a weight is stored. They are gathered for use.
+    tensor: int = 1  # Parts in which a matrix is stored and also used. These devices have the same rows.
+
+    @property
+    def devices(self) -> int:
+        return self.data * self.shards * self.tensor
+
+    @property
+    def rows(self) -> int:
+        """The ways in which a batch is split."""
+        return self.data * self.shards
+
+    def stored(self, name: str, shape: Sequence[int]) -> PartitionSpec:
+        """How a weight is cut between steps. An axis moves on from a side that it does not divide.
+
+        >>> Layout(shards=2, tensor=4).stored("encoder.embeddings.tokens.embedding", (30_522, 768))
+        P(None, ('tensor', 'shards'))
+        """
+        role, sizes = _role(name, shape), self._sizes()
+        cuts: list[list[str]] = [[] for _ in shape]
+        for axis in (TENSOR_AXIS, SHARD_AXIS):
+            if axis not in role or sizes[axis] == 1:
+                continue
+            sides = sorted(range(-len(role), 0), key=lambda side: role[side] != axis)
+            even = [s for s in sides if shape[s] % math.prod(sizes[a] for a in [*cuts[s], axis]) == 0]
+            if even:
+                cuts[even[0]].append(axis)
+        return jax.P(*(tuple(axes) or None for axes in cuts)) if any(cuts) else jax.P()
+
+    def share(self, name: str, shape: Sequence[int]) -> int:
+        """How many of a weight's values one device stores."""
+        axes = jax.tree.leaves(tuple(self.stored(name, shape)))
+        return math.prod(shape) // math.prod(self._sizes()[axis] for axis in axes)
+
+    def describe(self) -> str:
+        """
+        >>> Layout(data=4, tensor=2).describe()
+        '4 data x 2 tensor'
+        """
+        return " x ".join(f"{size} {axis}" for axis, size in self._sizes().items() if size > 1)
+
+    def _sizes(self) -> dict[str, int]:
+        return dict(zip(AXES, dataclasses.astuple(self), strict=True))
+
+
+def current_layout() -> Layout:
+    """That of the active mesh, or one device's."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    return Layout(*(sizes.get(axis, 1) for axis in AXES))
+
+
+def gathered(name: str, weight: Array) -> Array:
+    """A weight as it is used: its shards joined, and its gradient cut up again on the way back.
+
+    Left to choose, the compiler would move activations instead wherever they are the smaller.
+    """
+    layout = current_layout()
+    if layout.devices == layout.data:
+        return weight
+    used = [axis if axis == TENSOR_AXIS else None for axis in _role(name, weight.shape)]
+    for spec in (layout.stored(name, weight.shape), jax.P(*used)):
+        weight = jax.lax.with_sharding_constraint(weight, spec)
+    return weight
+
+
+def by_row(x: Array) -> Array:
+    """Keeps hidden states with their rows, and whole across the width."""
+    layout = current_layout()
+    return x if layout.devices == layout.data else jax.lax.with_sharding_constraint(x, BY_ROW)
+
+
+def _role(name: str, shape: Sequence[int]) -> tuple[str | None, ...]:
+    """An axis for each of the last sides. Small arrays, such as norms and Adafactor's factors, have none."""
+    role = next((role for pattern, role in _ROLES.items() if re.search(f"({pattern})$", name)), ())
+    stacked = ":" in name  # A first side that counts layers; see `stacking`.
+    return role if len(role) + stacked == len(shape) else ()

@@ -1,0 +1,45 @@
+"""Weights of like layers in one array, so that a program's size need not grow with the model's depth.
+
+A stack is named by a slice: `encoder.blocks.1:6:2.ffn.up.kernel` holds those of layers 1, 3 and 5.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+
+import jax.numpy as jnp
+from jax import Array
+
+_SLICE = re.compile(r"(\d+):(\d+):(\d+)")
+
+
+def label(layers: range) -> str:
+    return f"{layers.start}:{layers.stop}:{layers.step}" if len(layers) > 1 else str(layers.start)
+
+
+def members(name: str) -> list[str]:
+    """The names of the weights in a stack, or none if it is not one.
+
+    >>> members("encoder.blocks.1:4:2.ffn_norm.scale")
+    ['encoder.blocks.1.ffn_norm.scale', 'encoder.blocks.3.ffn_norm.scale']
+    """
+    found = _SLICE.search(name)
+    return [name.replace(found[0], str(n)) for n in range(*map(int, found.groups()))] if found else []
+
+
+def stack(weights: Mapping[str, Array], names: Iterable[str]) -> dict[str, Array]:
+    """The arrays of these `names`: each as it is in `weights`, or else stacked from its members there."""
+    return {
+        name: weights[name]
+        if name in weights
+        else jnp.stack([weights[member] for member in members(name) or [name]])
+        for name in names
+    }
+
+
+def unstack(weights: Mapping[str, Array]) -> dict[str, Array]:
+    apart: dict[str, Array] = {}
+    for name, array in weights.items():
+        apart |= (
+            dict(zip(names, jnp.unstack(array), strict=True)) if (names := members(name)) else {name: array}
+        )
+    return apart
