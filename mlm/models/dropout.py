@@ -19,17 +19,30 @@ class Dropout:
 
     def __init__(self, keys: Array | None) -> None:
         self._seeds = None if keys is None else jax.vmap(jax.random.bits)(keys)
-        self.uses: Array | int = 0
+        self.uses = 0
+
+    @property
+    def uses(self) -> Array | int:
+        """The number of draws so far, which a loop over layers carries from turn to turn."""
+        return self._earlier + self._since
+
+    @uses.setter
+    def uses(self, count: Array | int) -> None:
+        # Only the plain number changes with a draw, since that may happen inside an inner loop's trace.
+        self._earlier, self._since = count, 0
 
     def acts(self, rate: float) -> bool:
         return self._seeds is not None and rate > 0
 
-    def __call__(self, x: Array, rate: float) -> Array:
+    def __call__(self, x: Array, rate: float, part: Array | int = 0) -> Array:
+        """`part` numbers the equal pieces of one array, where a loop drops from them in turn."""
         if self._seeds is None or not rate:
             return x
-        self.uses += 1
+        self._since += 1
+        size = math.prod(x.shape[1:])
+        places = jnp.uint32(part) * np.uint32(size) + jnp.arange(size, dtype=jnp.uint32)
         starts = _scramble(self._seeds ^ _scramble(jnp.uint32(self.uses)))
-        bits = _scramble(starts[:, None] + _STRIDE * jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32))
+        bits = _scramble(starts[:, None] + _STRIDE * places)
         return jnp.where(bits.reshape(x.shape) >= np.uint32(rate * 2**32), x / (1 - rate), 0)
 
 
