@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from mlm.pipeline.packing import PackedRows, Rows
 
 MOST_HELD_OUT = 0.05
 HELD_OUT_STRETCHES = 16
+
+Places = Callable[[int], np.ndarray]
+"""From the number of rows in a batch to the places, in order, of those that are wanted: a host's own."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +38,17 @@ class Batches:
     def __getitem__(self, step: int) -> Rows:
         raise NotImplementedError
 
-    def prefetch(self, start: int, stop: int) -> Generator[Rows, None, None]:
+    def part(self, step: int, places: Places) -> Rows:
+        """Some rows of `self[step]`. A subclass for which rows are costly makes only those."""
+        return {name: array[places(len(array))] for name, array in self[step].items()}
+
+    def prefetch(self, start: int, stop: int, places: Places = np.arange) -> Generator[Rows, None, None]:
         """The batches of steps `start` to `stop - 1`, made a few ahead on a thread that closing ends."""
         import grain
 
         ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
-        dataset = grain.MapDataset.range(start, stop).map(self.__getitem__).to_iter_dataset(ahead)
-        with contextlib.closing(iter(dataset)) as batches:
+        dataset = grain.MapDataset.range(start, stop).map(lambda step: self.part(step, places))
+        with contextlib.closing(iter(dataset.to_iter_dataset(ahead))) as batches:
             yield from batches
 
 
@@ -61,20 +68,35 @@ class TrainingBatches(Batches):
         ]
         self._order = grain.MapDataset.mix(orders, [source.share for source in sources])
 
-    def indices(self, step: int) -> dict[int, np.ndarray]:
+    def indices(self, step: int, places: np.ndarray | slice = slice(None)) -> dict[int, np.ndarray]:
         """The step's rows, by the number of each source that has some in it."""
-        drawn = np.array([self._order[i] for i in range(step * self._batch, (step + 1) * self._batch)])
-        owners = np.searchsorted(self._firsts, drawn, side="right") - 1
+        turns = np.arange(step * self._batch, (step + 1) * self._batch)
+        if len(self.sources) == 1:
+            drawn = self._draw(turns[places])
+        else:  # A batch has each source's rows together, so a row's place depends on all the draws.
+            drawn = self._draw(turns)
+            drawn = drawn[np.argsort(self._owners(drawn), kind="stable")][places]
+        owners = self._owners(drawn)
         return {
             owner: self.sources[owner].indices(drawn[owners == owner] - self._firsts[owner])
             for owner in np.unique(owners).tolist()
         }
 
     def __getitem__(self, step: int) -> Rows:
-        seed = self._seed, step + 1
-        parts = [self.sources[owner].rows.take(rows, seed) for owner, rows in self.indices(step).items()]
-        parts += [self.sources[0].rows.take([-1] * self._filler)] if self._filler else []
+        return self.part(step, np.arange)
+
+    def part(self, step: int, places: Places) -> Rows:
+        seed, wanted = (self._seed, step + 1), places(self._batch + self._filler)
+        indices, filler = self.indices(step, wanted[wanted < self._batch]), int((wanted >= self._batch).sum())
+        parts = [self.sources[owner].rows.take(rows, seed) for owner, rows in indices.items()]
+        parts += [self.sources[0].rows.take([-1] * filler)] if filler else []
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _draw(self, turns: np.ndarray) -> np.ndarray:
+        return np.array([self._order[turn] for turn in turns.tolist()], int)
+
+    def _owners(self, drawn: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._firsts, drawn, side="right") - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +108,12 @@ class TwoPhases(Batches):
     second: Batches
 
     def __getitem__(self, step: int) -> Rows:
-        return self.first[step] if step < self.switch else self.second[step - self.switch]
+        return self.part(step, np.arange)
+
+    def part(self, step: int, places: Places) -> Rows:
+        if step < self.switch:
+            return self.first.part(step, places)
+        return self.second.part(step - self.switch, places)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,10 +142,12 @@ class EvaluationRows:
         indices = np.concatenate([at + s - s[0] for at, s in zip(middles, stretches, strict=True)])
         return cls(rows.split(indices)[1], indices)
 
-    def batches(self, batch: int) -> Iterator[tuple[np.ndarray, Rows]]:
-        """Each row once, with its index. Rows of padding fill the last batch."""
+    def batches(
+        self, batch: int, places: np.ndarray | slice = slice(None)
+    ) -> Iterator[tuple[np.ndarray, Rows]]:
+        """Each row once, with its index; or those at `places` of each batch. Padding fills the last one."""
         for start in range(0, len(self.indices), batch):
             indices = np.full(batch, -1, np.int32)
             present = self.indices[start : start + batch]
             indices[: len(present)] = present
-            yield indices, self.rows.take(indices)
+            yield indices[places], self.rows.take(indices[places])

@@ -4,7 +4,7 @@ import numpy as np
 from absl.testing import absltest
 
 from mlm.errors import UserError
-from mlm.pipeline.batches import EvaluationRows, TrainingBatches, TrainingRows
+from mlm.pipeline.batches import Batches, EvaluationRows, TrainingBatches, TrainingRows, TwoPhases
 from mlm.pipeline.packing import PackedRows
 from tests.pipeline.stores import SPECIAL, numbered, store_of
 
@@ -39,6 +39,26 @@ class BatchesTest(absltest.TestCase):
         self.assertAlmostEqual(len(small), 150, delta=1)
         self.assertLen(set(large), len(large))
         self.assertLessEqual(np.ptp(np.bincount(small)), 1)
+
+    def test_any_part_of_a_batch_is_those_rows_of_the_whole(self):
+        chance = np.random.default_rng(0)
+        one = TrainingBatches([TrainingRows(rows_of(50))], batch=8, seed=0)
+        sources = [TrainingRows(rows_of(40), share=0.6), TrainingRows(rows_of(10), share=0.4)]
+        phases = TwoPhases(one, 20, TrainingBatches(sources, batch=6, seed=0, filler=4))
+        for step in range(60):
+            whole = phases[step]["tokens"]
+            places = np.sort(chance.choice(len(whole), chance.integers(1, 5), replace=False))
+            for part in (TwoPhases.part, Batches.part):
+                rows = part(phases, step, mock.Mock(return_value=places))
+                np.testing.assert_array_equal(rows["tokens"], whole[places])
+
+    def test_a_host_reads_only_its_own_rows(self):
+        batches = TrainingBatches([TrainingRows(rows := rows_of(50))], batch=8, seed=0)
+        with mock.patch.object(rows, "take", wraps=rows.take) as take:
+            list(batches.prefetch(3, 4, lambda count: np.arange(count // 2, count)))
+            list(EvaluationRows(rows, np.arange(13)).batches(8, np.arange(4, 8)))
+        read = [call.args[0].tolist() for call in take.call_args_list]
+        self.assertEqual(read, [batches.indices(3)[0][4:].tolist(), [4, 5, 6, 7], [12, -1, -1, -1]])
 
     def test_evaluation_has_each_row_once_and_pads_the_last_batch(self):
         batches = list(EvaluationRows.spread_over(rows_of(13)).batches(8))
