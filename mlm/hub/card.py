@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from mlm.hub.fitting import Fit
+from mlm.hub.fitting import Fit, main_head
 from mlm.hub.snapshot import Snapshot
+from mlm.models.architecture import HeadSpec
 
 # By the end of a class's name: its `Auto` class and the hub's name for the task.
 _USES = {
@@ -21,14 +22,16 @@ _USES = {
     "Model": ("AutoModel", "feature-extraction"),
 }
 # Each row's title, its place in `Snapshot.history`, and the format of a number there.
-_ROWS = (
+_RECIPE = (
     ("Objective", "config.objective", ""),
-    ("Share of tokens masked", "config.masking.rate", ".0%"),
     ("Tokens in a row", "config.data.length", ","),
     ("Rows in a batch", "config.train.batch", ","),
     ("Peak learning rate", "config.train.learning_rate", "g"),
     ("Steps done", "step", ","),
     ("Steps planned", "steps", ","),
+)
+_PRETRAINING = (
+    ("Share of tokens masked", "config.masking.rate", ".0%"),
     ("Tokens seen", "tokens_seen", ",.0f"),
     ("Documents in the data", "data.documents", ","),
     ("Tokens in the data", "data.tokens", ","),
@@ -36,16 +39,32 @@ _ROWS = (
     ("Held-out accuracy", "metrics.valid_accuracy", ".1%"),
     ("Loss of guessing by frequency", "metrics.baseline_loss", ".3f"),
 )
+_FINE_TUNING = (
+    ("Examples in the data", "data.documents", ","),
+    ("Held-out loss", "metrics.valid_loss", ".3f"),
+    ("Held-out accuracy", "metrics.valid_accuracy", ".1%"),
+    ("Held-out exact match", "metrics.valid_exact_match", ".1%"),
+    ("Held-out F1", "metrics.valid_f1", ".1%"),
+    ("Held-out Matthews correlation", "metrics.valid_matthews", ".3f"),
+    ("Held-out Pearson correlation", "metrics.valid_pearson", ".3f"),
+    ("Held-out Spearman correlation", "metrics.valid_spearman", ".3f"),
+    ("Held-out nDCG@10", "metrics.valid_ndcg_at_10", ".3f"),
+    ("Held-out recall@100", "metrics.valid_recall_at_100", ".1%"),
+)
+_TASK_OBJECTIVES = ("classify", "tag", "answer", "text_to_text", "embed")
+_PATH = 'path = "."  # This directory, or its name on the hub.'
 
 
 def model_card(snapshot: Snapshot, fit: Fit, title: str) -> str:
     """Markdown that names no local path: the model's shape, descent, use and training."""
-    auto_class, task = _USES[fit.task]
+    embeds = "embed" in snapshot.current_heads
+    library = "sentence-transformers" if embeds else "transformers"
+    task = "sentence-similarity" if embeds else _USES[fit.task][1]
     architecture, size = snapshot.architecture, sum(weight.size for weight in snapshot.weights.values())
     source = snapshot.origin.get("source", "")
     # Only a hub name has a slash, and only what the pattern allows may stand in the YAML.
     base = source if snapshot.history and re.fullmatch(r"[\w.-]+/[\w.-]+", source, re.ASCII) else ""
-    facts = {"library_name": "transformers", "pipeline_tag": task, "base_model": base}
+    facts = {"library_name": library, "pipeline_tag": task, "base_model": base}
     lines = [
         "---",
         *(f"{key}: {value}" for key, value in facts.items() if value),
@@ -57,20 +76,53 @@ def model_card(snapshot: Snapshot, fit: Fit, title: str) -> str:
         f"{architecture.vocab_size:,} token ids and {size / 1e6:,.1f}M weights. {_descent(snapshot)}",
         "",
         "```python",
-        f"from transformers import {auto_class}, AutoTokenizer",
-        "",
-        'path = "."  # This directory, or its name on the hub.',
-        "tokenizer = AutoTokenizer.from_pretrained(path)",
-        f"model = {auto_class}.from_pretrained(path)",
+        *(_embedding_code(snapshot.heads["embed"]) if embeds else _loading_code(_USES[fit.task][0])),
         "```",
     ]
-    if others := [head for head in snapshot.heads if head not in fit.heads[:1]]:
+    used = "embed" if embeds else main_head(snapshot)
+    if used in snapshot.heads:
+        lines += _head_notes(snapshot.heads[used])
+    if others := [head for head in snapshot.heads if head not in ([used] if embeds else fit.heads[:1])]:
         lines += ["", f"The weight file also holds these heads: {', '.join(map(_plain, others))}."]
     if "mask_decoder" in snapshot.heads:
         lines += ["", "Transformers does not run the mask decoder, so it fills in masks less well than mlm."]
     if rows := _training_rows(snapshot.history):
         lines += ["", "## Training", "", "| | |", "| --- | --- |", *rows]
     return "\n".join(lines) + "\n"
+
+
+def _loading_code(auto_class: str) -> list[str]:
+    return [
+        f"from transformers import {auto_class}, AutoTokenizer",
+        "",
+        _PATH,
+        "tokenizer = AutoTokenizer.from_pretrained(path)",
+        f"model = {auto_class}.from_pretrained(path)",
+    ]
+
+
+def _embedding_code(spec: HeadSpec) -> list[str]:
+    prompt = ', prompt_name="query"' if spec.prefix else ""
+    return [
+        "from sentence_transformers import SentenceTransformer",
+        "",
+        _PATH,
+        "model = SentenceTransformer(path)",
+        'documents = model.encode(["The ferry leaves at noon.", "Bread needs time to rise."])',
+        f'print(model.similarity(model.encode(["When does the boat go?"]{prompt}), documents))',
+    ]
+
+
+def _head_notes(spec: HeadSpec) -> list[str]:
+    labels = ", ".join(map(_plain, spec.labels[:50])) + " ..." * (len(spec.labels) > 50)
+    notes = {
+        f"Its labels are {labels}.": len(spec.labels) > 1,
+        "Any number of them may hold at once.": spec.multi_label,
+        f"It is meant for at most {spec.length:,} tokens at a time.": spec.length,
+        f'It was trained with the prefix "{_plain(spec.prefix)}".': spec.prefix,
+    }
+    said = " ".join(note for note, applies in notes.items() if applies)
+    return ["", said] if said else []
 
 
 def _descent(snapshot: Snapshot) -> str:
@@ -83,7 +135,8 @@ def _descent(snapshot: Snapshot) -> str:
 
 def _training_rows(history: Mapping[str, Any]) -> list[str]:
     rows = []
-    for title, place, style in _ROWS:
+    fine_tuned = history.get("config", {}).get("objective") in _TASK_OBJECTIVES
+    for title, place, style in _RECIPE + (_FINE_TUNING if fine_tuned else _PRETRAINING):
         value: Any = history
         for key in place.split("."):
             value = value.get(key) if isinstance(value, Mapping) else None

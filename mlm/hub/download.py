@@ -1,5 +1,6 @@
 """From what a user calls a model to the directory that holds it, by way of the hub only if need be."""
 
+import contextlib
 import errno
 import os
 import re
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from mlm.console import log
 from mlm.errors import UserError
+from mlm.hub.sentence_modules import MODULES, module_files
 from mlm.hub.tensors import WEIGHT_FILES, find_weights, shards_of
 from mlm.text.tokenizers import TOKENIZER_FILES
 
@@ -61,7 +63,51 @@ def _cached(name: str, weights: bool) -> Path | None:
         return directory
     file = find_weights(directory)
     complete = file and all(each.is_file() for each in (directory / CONFIG, *shards_of(file)))
-    return directory if complete else None
+    if not complete:
+        return None
+    if not all(_is_settled(directory, file) for file in module_files(directory)):
+        _complete_modules(name, directory)
+    return directory
+
+
+def _complete_modules(name: str, directory: Path) -> None:
+    """Another library may have cached a sentence-transformers model without the files that make it one."""
+    try:
+        offered = _offered(name, directory.name)
+    except Exception:
+        if (directory / MODULES).exists():
+            raise
+        log.warning(f"cannot ask the hub whether {name} has a {MODULES}; it is loaded as if it had none.")
+    else:
+        _download_modules(name, directory, offered)
+
+
+def _offered(name: str, revision: str | None = None) -> set[str]:
+    import huggingface_hub
+
+    info = huggingface_hub.model_info(name, revision=revision, timeout=SECONDS_TO_ANSWER)
+    return {sibling.rfilename for sibling in info.siblings or []}
+
+
+def _download_modules(name: str, directory: Path, offered: set[str]) -> None:
+    import huggingface_hub
+
+    for file in module_files(directory):
+        if file in offered:
+            huggingface_hub.hf_hub_download(name, file, revision=directory.name)
+        else:
+            with contextlib.suppress(OSError):  # A cache that cannot be written is asked about again.
+                _absence(directory, file).parent.mkdir(parents=True, exist_ok=True)
+                _absence(directory, file).touch()
+
+
+def _is_settled(directory: Path, file: str) -> bool:
+    return (directory / file).exists() or _absence(directory, file).exists()
+
+
+def _absence(directory: Path, file: str) -> Path:
+    """The empty file by which the hub's cache remembers that a revision has no such file."""
+    return directory.parent.with_name(".no_exist") / directory.name / file
 
 
 def _download(name: str, weights: bool, check_config: Callable[[Path], object] | None) -> Path:
@@ -70,8 +116,7 @@ def _download(name: str, weights: bool, check_config: Callable[[Path], object] |
     def download(file: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(name, file))
 
-    info = huggingface_hub.model_info(name, timeout=SECONDS_TO_ANSWER)
-    offered = {sibling.rfilename for sibling in info.siblings or []}
+    offered = _offered(name)
     weight_file = next((file for file in WEIGHT_FILES if file in offered), "") if weights else ""
     if weights:
         if CONFIG not in offered or not weight_file:
@@ -85,6 +130,7 @@ def _download(name: str, weights: bool, check_config: Callable[[Path], object] |
     for file in sorted((file for file in TOKENIZER_FILES if file in offered), key=_VOCABULARIES.__contains__):
         directory = download(file).parent
     if weight_file:
+        _download_modules(name, directory, offered)
         for shard in shards_of(download(weight_file)):
             if shard.name != weight_file:
                 download(shard.name)

@@ -10,12 +10,13 @@ from mlm import files
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.card import model_card
-from mlm.hub.contents import ASIDE, Contents
+from mlm.hub.contents import ASIDE, Contents, input_options
 from mlm.hub.download import CONFIG
 from mlm.hub.family import belongs
-from mlm.hub.fitting import Fit, choose_family, differences
+from mlm.hub.fitting import FINE_TUNED, Fit, choose_family, differences, main_head
 from mlm.hub.importing import read_directory
 from mlm.hub.links import Link, links_of
+from mlm.hub.sentence_modules import write_modules
 from mlm.hub.snapshot import Snapshot
 from mlm.hub.tensors import SAFETENSORS
 from mlm.text.tokenizers import Tokenizer
@@ -33,13 +34,17 @@ def export_hf(snapshot: Snapshot, out: Path) -> None:
         draft.mkdir()
         files.write_json(draft / CONFIG, dict(sorted(fit.config.items())))
         _write_weights(snapshot, fit, draft / SAFETENSORS, out)
+        if "embed" in snapshot.current_heads:
+            write_modules(draft, architecture, snapshot.heads["embed"], snapshot.weights)
         snapshot.tokenizer.export(
             draft, max_length=architecture.max_length, token_types=architecture.token_types > 1
         )
         (draft / "README.md").write_text(model_card(snapshot, fit, out.resolve().name), encoding="utf-8")
-        if changed := _changes(snapshot, read_directory(draft, out.name)):
+        if changed := _changes(snapshot, read_directory(draft, out.name, on_host=True)):
             raise UserError(f"{out} was not written, as it would not load back the same: {changed[0]}.")
     log.info(f"Wrote {out}, a {fit.family.name}{fit.task}; it loads back the same.")
+    if (head := main_head(snapshot)) in FINE_TUNED and head not in fit.heads:
+        log.warning(f"transformers will load it without the {head} head, which only mlm reads.")
 
 
 def _write_weights(snapshot: Snapshot, fit: Fit, file: Path, out: Path) -> None:
@@ -75,7 +80,8 @@ def _arrange(snapshot: Snapshot, fit: Fit) -> tuple[dict[str, np.ndarray], Conte
     if fit.task == "Model" and set(placed) <= {"pooler"}:
         tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
 
-    aside = {head: spec for head, spec in snapshot.heads.items() if head not in placed}
+    elsewhere = {*placed, *{"embed"}.intersection(snapshot.current_heads)}
+    aside = {head: spec for head, spec in snapshot.heads.items() if head not in elsewhere}
     for name, shape in shapes(*(f"heads.{head}." for head in aside)).items():
         tensors[ASIDE + name] = Link((name,), shape).join(weights)
     # Transformers would load a stray tensor into a module of that name, whatever its size.
@@ -83,17 +89,16 @@ def _arrange(snapshot: Snapshot, fit: Fit) -> tuple[dict[str, np.ndarray], Conte
     for name, tensor in snapshot.unused.items():
         clashes = name in tensors or family.prefix + name in tensors or belongs(name, taken)
         tensors[ASIDE + name if clashes else name] = np.asarray(tensor, order="C")
-    return tensors, Contents(placed, aside, snapshot.last_run)
+    inputs = {head: input_options(snapshot.heads[head]) for head in placed}
+    return tensors, Contents(placed, aside, snapshot.last_run, inputs)
 
 
 def _changes(before: Snapshot, after: Snapshot) -> list[str]:
     changed = differences(before.architecture, after.architecture)
     for head in sorted(before.heads.keys() | after.heads.keys()):
-        if (
-            head not in before.heads
-            or head not in after.heads
-            or differences(before.heads[head], after.heads[head])
-        ):
+        if head in before.heads and head in after.heads:
+            changed += differences(before.heads[head], after.heads[head], f"the {head} head's ")
+        else:
             changed.append(f"the {head} head differs")
     for old, new in ((before.weights, after.weights), (before.unused, after.unused)):
         for name in sorted(old.keys() | new.keys()):

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, TypeVar
 
 from mlm.errors import UserError
+from mlm.hub.contents import INPUT_OPTIONS
 from mlm.hub.families import FAMILIES
 from mlm.hub.family import Family
 from mlm.hub.settings import Config, numbered_labels, write_options
@@ -12,7 +13,8 @@ from mlm.models.architecture import Architecture, HeadSpec
 
 Described = TypeVar("Described", Architecture, HeadSpec)
 
-_TASK_HEADS = ("generate", "classify", "tag", "answer", "replaced")
+FINE_TUNED = ("classify", "tag", "answer")
+_TASK_HEADS = ("generate", *FINE_TUNED, "replaced")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,16 +29,21 @@ class Fit:
 
 
 def choose_family(snapshot: Snapshot) -> Fit:
-    """The model's own family if it has one and still fits, or else the first that fits."""
-    own = snapshot.origin.get("config", {}).get("model_type")
-    fits = [_fit(snapshot, FAMILIES[name]) for name in sorted(FAMILIES, key=lambda name: name != own)]
-    closest = min(fits, key=lambda fit: (len(fit.at_odds), _main_head(snapshot) not in fit.heads))
+    """The closest family, which must fit exactly."""
+    closest = closest_family(snapshot)
     if closest.at_odds:
         raise UserError(
             f"no transformers model has this architecture. The closest, {closest.family.model_type}, differs "
             f"in {'; '.join(closest.at_odds)}."
         )
     return closest
+
+
+def closest_family(snapshot: Snapshot) -> Fit:
+    """The model's own family if it has one and still fits, or else the first that differs least."""
+    own = snapshot.origin.get("config", {}).get("model_type")
+    fits = [_fit(snapshot, FAMILIES[name]) for name in sorted(FAMILIES, key=lambda name: name != own)]
+    return min(fits, key=lambda fit: (len(fit.at_odds), main_head(snapshot) not in fit.heads))
 
 
 def _fit(snapshot: Snapshot, family: Family) -> Fit:
@@ -54,7 +61,7 @@ def _fit(snapshot: Snapshot, family: Family) -> Fit:
     if (pad := (base | written)["pad_token_id"]) not in (base["pad_token_id"], inherited.get("pad_token_id")):
         at_odds.append(f"the padding id, {base['pad_token_id']} (it needs {pad})")
 
-    main, heads = _main_head(snapshot), []
+    main, heads = main_head(snapshot), []
     for name in sorted(snapshot.heads, key=lambda name: (name != main, name not in _TASK_HEADS, name)):
         spec, problems = snapshot.heads[name], [f"having no {name} head"]
         if layout := family.heads.get(name):
@@ -63,14 +70,14 @@ def _fit(snapshot: Snapshot, family: Family) -> Fit:
             if not problems:
                 written = entries
                 heads.append(name)
-        # Only ELECTRA has a class for detection. Elsewhere that head is set aside, and the body exported.
-        if name == main != "replaced":
+        # Only ELECTRA has a class for detection, and T5 has none for tasks: there the head is set aside.
+        if name == main != "replaced" and (layout or name not in FINE_TUNED):
             at_odds += problems
     task = family.heads[main].task if main in heads else family.headless_task(architecture)
     return Fit(family, base | written | {"architectures": [family.name + task]}, task, heads, at_odds)
 
 
-def _main_head(snapshot: Snapshot) -> str:
+def main_head(snapshot: Snapshot) -> str:
     """The head that picks the transformers class. After a run, an imported task head is out of date."""
     order = [*_TASK_HEADS, "masked_lm", "next_sentence"]
     return next((name for name in order if name in snapshot.current_heads), "")
@@ -114,7 +121,11 @@ def _effective(options: Architecture | HeadSpec) -> dict[str, Any]:
     if isinstance(options, HeadSpec):
         if options.labels == numbered_labels(len(options.labels)):
             options = dataclasses.replace(options, labels=())
-        matters = {"dense_bias activation": options.dense_width, "tied output_bias": options.outputs}
+        matters = {
+            "dense_bias activation": options.dense_width,
+            "tied output_bias": options.outputs,
+            " ".join(INPUT_OPTIONS): False,
+        }
     else:
         if options.global_every == 1:
             options = dataclasses.replace(options, window=0)

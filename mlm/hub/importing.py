@@ -1,10 +1,9 @@
 """Reading a Hugging Face model, without PyTorch or transformers."""
 
-import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,8 @@ from mlm.hub.contents import ASIDE, Contents
 from mlm.hub.families import FAMILIES
 from mlm.hub.family import TOKEN_TABLE, Family, belongs
 from mlm.hub.links import Link, links_of
-from mlm.hub.settings import Config, demand
+from mlm.hub.sentence_modules import dense_links, read_modules
+from mlm.hub.settings import Config, blaming, demand
 from mlm.hub.snapshot import Snapshot
 from mlm.hub.tensors import Tensors, open_tensors
 from mlm.models.architecture import Architecture, HeadSpec
@@ -35,11 +35,14 @@ _NOT_INHERITED = re.compile(
 )
 
 
-def import_model(source: str) -> Snapshot:
-    """Loads a Hugging Face directory or a hub name, and says what it holds."""
+def import_model(source: str, *, on_host: bool = False) -> Snapshot:
+    """Loads a Hugging Face directory or a hub name, and says what it holds.
+
+    `on_host` leaves the weights as NumPy arrays, for a caller that will spread them over devices.
+    """
     directory = download.locate(source, check_config=read_config)
     name = source if download.is_hub_name(source) else directory.resolve().name
-    snapshot = read_directory(directory, name)
+    snapshot = read_directory(directory, name, on_host=on_host)
     size = sum(weight.size for weight in snapshot.weights.values())
     log.info(
         f"Loaded {name}: {snapshot.origin['config']['model_type']}, {size / 1e6:,.1f}M weights, "
@@ -50,7 +53,7 @@ def import_model(source: str) -> Snapshot:
     return snapshot
 
 
-def read_directory(directory: Path, source: str) -> Snapshot:
+def read_directory(directory: Path, source: str, *, on_host: bool = False) -> Snapshot:
     """As `import_model`, but silent. `source` is recorded as the model's origin."""
     family, config, architecture = read_config(directory / download.CONFIG)
     stored, metadata = open_tensors(directory)
@@ -58,9 +61,10 @@ def read_directory(directory: Path, source: str) -> Snapshot:
     contents = Contents.from_metadata(metadata) or Contents(
         _find_heads(family, config, architecture, tensors), {}
     )
-    with _blaming(directory / download.CONFIG):
+    with blaming(directory / download.CONFIG):
         layouts = {name: family.heads[name] for name in contents.placed}
         heads = {name: layout.read(config, architecture) for name, layout in layouts.items()}
+    heads = {name: dataclasses.replace(spec, **contents.inputs.get(name, {})) for name, spec in heads.items()}
     heads = _settle_copies(family, architecture, heads, tensors) | contents.aside
 
     shapes = Blueprint.of(architecture, heads).shapes
@@ -69,16 +73,20 @@ def read_directory(directory: Path, source: str) -> Snapshot:
         family, architecture, layouts, {name: shapes[name] for name in shapes if name not in aside}
     )
     links += [(ASIDE + name, Link((name,), shapes[name])) for name in sorted(aside)]
-    weights = _convert(links, tensors, directory)
+    converted = _convert(links, tensors, directory, on_host)
+    weights = {name: converted[name] for name in shapes}
 
     tokenizer = load_tokenizer(directory)
-    with _blaming(directory):
+    with blaming(directory):
         architecture.check_vocabulary(tokenizer.size)
+    if modules := read_modules(directory, architecture, tokenizer):
+        heads["embed"], dense = modules
+        weights |= _convert(dense_links(architecture, heads["embed"]), dense, directory, on_host)
     inherited = {key: value for key, value in config.items() if not _NOT_INHERITED.fullmatch(key)}
     return Snapshot(
         architecture=architecture,
         heads=heads,
-        weights={name: weights[name] for name in shapes},
+        weights=weights,
         tokenizer=tokenizer,
         last_run=contents.last_run,
         unused=_unused(stored, tensors, links),
@@ -90,24 +98,12 @@ def read_config(file: Path) -> tuple[Family, Config, Architecture]:
     if not file.is_file():
         raise UserError(f"{file.parent} is not a model: it has no {file.name}.")
     config = files.read_json(file)
-    with _blaming(file):
+    with blaming(file):
         if any(name.startswith("AutoModel") for name in config.get("auto_map") or {}):
             raise UserError("auto_map asks for the model's own code, which is never run.")
         family = _family_of(config)
         demand(config, is_decoder=False, add_cross_attention=False, quantization_config=None, pruned_heads={})
         return family, config, family.read(config)
-
-
-@contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from error
-    except KeyError as error:
-        raise UserError(f"{path} lacks the entry {error}.") from error
-    except (TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise UserError(f"{path} holds a value of the wrong kind ({error}).") from error
 
 
 def _family_of(config: Config) -> Family:
@@ -197,7 +193,7 @@ def _settle_copies(
     return settled
 
 
-def _convert(links: list[tuple[str, Link]], tensors: Tensors, directory: Path) -> Weights:
+def _convert(links: list[tuple[str, Link]], tensors: Tensors, directory: Path, on_host: bool) -> Weights:
     if missing := {name: link.ours[0].split(".") for name, link in links if name not in tensors}:
         kind, head, *_ = next(iter(missing.values()))
         part = f"{head} head" if kind == "heads" else kind
@@ -213,9 +209,13 @@ def _convert(links: list[tuple[str, Link]], tensors: Tensors, directory: Path) -
             )
         if tensor.dtype != np.float32:
             raise UserError(f"{name} in {directory} is {tensor.dtype}; quantised weights are not supported.")
-        weights |= jax.block_until_ready(jax.device_put(link.split(tensor), may_alias=False))
+        weights |= jax.tree.map(np.ndarray.copy if on_host else _to_device, link.split(tensor))
         del tensor
     return weights
+
+
+def _to_device(part: np.ndarray) -> jax.Array:
+    return jax.device_put(part, may_alias=False).block_until_ready()
 
 
 def _widened(tensor: np.ndarray) -> np.ndarray:

@@ -1,8 +1,10 @@
 """Two-way links between our options and the entries of a Hugging Face `config.json`."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from mlm.errors import UserError
@@ -71,6 +73,19 @@ def demand(config: Config, **only: Any) -> None:
             refuse(key, config[key])
 
 
+@contextlib.contextmanager
+def blaming(path: Path, cure: str = "") -> Iterator[None]:
+    """Turns whatever goes wrong while the entries of a file are read into a message that names it."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{path}: {error} {cure}".rstrip()) from error
+    except KeyError as error:
+        raise UserError(f"{path} lacks the entry {error}.") from error
+    except (TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise UserError(f"{path} holds a value of the wrong kind ({error}).") from error
+
+
 def read_options(options: Options, config: Config) -> dict[str, Any]:
     return {name: each.read(config) if isinstance(each, Setting) else each for name, each in options.items()}
 
@@ -125,6 +140,30 @@ LABELLED: Options = {
     "labels": Setting(_read_labels, lambda labels, arch: _write_labels(labels, arch) if labels else {}),
 }
 """The options of a head that predicts classes."""
+
+
+def _read_multi_label(config: Config) -> bool:
+    if (kind := config.get("problem_type")) == "regression" and len(_read_labels(config)) > 1:
+        raise UserError("problem_type=regression is supported for one label only.")
+    return kind == "multi_label_classification"
+
+
+def _write_outputs(count: int, architecture: Architecture) -> Config:
+    kind = "regression" if count == 1 else "single_label_classification"
+    return {**_write_labels(numbered_labels(count), architecture), "problem_type": kind}
+
+
+CLASSIFYING: Options = {
+    **LABELLED,
+    "outputs": Setting(LABELLED["outputs"].read, _write_outputs),
+    "multi_label": Setting(
+        _read_multi_label, lambda many, _: {"problem_type": "multi_label_classification"} if many else {}
+    ),
+}
+"""The options of a head that gives a whole text one class, several, or a number."""
+
+ANSWERING: Options = {"outputs": Setting(lambda config: 2, LABELLED["outputs"].write)}
+"""An answer's start and end. Transformers counts them as labels, so those of an earlier head must go."""
 
 OVER_VOCABULARY: Options = {"outputs": entry("vocab_size"), "tied": entry("tie_word_embeddings", True)}
 """The options of a head that predicts tokens."""

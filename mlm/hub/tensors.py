@@ -13,13 +13,8 @@ from mlm import files
 from mlm.errors import UserError
 from mlm.hub.torch_file import read_torch_file
 
-SAFETENSORS = "model.safetensors"
-WEIGHT_FILES = (
-    SAFETENSORS,
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+SAFETENSORS, TORCH_FILE = "model.safetensors", "pytorch_model.bin"
+WEIGHT_FILES = (SAFETENSORS, f"{SAFETENSORS}.index.json", TORCH_FILE, f"{TORCH_FILE}.index.json")
 """In order of preference."""
 
 Tensors = dict[str, Callable[[], np.ndarray]]

@@ -16,6 +16,16 @@ from mlm.hub.importing import import_model
 NAME = "owner/model"
 TOKENIZER = {"vocab.txt": "", "tokenizer_config.json": "{}"}
 MODEL = {"config.json": "{}", **TOKENIZER, "model.safetensors": ""}
+FOLDERS = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense"}
+MODULES = {
+    "modules.json": json.dumps(
+        [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in FOLDERS.items()]
+    ),
+    "sentence_bert_config.json": "{}",
+    "1_Pooling/config.json": "{}",
+    "2_Dense/config.json": "{}",
+    "2_Dense/pytorch_model.bin": "",
+}
 
 
 def hub_error(kind, status):
@@ -35,12 +45,12 @@ class DownloadTest(parameterized.TestCase):
             mock.patch.object(huggingface_hub, "model_info", side_effect=self.describe)
         )
 
-    def describe(self, name, timeout):
+    def describe(self, name, revision, timeout):
         return types.SimpleNamespace(
             siblings=[types.SimpleNamespace(rfilename=file) for file in self.offered]
         )
 
-    def download(self, name, file):
+    def download(self, name, file, revision=None):
         self.downloaded.append(file)
         for path, text in {"refs/main": "0" * 40, f"snapshots/{'0' * 40}/{file}": self.offered[file]}.items():
             (self.repository / path).parent.mkdir(parents=True, exist_ok=True)
@@ -77,6 +87,35 @@ class DownloadTest(parameterized.TestCase):
         locate(NAME, weights=False)
         self.assertCountEqual(self.downloaded, ["config.json", *TOKENIZER])
         self.assertTrue((locate(NAME) / "model.safetensors").exists())
+
+    def cache_as_transformers_does(self, **more):
+        self.offered = MODEL | more
+        for file in MODEL:
+            self.download(NAME, file)
+        self.downloaded.clear()
+
+    def test_the_modules_of_a_sentence_model_come_with_it(self):
+        self.offered = MODEL | MODULES | {"2_Dense/model.safetensors": ""}
+        self.assertEqual(locate(NAME), locate(NAME))
+        self.assertCountEqual(self.downloaded, self.offered.keys() - {"2_Dense/pytorch_model.bin"})
+        self.ask.assert_called_once()
+
+    @parameterized.parameters(({},), (MODULES,))
+    def test_a_cache_that_another_library_filled_is_completed_once(self, modules):
+        self.cache_as_transformers_does(**modules)
+        self.assertEqual(locate(NAME), locate(NAME))
+        self.assertCountEqual(self.downloaded, modules)
+        self.ask.assert_called_once()
+
+    def test_without_the_hub_such_a_cache_is_used_with_a_warning_unless_it_is_known_to_be_short(self):
+        self.cache_as_transformers_does(**MODULES)
+        self.ask.side_effect = ConnectionError()
+        with self.assertLogs("mlm", "WARNING") as logs:
+            locate(NAME)
+        self.assertIn("modules.json", logs.output[0])
+        self.download(NAME, "modules.json")
+        with self.assertRaisesRegex(UserError, "cannot be reached"):
+            locate(NAME)
 
     def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(self):
         self.offered = MODEL | {"config.json": '{"model_type": "llama"}'}

@@ -3,7 +3,17 @@
 import dataclasses
 
 from mlm.hub.family import Family, HeadLayout, within
-from mlm.hub.settings import ACTIVATIONS, LABELLED, OVER_VOCABULARY, Config, Setting, demand, entry
+from mlm.hub.settings import (
+    ACTIVATIONS,
+    ANSWERING,
+    CLASSIFYING,
+    LABELLED,
+    OVER_VOCABULARY,
+    Config,
+    Setting,
+    demand,
+    entry,
+)
 
 SIZES = {
     "vocab_size": entry("vocab_size"),
@@ -65,12 +75,12 @@ MASKED_LM = HeadLayout(
 )
 PER_TOKEN_HEADS = {
     "tag": HeadLayout("ForTokenClassification", LABELLED, output="classifier"),
-    "answer": HeadLayout("ForQuestionAnswering", {"outputs": 2}, output="qa_outputs"),
+    "answer": HeadLayout("ForQuestionAnswering", ANSWERING, output="qa_outputs"),
 }
 
 
 def classifier(activation: str | Setting, dense: str, output: str = "classifier") -> HeadLayout:
-    options = {**LABELLED, "pooling": "first", "activation": activation}
+    options = {**CLASSIFYING, "pooling": "first", "activation": activation}
     return HeadLayout("ForSequenceClassification", options, dense=dense, output=output)
 
 

@@ -4,6 +4,8 @@ from mlm.hub.families import bert
 from mlm.hub.family import Family, HeadLayout, within
 from mlm.hub.settings import (
     ACTIVATIONS,
+    ANSWERING,
+    CLASSIFYING,
     LABELLED,
     OVER_VOCABULARY,
     Config,
@@ -116,8 +118,8 @@ MODERNBERT = Family(
         "masked_lm": _head(
             "ForMaskedLM", {**OVER_VOCABULARY, "output_bias": entry("decoder_bias", True)}, "decoder"
         ),
-        "classify": _head("ForSequenceClassification", {**LABELLED, "pooling": _POOLING}),
+        "classify": _head("ForSequenceClassification", {**CLASSIFYING, "pooling": _POOLING}),
         "tag": _head("ForTokenClassification", LABELLED),
-        "answer": _head("ForQuestionAnswering", {"outputs": 2}),
+        "answer": _head("ForQuestionAnswering", ANSWERING),
     },
 )

@@ -1,0 +1,42 @@
+"""New heads for tasks, shaped as the model's family has them so that transformers can load the result."""
+
+import jax.numpy as jnp
+
+from mlm.hub.families.bert import BERT
+from mlm.hub.fitting import closest_family
+from mlm.hub.snapshot import Snapshot
+from mlm.models.architecture import HeadSpec
+from mlm.models.model import Weights
+
+
+def task_head(snapshot: Snapshot, name: str, labels: tuple[str, ...] = ()) -> tuple[HeadSpec, Weights]:
+    """A new `classify`, `tag` or `answer` head, and those of its weights that need not start at random.
+
+    These are the layers that transformers shares with a head that the model has: BERT's pooler, or the
+    transform before ModernBERT's vocabulary. A head that predicts a number has one label.
+    """
+    fit = closest_family(snapshot)
+    layouts = fit.family.heads
+    layout = layouts.get(name) or BERT.heads[name]
+    task = {"id2label": {str(index): label for index, label in enumerate(labels)}, "problem_type": None}
+    spec = layout.read({**fit.config, **task}, snapshot.architecture)
+    sharing = [
+        head
+        for head in (*snapshot.current_heads, *snapshot.heads)
+        if head in layouts
+        and layouts[head].dense == layout.dense
+        and _transform(snapshot.heads[head]) == _transform(spec)
+    ]
+    return spec, _copy_transform(snapshot.weights, sharing[0], name) if sharing else {}
+
+
+def _transform(spec: HeadSpec) -> tuple[int, bool, bool]:
+    return spec.dense_width, spec.dense_bias, spec.norm
+
+
+def _copy_transform(weights: Weights, source: str, target: str) -> Weights:
+    return {
+        name.replace(source, target, 1): jnp.array(weight)
+        for name, weight in weights.items()
+        if name.startswith((f"heads.{source}.dense.", f"heads.{source}.norm."))
+    }

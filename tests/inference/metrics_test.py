@@ -1,0 +1,172 @@
+"""Each figure beside its reference scorer, on seeded random inputs."""
+
+import math
+import types
+
+import numpy as np
+import pytest
+import scipy.stats
+from absl.testing import absltest, parameterized
+
+from mlm.inference import metrics
+
+TRIALS = 20
+
+
+def reference(module):
+    return pytest.importorskip(module, reason=f"needs {module} as the reference")
+
+
+def trials():
+    return map(np.random.default_rng, range(TRIALS))
+
+
+class Case(parameterized.TestCase):
+    def assert_figures(self, figures, expected):
+        """A figure that the reference finds undefined must be absent."""
+        expected = {name: value for name, value in expected.items() if not math.isnan(value)}
+        self.assertEqual(figures, pytest.approx(expected, abs=1e-9))
+        self.assertTrue(all(type(value) is float for value in figures.values()))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::scipy.stats.ConstantInputWarning")
+class LabelsTest(Case):
+    def by_class(self, gold, predicted, names):
+        scores = reference("sklearn.metrics").precision_recall_fscore_support(
+            gold, predicted, labels=range(len(names)), zero_division=np.nan
+        )
+        return {"macro_f1": np.nanmean(scores[2])} | {
+            f"{figure}/{name}": value
+            for figure, values in zip(("precision", "recall", "f1"), scores[:3], strict=True)
+            for name, value in zip(names, values, strict=True)
+        }
+
+    def test_classes_are_scored_as_scikit_learn_does(self):
+        sklearn = reference("sklearn.metrics")
+        for random in trials():
+            names = "abcde"[: random.integers(2, 6)]
+            gold, predicted = random.integers(len(names), size=(2, random.integers(1, 20)))
+            average = "binary" if len(names) == 2 else "macro"
+            expected = {
+                "accuracy": sklearn.accuracy_score(gold, predicted),
+                "f1": sklearn.f1_score(gold, predicted, average=average, zero_division=np.nan),
+                "matthews": sklearn.matthews_corrcoef(gold, predicted) if len(set(gold)) > 1 else np.nan,
+            }
+            self.assert_figures(
+                metrics.classification(gold, predicted, names),
+                expected | self.by_class(gold, predicted, names),
+            )
+
+    def test_several_labels_are_scored_as_scikit_learn_does(self):
+        sklearn = reference("sklearn.metrics")
+        for random in trials():
+            gold, predicted = random.random((2, random.integers(3, 12), 4)) < 0.3
+            micro = sklearn.precision_recall_fscore_support(
+                gold, predicted, average="micro", zero_division=np.nan
+            )
+            expected = dict(zip(("precision", "recall", "f1"), micro[:3], strict=True))
+            expected["accuracy"] = sklearn.accuracy_score(gold, predicted)
+            self.assert_figures(
+                metrics.multi_label(gold, predicted, "abcd"),
+                expected | self.by_class(gold, predicted, "abcd"),
+            )
+
+    def test_correlations_are_scipys_with_ties_too(self):
+        for random in trials():
+            gold, predicted = random.integers(3, size=(2, random.integers(2, 12))) / 3
+            expected = {
+                "pearson": scipy.stats.pearsonr(gold, predicted).statistic,
+                "spearman": scipy.stats.spearmanr(gold, predicted).statistic,
+            }
+            self.assert_figures(metrics.correlation(gold, predicted), expected)
+
+    @parameterized.parameters(
+        ("1", "0"), ("POSITIVE", "NEGATIVE"), ("acceptable", "unacceptable"), ("equivalent", "not_equivalent")
+    )
+    def test_the_positive_class_is_known_by_its_name_in_either_order(self, positive, negative):
+        gold, predicted = np.array([0, 0, 0, 1]), np.array([0, 0, 1, 1])
+        self.assertEqual(metrics.classification(gold, predicted, [positive, negative])["f1"], 0.8)
+        self.assertEqual(metrics.classification(1 - gold, 1 - predicted, [negative, positive])["f1"], 0.8)
+
+    def test_always_giving_one_answer_has_no_correlation(self):
+        self.assertEqual(metrics.classification([0, 1, 1], [1, 1, 1], "ab")["matthews"], 0)
+        self.assertEmpty(metrics.correlation([1, 2], [0.1, 0.1]))
+        self.assertEmpty(metrics.correlation([1, 2], [0.1, np.nan]))
+
+    def test_nothing_gives_no_figures(self):
+        for score in (metrics.correlation, metrics.tagging, metrics.answering):
+            self.assertEmpty(score([], []))
+        self.assertEmpty(metrics.classification([], [], "ab") | metrics.multi_label([], [], "ab"))
+        self.assertEmpty(metrics.ranking({}, {}))
+
+
+class TagsTest(Case):
+    @parameterized.parameters("BI", "BIES")
+    def test_entities_are_counted_as_seqeval_does_in_broken_sequences_too(self, marks):
+        seqeval = reference("seqeval.metrics.sequence_labeling")
+        tags = ["O", "O", *(f"{mark}-{kind}" for mark in marks for kind in ("PER", "WORK-OF-ART"))]
+        for random in trials():
+            lengths = random.integers(1, 12, size=8)
+            gold, predicted = ([random.choice(tags, size).tolist() for size in lengths] for _ in range(2))
+            report = seqeval.classification_report(gold, predicted, output_dict=True, zero_division=0)
+            expected = {"accuracy": seqeval.accuracy_score(gold, predicted)} | {
+                name.removesuffix("-score") + ("" if kind == "micro avg" else f"/{kind}"): report[kind][name]
+                for kind in ("micro avg", "PER", "WORK-OF-ART")
+                for name in ("precision", "recall", "f1-score")
+            }
+            self.assert_figures(metrics.tagging(gold, predicted), expected)
+            spans = [(kind, first, last + 1) for kind, first, last in seqeval.get_entities(gold[0])]
+            self.assertEqual(metrics.entities(gold[0]), spans)
+
+    def test_parts_of_speech_have_only_an_accuracy(self):
+        self.assertEqual(metrics.tagging([["IN", "-LRB-"]], [["IN", "O"]]), {"accuracy": 0.5})
+
+
+class AnswersTest(Case):
+    def test_answers_are_scored_as_squads_script_does(self):
+        squad = reference("transformers.data.metrics.squad_metrics")
+        words = ["The", "an", "theory", "U.S.", "us", "a-b", ",", "“the”", "Éa", "\u00a0"]
+        for random in trials():
+            texts = (" ".join(random.choice(words, size)) for size in random.integers(4, size=99))
+            gold = [[next(texts) for _ in range(index % 3)] for index in range(12)]
+            predicted = [next(texts) for _ in gold]
+            examples = [
+                types.SimpleNamespace(qas_id=index, answers=[{"text": text} for text in answers])
+                for index, answers in enumerate(gold)
+            ]
+            theirs = squad.squad_evaluate(examples, dict(enumerate(predicted)))
+            expected = {
+                name + suffix: theirs[prefix + name.removesuffix("_match")] / 100
+                for name in ("exact_match", "f1")
+                for prefix, suffix in {"": "", "HasAns_": "/answerable", "NoAns_": "/unanswerable"}.items()
+            }
+            self.assert_figures(metrics.answering(gold, predicted), expected)
+
+
+class RankingTest(Case):
+    def test_rankings_are_scored_as_trec_eval_does(self):
+        trec = reference("pytrec_eval")
+        names = {"ndcg_at_10": "ndcg_cut_10", "recall_at_10": "recall_10", "recall_at_100": "recall_100"}
+        for random in trials():
+            rankings = {query: list(map(str, random.permutation(130)[:120])) for query in "abcde"}
+            relevance = {
+                query: {str(each): int(random.integers(4)) for each in random.integers(130, size=count)}
+                for query, count in zip("bcdef", (1, 3, 20, 60, 2), strict=True)
+            }
+
+            def mean(measure, depth, rankings=rankings, relevance=relevance):
+                run = {
+                    query: {document: float(-rank) for rank, document in enumerate(ranked[:depth])}
+                    for query, ranked in rankings.items()
+                }
+                scores = trec.RelevanceEvaluator(relevance, {measure}).evaluate(run)
+                return np.mean([score[measure] for score in scores.values()])
+
+            expected = {ours: mean(theirs, 120) for ours, theirs in names.items()}
+            self.assert_figures(
+                metrics.ranking(rankings, relevance), expected | {"mrr_at_10": mean("recip_rank", 10)}
+            )
+
+
+if __name__ == "__main__":
+    absltest.main()
