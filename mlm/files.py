@@ -53,6 +53,11 @@ def user_path(typed: str | os.PathLike[str]) -> Path:
     return cast(Path, epath.Path(os.fspath(typed)))
 
 
+def absolute(path: Path) -> Path:
+    """A bucket's own `absolute` and `resolve` would put the working directory before its URL."""
+    return path if is_remote(path) else path.absolute()
+
+
 @contextlib.contextmanager
 def _naming(action: str, path: Path) -> Iterator[None]:
     try:
@@ -123,6 +128,13 @@ def copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as original, target.open("wb") as duplicate:
         shutil.copyfileobj(original, duplicate)
+
+
+def remove_directory(path: Path) -> None:
+    if is_remote(path):
+        cast(Any, path).rmtree(missing_ok=True)
+    else:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def write_json(path: Path, value: Any) -> None:
