@@ -22,8 +22,8 @@ _USES = {
     "Model": ("AutoModel", "feature-extraction"),
 }
 # Each row's title, its place in `Snapshot.history`, and the format of a number there.
+_OBJECTIVE = ("Objective", "config.objective", "")
 _RECIPE = (
-    ("Objective", "config.objective", ""),
     ("Tokens in a row", "config.data.length", ","),
     ("Rows in a batch", "config.train.batch", ","),
     ("Peak learning rate", "config.train.learning_rate", "g"),
@@ -31,7 +31,9 @@ _RECIPE = (
     ("Steps planned", "steps", ","),
 )
 _PRETRAINING = (
+    _OBJECTIVE,
     ("Share of tokens masked", "config.masking.rate", ".0%"),
+    *_RECIPE,
     ("Tokens seen", "tokens_seen", ",.0f"),
     ("Documents in the data", "data.documents", ","),
     ("Tokens in the data", "data.tokens", ","),
@@ -40,6 +42,8 @@ _PRETRAINING = (
     ("Loss of guessing by frequency", "metrics.baseline_loss", ".3f"),
 )
 _FINE_TUNING = (
+    _OBJECTIVE,
+    *_RECIPE,
     ("Examples in the data", "data.documents", ","),
     ("Held-out loss", "metrics.valid_loss", ".3f"),
     ("Held-out accuracy", "metrics.valid_accuracy", ".1%"),
@@ -136,7 +140,7 @@ def _descent(snapshot: Snapshot) -> str:
 def _training_rows(history: Mapping[str, Any]) -> list[str]:
     rows = []
     fine_tuned = history.get("config", {}).get("objective") in _TASK_OBJECTIVES
-    for title, place, style in _RECIPE + (_FINE_TUNING if fine_tuned else _PRETRAINING):
+    for title, place, style in _FINE_TUNING if fine_tuned else _PRETRAINING:
         value: Any = history
         for key in place.split("."):
             value = value.get(key) if isinstance(value, Mapping) else None
