@@ -1,1 +1,44 @@
 """Examples for fine-tuning, and their readers."""
+
+from mlm.text.tasks.examples import (
+    Answer,
+    Collection,
+    Document,
+    Label,
+    Labelled,
+    Question,
+    Reading,
+    Related,
+    Tagged,
+)
+from mlm.text.tasks.fingerprint import fingerprint
+from mlm.text.tasks.labelled import read_labelled, read_rewrites
+from mlm.text.tasks.labels import Labels
+from mlm.text.tasks.questions import read_questions
+from mlm.text.tasks.related import read_related
+from mlm.text.tasks.retrieval import is_collection, read_collection, read_documents
+from mlm.text.tasks.tagged import read_tagged
+from mlm.text.tasks.words import split_words
+
+__all__ = [
+    "Answer",
+    "Collection",
+    "Document",
+    "Label",
+    "Labelled",
+    "Labels",
+    "Question",
+    "Reading",
+    "Related",
+    "Tagged",
+    "fingerprint",
+    "is_collection",
+    "read_collection",
+    "read_documents",
+    "read_labelled",
+    "read_questions",
+    "read_related",
+    "read_rewrites",
+    "read_tagged",
+    "split_words",
+]

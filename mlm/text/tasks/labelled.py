@@ -1,0 +1,139 @@
+"""Texts or pairs of texts, each with a label or with the text to write for it."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from mlm.errors import UserError
+from mlm.text.columns import INPUT_NAMES, LABEL_NAMES, TARGET_NAMES, TEXT_NAMES, plain_name
+from mlm.text.records import Record
+from mlm.text.tasks.cells import as_list, as_text, as_whole, cell, split_names, text_in
+from mlm.text.tasks.examples import Label, Labelled, Reading
+from mlm.text.tasks.inputs import not_empty
+from mlm.text.tasks.tables import Table, read_tables
+
+_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_NO_AGREED_LABEL = ("-", "-1")  # As SNLI and MNLI mark it, in their own files and on Hugging Face.
+
+
+def read_labelled(
+    source: str, reading: Reading, *, labelled: bool, pair: bool | None = None
+) -> Iterator[Labelled]:
+    """Streams examples to classify. `pair` says whether the model takes two texts, if that is known."""
+    tables = read_tables(source, reading, needs_columns=labelled)
+    if not labelled:
+        return (example for table in tables for example in _unlabelled(table, reading, pair))
+    return not_empty((example for table in tables for example in _labelled(table, reading, pair)), source)
+
+
+def read_rewrites(source: str, reading: Reading, *, labelled: bool) -> Iterator[Labelled]:
+    """Streams inputs for a model that writes text. The label is the text to write."""
+    tables = read_tables(source, reading, needs_columns=labelled)
+    examples = (example for table in tables for example in _rewrites(table, reading, labelled))
+    return not_empty(examples, source) if labelled else examples
+
+
+def with_labels(
+    table: Table, texts: Sequence[str], labels: Sequence[str], reading: Reading
+) -> Iterator[tuple[Record, Label]]:
+    """Each record with its label. Pairs on which an NLI corpus's annotators disagreed are counted out."""
+    given = split_names(reading.labels)
+    names = [] if given else table.origin.class_names(labels[0])
+    is_nli = {"premise", "goldlabel"} & {plain_name(column) for column in (*texts, *labels)}
+    left_out, first = 0, ""
+    for record in table:
+        label = _label_in(record, labels[0], names) if len(labels) == 1 else _flagged_in(record, labels)
+        is_hidden = table.origin.format == "tfds" and not label  # TFDS reads -1 as no label.
+        if is_nli and (is_hidden or (label in _NO_AGREED_LABEL and label not in given)):
+            left_out, first = left_out + 1, first or record.place
+        else:
+            yield record, label
+    if left_out:
+        table.origin.say(
+            f"left out {left_out:,} pairs labelled - or -1, which means no agreed label; the first is "
+            f"{first}. If that is a class, list it in --config.data.labels.",
+            warn=True,
+        )
+
+
+def _unlabelled(table: Table, reading: Reading, pair: bool | None) -> Iterator[Labelled]:
+    _set_aside(table, reading, [*itertools.chain(*LABEL_NAMES)])
+    texts = table.choose_texts(reading, pair)
+    table.taken.pop("label_column")
+    table.announce(reading)
+    return (Labelled(table.texts(record, texts), None, record.place) for record in table)
+
+
+def _labelled(table: Table, reading: Reading, pair: bool | None) -> Iterator[Labelled]:
+    labels = table.take_named("label_column", reading.label_column)
+    table.find("column", reading.column)
+    table.find("pair_column", reading.pair_column)
+    if not labels and (usual := table.find("label_column", "", *map(table.called, LABEL_NAMES))):
+        labels = [usual]
+    texts = table.choose_texts(reading, pair)
+    labels = labels or _unnamed_labels(table)
+    table.announce(reading)
+    for record, label in with_labels(table, texts, labels, reading):
+        yield Labelled(table.texts(record, texts), label, record.place)
+
+
+def _unnamed_labels(table: Table) -> list[str]:
+    """What is left beside the texts: one column, or several of 0 and 1."""
+    rest = [] if table.is_plain else table.free
+    flags = [name for name in rest if all(str(value).casefold() in _FLAGS for value in table.values(name))]
+    if len(rest) > 1 and flags == rest:
+        return table.take("label_column", *flags)
+    # CoLA has no header: a source, the label, the author's own mark such as *, and the sentence.
+    if rest == ["1", "2", "3"] and flags == ["2"] and not any(map(str.isalnum, map(str, table.values("3")))):
+        rest = flags
+    return [table.require("label_column", "the label", "", rest)]
+
+
+def _rewrites(table: Table, reading: Reading, labelled: bool) -> Iterator[Labelled]:
+    names = (*INPUT_NAMES, *TEXT_NAMES)
+    usual = [table.called(tier) for tier in (*TARGET_NAMES, *LABEL_NAMES)]
+    usual = [[name for name in tier if name not in (reading.column, reading.pair_column)] for tier in usual]
+    # Of two columns, the second is the target, unless it is named as the input.
+    others = [name for name in table.free if name != reading.column and name not in table.called(names)]
+    last = others[-1:] if len(table.free) == 2 else []
+    if labelled:
+        target = table.require("label_column", "the target", reading.label_column, *usual, last)
+    else:
+        is_pair = bool(reading.pair_column or table.usual_pair())
+        guess = next(filter(None, [*usual, [] if is_pair else last]), [])
+        _set_aside(table, reading, [plain_name(name) for name in guess])
+    texts = table.choose_texts(reading, None, names)
+    if not labelled:
+        table.taken.pop("label_column")
+    table.announce(reading)
+    for record in table:
+        written = text_in(record, target) if labelled else None
+        if written is not None and not written.strip():
+            raise UserError(f"{record.place}: the target, {target!r}, is empty; fill it or remove the row.")
+        yield Labelled(table.texts(record, texts), written, record.place)
+
+
+def _set_aside(table: Table, reading: Reading, usual: Sequence[str]) -> None:
+    """Keeps labels, which a file to predict on may or may not have, from being taken for text."""
+    labels = table.called([plain_name(name) for name in split_names(reading.label_column)] or usual)
+    table.take("label_column", *(labels if labels != table.free else []))
+
+
+def _label_in(record: Record, column: str, names: Sequence[str]) -> Label:
+    def named(value: object) -> str:
+        text = as_text(value, column, record.place).strip()
+        index = as_whole(text) if names else None
+        return names[index] if index is not None and 0 <= index < len(names) else text
+
+    value = cell(record, column)
+    items = as_list(value)
+    return named(value) if items is None else tuple(map(named, items))
+
+
+def _flagged_in(record: Record, columns: Sequence[str]) -> Label:
+    flags = {column: text_in(record, column).strip().casefold() for column in columns}
+    for column, flag in flags.items():
+        if flag not in _FLAGS:
+            raise UserError(
+                f"{record.place}: {column!r} is {flag[:40]!r}, but each of several label columns holds 0 or 1."
+            )
+    return tuple(column for column, flag in flags.items() if _FLAGS[flag])

@@ -1,0 +1,143 @@
+"""Documents to embed or search, and BEIR folders, which add queries and say what is relevant to each."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.files import absolute, user_path
+from mlm.text.streams import DECOMPRESSORS
+from mlm.text.tasks.cells import as_text, as_whole, listed
+from mlm.text.tasks.examples import Collection, Document, Reading
+from mlm.text.tasks.inputs import find_inputs
+from mlm.text.tasks.tables import id_in, read_tables
+
+MAX_DOCUMENTS = 10_000_000
+"""In a collection, which is held in memory."""
+
+
+def read_documents(source: str, reading: Reading) -> Iterator[Document]:
+    """Streams a document for each record or line, empty or not. Of a BEIR folder, it reads the corpus."""
+    folder = _folder_of(source)
+    return (
+        document
+        for document, _ in _documents(str(_part(folder, "corpus.jsonl")) if folder else source, reading)
+    )
+
+
+def is_collection(source: str) -> bool:
+    """Whether `source` is a BEIR folder, or a file of judgements in one."""
+    return _folder_of(source) is not None
+
+
+def read_collection(source: str, split: str, encoding: str = "utf-8") -> Collection:
+    """Reads a BEIR folder with `qrels/SPLIT.tsv`, unless `source` itself names a file of judgements."""
+    folder = _folder_of(source)
+    if folder is None:
+        raise UserError(f"{source} is not a BEIR folder, with corpus.jsonl, queries.jsonl and qrels/.")
+    splits = _splits(source, folder)
+    path = user_path(source) if user_path(source).is_file() else splits.get(split)
+    if path is None:
+        there = (
+            f"name one of {listed(map(str, splits))}, as in {min(splits.values())}" if splits else "add it"
+        )
+        raise UserError(f"{folder} has no qrels/{split}.tsv; {there}.")
+    queries = _by_id(_part(folder, "queries.jsonl"), encoding)
+    relevance = _judgements(path, encoding, queries)
+    documents = _by_id(_part(folder, "corpus.jsonl"), encoding)
+    # BEIR's own ArguAna has some, and its scores count them as missed.
+    if absent := [name for judged in relevance.values() for name in judged if name not in documents]:
+        log.warning(f"{path}: {len(absent):,} judged documents are not in the corpus: {listed(absent, 3)}.")
+    return Collection(
+        list(documents.values()), [queries[name] for name in queries if name in relevance], relevance
+    )
+
+
+def collection_files(source: str) -> list[Path]:
+    """The corpus, the queries and the judgements that `source` stands for; none if it is no collection."""
+    folder = _folder_of(source)
+    if folder is None:
+        return []
+    return [_part(folder, "corpus.jsonl"), _part(folder, "queries.jsonl"), *_splits(source, folder).values()]
+
+
+def _documents(source: str, reading: Reading) -> Iterator[tuple[Document, str]]:
+    numbers = itertools.count(1)
+    for table in read_tables(source, reading, needs_columns=False):
+        (column,) = table.choose_texts(Reading(column=reading.column), pair=False)
+        table.announce(reading)
+        id_column = table.find_id()
+        is_beir = id_column == "_id" and column == "text" and not reading.column
+        for record in table:
+            (text,) = table.texts(record, [column])
+            if is_beir:
+                text = f"{as_text(record.fields.get('title'), 'title', record.place)} {text}".strip()
+            yield Document(id_in(record, id_column, next(numbers)), text), record.place
+
+
+def _folder_of(source: str) -> Path | None:
+    path = user_path(source)
+    try:
+        folder = (
+            absolute(path).parent.parent if path.is_file() and absolute(path).parent.name == "qrels" else path
+        )
+        return folder if _find(folder, "corpus.jsonl") and (folder / "qrels").is_dir() else None
+    except OSError:  # Such as a list of files that is too long to be one name.
+        return None
+
+
+def _find(folder: Path, name: str) -> Path | None:
+    return next(
+        (path for ending in ("", *DECOMPRESSORS) if (path := folder / f"{name}{ending}").is_file()), None
+    )
+
+
+def _part(folder: Path, name: str) -> Path:
+    path = _find(folder, name)
+    if path is None:
+        raise UserError(f"{folder} has no {name}, which a BEIR folder needs.")
+    return path
+
+
+def _splits(source: str, folder: Path) -> dict[str, Path]:
+    files = (
+        [user_path(source)] if user_path(source).is_file() else sorted((folder / "qrels").glob("[!.]*.tsv*"))
+    )
+    return {path.name.partition(".tsv")[0]: path for path in reversed(files)}
+
+
+def _by_id(path: Path, encoding: str) -> dict[str, Document]:
+    documents: dict[str, Document] = {}
+    for document, place in _documents(str(path), Reading(encoding=encoding)):
+        if document.id in documents:
+            raise UserError(f"{place}: the id {listed([document.id])} is used twice; change one.")
+        if len(documents) == MAX_DOCUMENTS:
+            raise UserError(
+                f"{place}: a collection may have {MAX_DOCUMENTS:,} documents at most; use a part."
+            )
+        documents[document.id] = document
+    return documents
+
+
+def _judgements(path: Path, encoding: str, queries: dict[str, Document]) -> dict[str, dict[str, int]]:
+    (origin,) = find_inputs(str(path), encoding)
+    rows = ((number, line.strip().split("\t")) for number, line in origin.whole_lines() if line.strip())
+    relevance: dict[str, dict[str, int]] = {}
+    for index, (number, cells) in enumerate(rows):
+        grade = as_whole(cells[-1].strip())
+        if index == 0 and grade is None and cells[0] not in queries:  # The header.
+            continue
+        place = f"{path}, line {number}"
+        if len(cells) != 3 or grade is None:
+            raise UserError(
+                f"{place}: expected a query's id, a document's id and a whole number, with tabs between."
+            )
+        query, document = cells[0].strip(), cells[1].strip()
+        if query not in queries:
+            raise UserError(f"{place}: no query has the id {listed([query])}; add it to queries.jsonl.")
+        if relevance.setdefault(query, {}).setdefault(document, grade) != grade:
+            raise UserError(f"{place}: this pair was given another score above; remove one.")
+    if not relevance:
+        raise UserError(f"{path} holds no judgements.")
+    return relevance

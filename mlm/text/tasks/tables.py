@@ -1,0 +1,174 @@
+"""A stream of records, and the means to tell from the first of them which column is which."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from mlm.errors import UserError
+from mlm.text.columns import ID_NAMES, PAIR_NAMES, TEXT_NAMES, is_phrase, plain_name
+from mlm.text.records import Record
+from mlm.text.tasks.cells import as_text, listed, text_in
+from mlm.text.tasks.examples import Reading
+from mlm.text.tasks.inputs import LINE, Input, find_inputs
+
+
+class Table:
+    """Iterate once for the records. Each column that is chosen is `taken`, and not offered again."""
+
+    def __init__(self, origin: Input, records: Iterator[Record]) -> None:
+        self.origin = origin
+        self.sample = list(itertools.islice(records, origin.sample_size))
+        self.columns = list(dict.fromkeys(name for record in self.sample for name in record.fields))
+        self.taken: dict[str, list[str]] = {}
+        self._rest = records
+
+    def __iter__(self) -> Iterator[Record]:
+        return itertools.chain(self.sample, self._rest)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.columns == [LINE]
+
+    @property
+    def free(self) -> list[str]:
+        """The columns not yet taken, but for those that number or identify the records."""
+        taken = {name for names in self.taken.values() for name in names}
+        return [name for name in self.columns if name not in taken and not self._identifies(name)]
+
+    def values(self, column: str) -> list[Any]:
+        return [record.fields.get(column) for record in self.sample]
+
+    def called(self, names: Iterable[str]) -> list[str]:
+        return [column for column in self.free if plain_name(column) in names]
+
+    def prose(self) -> list[str]:
+        """The free columns that hold phrases, and too many different ones to be the names of classes."""
+        return [column for column in self.free if self._is_prose(column)]
+
+    def take(self, setting: str, *columns: str) -> list[str]:
+        self.taken[setting] = list(columns)
+        return list(columns)
+
+    def take_named(self, setting: str, wanted: str) -> list[str]:
+        """The columns that a setting names, with commas between them; none if it is empty."""
+        names = [wanted] if wanted in self.columns else wanted.split(",")
+        return self.take(setting, *(self._named(setting, name) for name in names)) if wanted else []
+
+    def find(self, setting: str, wanted: str, *guesses: Sequence[str]) -> str | None:
+        """The column that the setting names, or else the first guess that is not empty, if it is one."""
+        if wanted:
+            return self.take(setting, self._named(setting, wanted))[0]
+        best = next(filter(None, guesses), ())
+        if len(best) > 1:
+            raise self.unclear(setting, f"{listed(best)} could each be data.{setting}")
+        return self.take(setting, *best)[0] if best else None
+
+    def require(self, setting: str, what: str, wanted: str, *guesses: Sequence[str]) -> str:
+        column = self.find(setting, wanted, *guesses)
+        if column is None:
+            raise self.unclear(setting, f"no column is clearly {what}")
+        return column
+
+    def find_id(self) -> str | None:
+        return next(
+            (column for name in ID_NAMES for column in self.columns if plain_name(column) == name), None
+        )
+
+    def choose_texts(
+        self, reading: Reading, pair: bool | None, names: Sequence[str] = TEXT_NAMES
+    ) -> list[str]:
+        """The column of the text, or the two of a pair. `pair` says which is needed, if either is."""
+        if self.is_plain:
+            return [LINE, LINE] if pair else [LINE]
+        if reading.pair_column and pair is False:
+            raise UserError("data.pair_column is set, but the model takes one text; leave it empty.")
+        first = self.find("column", reading.column)
+        second = self.find("pair_column", reading.pair_column)
+        if first is None and second is None:
+            found = self.usual_pair() or self._two_in_prose(pair, names)
+            if found and pair is False:
+                raise self.unclear("column", f"{listed(found)} are a pair, but one text is needed")
+            if found:
+                return self.take("column", found[0]) + self.take("pair_column", found[1])
+        if first is None:
+            with_letters = [name for name in self.free if any(map(_has_letters, self.values(name)))]
+            usual = self.called(names)
+            guesses = (self.called(["text"]), [name for name in usual if name in with_letters], self.prose())
+            first = self.require("column", "the text", "", *guesses, with_letters, usual)
+        if second is None and pair:
+            partners = self.called([two for one, two in PAIR_NAMES if one == plain_name(first)])
+            second = self.require("pair_column", "the second text of a pair", "", partners, self.prose())
+        return [first] if second is None else [first, second]
+
+    def texts(self, record: Record, columns: Sequence[str]) -> tuple[str, ...]:
+        if not (self.is_plain and len(columns) == 2):
+            return tuple(text_in(record, column) for column in columns)
+        line = record.fields[LINE]
+        if line.count("\t") != 1 and line.strip():
+            raise UserError(f"{record.place}: two texts are needed; put one tab between them.")
+        return tuple(line.split("\t")) if line.strip() else ("", "")
+
+    def announce(self, reading: Reading) -> None:
+        """Says the choices that the settings did not make."""
+        choices = [
+            f"{listed(columns)} as data.{setting}"
+            for setting, columns in sorted(self.taken.items(), key=lambda item: item[0] != "column")
+            if columns and not getattr(reading, setting)
+        ]
+        if choices:
+            self.origin.say(f"reading {', '.join(choices)}.")
+
+    def unclear(self, setting: str, problem: str) -> UserError:
+        if self.is_plain:
+            return UserError(
+                f"{self.origin.path} is plain text, with no column for data.{setting}; "
+                "give a .csv, .tsv, .jsonl or .parquet file."
+            )
+        return UserError(
+            f"{self.origin.path}: {problem}. The columns are {listed(self.columns, 30)}; "
+            f"choose with --config.data.{setting}=NAME."
+        )
+
+    def _named(self, setting: str, wanted: str) -> str:
+        alike = [name for name in self.columns if name.strip().casefold() == wanted.strip().casefold()]
+        if wanted not in self.columns and len(alike) != 1:
+            raise self.unclear(setting, f"there is no column {wanted!r}")
+        return wanted if wanted in self.columns else alike[0]
+
+    def usual_pair(self) -> list[str]:
+        for one, two in PAIR_NAMES:
+            found = self.called([one]) + self.called([two])
+            if len({plain_name(name) for name in found}) == len(found) == 2:
+                return found
+        return []
+
+    def _two_in_prose(self, pair: bool | None, names: Sequence[str]) -> list[str]:
+        prose = self.prose()
+        return prose if len(prose) == 2 and (pair or (pair is None and not self.called(names))) else []
+
+    def _is_prose(self, column: str) -> bool:
+        texts = [value[:1000] for value in self.values(column) if isinstance(value, str) and value.strip()]
+        return 2 * sum(map(is_phrase, texts)) > len(texts) and 10 * len(set(texts)) > len(texts)
+
+    def _identifies(self, column: str) -> bool:
+        if plain_name(column) in (*ID_NAMES, "unnamed0") or column.casefold().endswith(("_id", " id")):
+            return True
+        # A data frame writes its index first, without a name.
+        is_first = column == self.columns[0] == "1" and len(self.columns) > 2 and len(self.sample) > 2
+        return is_first and self.values(column) == [str(row) for row in range(len(self.sample))]
+
+
+def read_tables(source: str, reading: Reading, *, needs_columns: bool) -> Iterator[Table]:
+    """A table for each file of `source` that has any records."""
+    for origin in find_inputs(source, reading.encoding):
+        table = Table(origin, origin.records(needs_columns=needs_columns))
+        if table.sample:
+            yield table
+
+
+def id_in(record: Record, column: str | None, otherwise: int) -> str:
+    return as_text(record.fields.get(column or "id"), "id", record.place).strip() or str(otherwise)
+
+
+def _has_letters(value: Any) -> bool:
+    return isinstance(value, str) and any(map(str.isalpha, value[:1000]))
