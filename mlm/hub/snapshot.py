@@ -1,9 +1,11 @@
 """A model at rest, whatever it was loaded from."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from mlm.console import log
 from mlm.errors import UserError
@@ -32,6 +34,15 @@ class Snapshot:
     def current_heads(self) -> list[str]:
         """The heads that fit the encoder as it is: a run leaves those that it does not train behind."""
         return [head for head in self.heads if not self.last_run or head in self.last_run.heads]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hex digest of all that the model's outputs depend on, wherever it is stored."""
+        heads = sorted(self.heads.items())
+        digest = xxhash.xxh3_128(repr((self.architecture, heads, self.tokenizer.fingerprint)).encode())
+        for name in sorted(self.weights):
+            digest.update(np.ascontiguousarray(self.weights[name]).data)
+        return digest.hexdigest()
 
     def warn_if_stale(self, head: str) -> None:
         if head not in self.current_heads:

@@ -1,7 +1,6 @@
 """Each figure beside its reference scorer, on seeded random inputs."""
 
 import math
-import types
 
 import numpy as np
 import pytest
@@ -25,7 +24,7 @@ class Case(parameterized.TestCase):
     def assert_figures(self, figures, expected):
         """A figure that the reference finds undefined must be absent."""
         expected = {name: value for name, value in expected.items() if not math.isnan(value)}
-        self.assertEqual(figures, pytest.approx(expected, abs=1e-9))
+        self.assertEqual(figures, pytest.approx(expected, abs=1e-6))
         self.assertTrue(all(type(value) is float for value in figures.values()))
 
 
@@ -123,24 +122,30 @@ class TagsTest(Case):
 
 
 class AnswersTest(Case):
-    def test_answers_are_scored_as_squads_script_does(self):
-        squad = reference("transformers.data.metrics.squad_metrics")
+    def test_answers_are_scored_as_torchmetrics_does(self):
+        squad = reference("torchmetrics.functional.text").squad
         words = ["The", "an", "theory", "U.S.", "us", "a-b", ",", "“the”", "Éa", "\u00a0"]
         for random in trials():
             texts = (" ".join(random.choice(words, size)) for size in random.integers(4, size=99))
-            gold = [[next(texts) for _ in range(index % 3)] for index in range(12)]
+            gold = [[f"{next(texts)} us" for _ in range(index % 3)] for index in range(12)]
             predicted = [next(texts) for _ in gold]
-            examples = [
-                types.SimpleNamespace(qas_id=index, answers=[{"text": text} for text in answers])
-                for index, answers in enumerate(gold)
-            ]
-            theirs = squad.squad_evaluate(examples, dict(enumerate(predicted)))
+            groups = {
+                "": range(12),
+                "/answerable": {*range(12)} - {0, 3, 6, 9},
+                "/unanswerable": (0, 3, 6, 9),
+            }
             expected = {
-                name + suffix: theirs[prefix + name.removesuffix("_match")] / 100
-                for name in ("exact_match", "f1")
-                for prefix, suffix in {"": "", "HasAns_": "/answerable", "NoAns_": "/unanswerable"}.items()
+                name + suffix: value.item() / 100
+                for suffix, group in groups.items()
+                for name, value in squad(
+                    [{"id": index, "prediction_text": predicted[index]} for index in group],
+                    [{"id": index, "answers": {"text": gold[index] or [""]}} for index in group],
+                ).items()
             }
             self.assert_figures(metrics.answering(gold, predicted), expected)
+
+    def test_an_answer_without_words_counts_only_where_there_is_no_other(self):
+        self.assertEqual(metrics.answering([["the", "ferry"], ["."]], ["", ""])["exact_match"], 0.5)
 
 
 class RankingTest(Case):

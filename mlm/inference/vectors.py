@@ -1,0 +1,64 @@
+"""Many vectors, a block at a time: finding the nearest, and writing them to a file."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from mlm import files
+
+
+def normalised(vectors: np.ndarray) -> np.ndarray:
+    """Rows of length 1, whose products are cosines. A row of zeros stays one."""
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def nearest(queries: np.ndarray, blocks: Iterable[np.ndarray], top: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `top` largest products of each query [Q, D] with the rows of all `blocks`, and those rows' numbers.
+
+    Both are [Q, top], best first, or narrower if there are fewer rows. Of equals, the earlier row wins.
+
+    >>> nearest(np.array([[1.0]]), [np.array([[2.0], [5.0]]), np.array([[5.0], [3.0]])], top=3)
+    (array([[5., 5., 3.]]), array([[1, 2, 3]]))
+    """
+    scores, rows, seen = np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64), 0
+    for block in blocks:
+        products = queries @ block.T
+        best = _largest(products, top)
+        scores = np.hstack([scores, np.take_along_axis(products, best, axis=1)])
+        rows = np.hstack([rows, seen + best])
+        order = np.argsort(-scores, axis=1, kind="stable")[:, :top]
+        scores, rows = np.take_along_axis(scores, order, axis=1), np.take_along_axis(rows, order, axis=1)
+        seen += len(block)
+    return scores, rows
+
+
+def _largest(products: np.ndarray, top: int) -> np.ndarray:
+    """The columns of each row's `top` largest, in rising order. `argpartition` would break ties by chance."""
+    if not (top := min(top, products.shape[1])):
+        return np.empty(products.shape, np.int64)
+    least = np.partition(products, -top, axis=1)[:, -top, None]
+    above, level = products > least, products == least
+    room = top - above.sum(axis=1, keepdims=True)
+    return np.nonzero(above | (level & (level.cumsum(axis=1) <= room)))[1].reshape(-1, top)
+
+
+def write_vectors(path: Path, blocks: Iterable[np.ndarray]) -> tuple[int, int]:
+    """Writes blocks [N, D] as one float32 `.npy` array, whole or not at all, and returns its shape."""
+    count = width = 0
+    with files.atomically(path) as draft, draft.open("wb") as file:
+
+        def write_header() -> None:
+            # NumPy pads a header so that the first axis can grow in place.
+            header = {"descr": "<f4", "fortran_order": False, "shape": (count, width)}
+            np.lib.format.write_array_header_1_0(file, header)
+
+        for block in blocks:
+            if not file.tell():
+                width = block.shape[1]
+                write_header()
+            file.write(block.astype("<f4", copy=False).tobytes())
+            count += len(block)
+        file.seek(0)
+        write_header()
+    return count, width
