@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import string
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 DATA_AXIS, SHARD_AXIS, TENSOR_AXIS = "data", "shards", "tensor"
+_EXPONENT_BITS = 0x7F80_0000  # Of a float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Compute:
     """Weights, norms, softmax and the residual stream stay float32 under every setting."""
 
     dtype: DTypeLike = jnp.float32  # Of the operands of matrix products.
-    result: DTypeLike = jnp.float32
+    result: DTypeLike = jnp.float32  # Float32, or bfloat16 for operands that are.
     attention: str = "plain"  # Or a key of `kernels.FUSED`.
     interpret: bool = False  # Runs a fused kernel on the CPU, slowly, to check it.
     scan: bool = False  # Like layers are compiled once, as a loop.
@@ -37,30 +39,57 @@ class Compute:
 EXACT = Compute()
 
 
+class _Narrow(NamedTuple):
+    """An operand, which stands for `digits` times `unit`."""
+
+    digits: Array
+    unit: Array | None
+
+
+def _narrowed(x: Array, dtype: DTypeLike) -> _Narrow:
+    """Float16 ends at 65,504 and thins out below 6e-5, so each operand is moved to the top of that range.
+
+    T5's activations then cannot overflow, nor gradients vanish, and no loss scale has to be found and saved.
+    The unit is a power of two, so it changes no digit.
+    """
+    if dtype != jnp.float16 or x.dtype == jnp.float16:
+        return _Narrow(x.astype(dtype), None)
+    largest = jnp.maximum(abs(x).max().astype(jnp.float32), 2.0**-100)  # Zeros need a unit too.
+    unit = (largest.view(jnp.int32) & _EXPONENT_BITS).view(jnp.float32) * 2.0**-14
+    return _Narrow((x / unit).astype(dtype), unit)
+
+
+def _product(axes: str, compute: Compute, left: _Narrow, right: _Narrow, result: DTypeLike) -> Array:
+    if compute.dtype == jnp.float16:
+        product = jnp.einsum(axes, left.digits, right.digits, preferred_element_type=jnp.float32)
+        return math.prod((x.unit for x in (left, right) if x.unit is not None), start=product).astype(result)
+    if compute.result == compute.dtype:
+        return jnp.einsum(axes, left.digits, right.digits, preferred_element_type=result)
+    return _einsum_for_cpus(axes, left.digits, right.digits).astype(result)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 4))
 def _narrow_einsum(axes: str, compute: Compute, left: Array, right: Array, result: DTypeLike) -> Array:
     """A product of narrow operands. JAX's own backward pass would widen them to meet a float32 result."""
-    narrow = left.astype(compute.dtype), right.astype(compute.dtype)
-    if compute.result == compute.dtype:
-        return jnp.einsum(axes, *narrow, preferred_element_type=result)
-    return _einsum_for_cpus(axes, *narrow).astype(result)
+    return _forward(axes, compute, left, right, result)[0]
 
 
 def _forward(
     axes: str, compute: Compute, left: Array, right: Array, result: DTypeLike
-) -> tuple[Array, tuple[Array, ...]]:
-    narrow = left.astype(compute.dtype), right.astype(compute.dtype)
+) -> tuple[Array, tuple]:
+    narrow = _narrowed(left, compute.dtype), _narrowed(right, compute.dtype)
     kinds = jnp.zeros((), left.dtype), jnp.zeros((), right.dtype)  # The gradients must have these types.
-    return _narrow_einsum(axes, compute, *narrow, result), (*narrow, *kinds)
+    return _product(axes, compute, *narrow, result), (*narrow, *kinds)
 
 
 def _backward(
-    axes: str, compute: Compute, _: DTypeLike, saved: tuple[Array, ...], gradient: Array
+    axes: str, compute: Compute, _: DTypeLike, saved: tuple, gradient: Array
 ) -> tuple[Array, Array]:
     left, right, left_kind, right_kind = saved
     of_left, of_right, of_result = axes.replace("->", ",").split(",")
-    to_left = _narrow_einsum(f"{of_result},{of_right}->{of_left}", compute, gradient, right, compute.result)
-    to_right = _narrow_einsum(f"{of_left},{of_result}->{of_right}", compute, left, gradient, compute.result)
+    narrow = _narrowed(gradient, compute.dtype)
+    to_left = _product(f"{of_result},{of_right}->{of_left}", compute, narrow, right, compute.result)
+    to_right = _product(f"{of_left},{of_result}->{of_right}", compute, left, narrow, compute.result)
     return to_left.astype(left_kind.dtype), to_right.astype(right_kind.dtype)
 
 
@@ -87,7 +116,10 @@ def _einsum_for_cpus(axes: str, left: Array, right: Array) -> Array:
         sides = (math.prod(size[axis] for axis in side) for side in (first, second))
         return _pinned(x.reshape(*x.shape[: len(batch)], *sides))
 
-    turned = of_right[-1] in summed  # The kernel takes its right operand either way round.
+    # The kernel takes its right operand either way round, but a turned one as wide as a vocabulary at half
+    # its speed. Over many rows, that costs more than a transpose.
+    height, width = (math.prod(size[axis] for axis in side) for side in (rows, columns))
+    turned = of_right[-1] in summed and (height < 512 or width < 8_192)
     product = jax.lax.dot_general(
         matrices(left, of_left, rows, summed),
         matrices(right, of_right, *((columns, summed) if turned else (summed, columns))),

@@ -9,6 +9,7 @@ from mlm.models.model import Blueprint
 
 ON_CPUS = Compute(jnp.bfloat16, jnp.float32)
 ON_ACCELERATORS = Compute(jnp.bfloat16, jnp.bfloat16)
+FLOAT16 = Compute(jnp.float16)
 
 PRODUCTS = (
     ("ni,io->no", (40, 16), (16, 24)),
@@ -38,7 +39,7 @@ class EinsumTest(parameterized.TestCase):
         for one, other in zip(actual, expected, strict=True):
             np.testing.assert_array_equal(one, other)
 
-    @parameterized.product(product=PRODUCTS, compute=(ON_CPUS, ON_ACCELERATORS))
+    @parameterized.product(product=PRODUCTS, compute=(ON_CPUS, ON_ACCELERATORS, FLOAT16))
     def test_narrow_product_and_its_gradients_match_autodiff(self, product, compute):
         axes, left, right = product
         operands = whole_numbers(left), whole_numbers(right, seed=1)
@@ -58,6 +59,32 @@ class EinsumTest(parameterized.TestCase):
         )
         self.assert_all_equal(actual, expected)
 
+    @parameterized.parameters((1e9, 1, 1), (1, 1e-9, 1), (1, 1, 1e-20), (1e6, 1e6, 1e9), (1, 1, 0))
+    def test_float16_keeps_its_digits_far_outside_its_range(self, *sizes):
+        shapes, random = [(40, 16), (16, 24), (40, 24)], np.random.default_rng(0)
+        operands = [
+            random.normal(0, size, shape).astype("f") for size, shape in zip(sizes, shapes, strict=True)
+        ]
+
+        def run(compute, left, right, gradient):
+            product, backward = jax.vjp(lambda *both: compute.einsum("ni,io->no", *both), left, right)
+            return product, *backward(gradient)
+
+        # Not compiled as a whole, so that the compiler cannot skip a rounding.
+        for actual, expected in zip(run(FLOAT16, *operands), run(EXACT, *operands), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-3 * abs(expected).max(), equal_nan=False)
+
+    @parameterized.parameters(np.inf, np.nan)
+    def test_float16_hides_no_value_that_is_not_finite(self, bad):
+        left = whole_numbers((40, 16))
+        left[3, 4] = bad
+        self.assertFalse(np.isfinite(FLOAT16.einsum("ni,io->no", left, whole_numbers((16, 24)))[3]).any())
+
+    def test_a_product_as_wide_as_a_vocabulary_is_right_on_cpus(self):
+        left, right = whole_numbers((512, 8)), whole_numbers((8_192, 8), seed=1)
+        product = jax.jit(lambda *both: ON_CPUS.einsum("nd,vd->nv", *both))(left, right)
+        np.testing.assert_array_equal(product, left @ right.T)
+
     def test_no_backward_product_is_widened(self):
         operands = whole_numbers((40, 16)), whole_numbers((16, 24))
         program = jax.jit(with_gradients(ON_CPUS, "ni,io->no")).lower(*operands).as_text()
@@ -73,29 +100,42 @@ class EinsumTest(parameterized.TestCase):
 
 
 class ModelTest(parameterized.TestCase):
-    @parameterized.parameters(
-        {"relative_positions": "rotary"}, {"relative_positions": "disentangled", "relative_distance": 8}
-    )
-    def test_bfloat16_gradients_are_close_to_float32_and_finite_on_rows_of_padding(self, **options):
+    def error(self, compute, options, *, loss_size=1.0, ffn_size=1.0):
+        """Of the gradients against float32's, on a batch with a row of padding."""
         widths = {"width": 32, "head_width": 16, "ffn_width": 48, "embedding_width": 32}
         architecture = Architecture(vocab_size=200, layers=1, heads=2, max_length=16, **widths, **options)
         heads, random = {"masked_lm": masked_lm_head(architecture)}, np.random.default_rng(0)
         segments = np.array([[1] * 9 + [2] * 4 + [0] * 3, [0] * 16])
         tokens = random.integers(200, size=segments.shape)
-        exact, narrow = (Blueprint.of(architecture, heads, compute) for compute in (EXACT, ON_CPUS))
-        weights = {name: random.normal(0, 0.3, shape).astype("f") for name, shape in exact.shapes.items()}
+        exact, narrow = (Blueprint.of(architecture, heads, each) for each in (EXACT, compute))
+        weights = {
+            name: random.normal(0, 0.3 * (ffn_size if ".ffn." in name else 1), shape).astype("f")
+            for name, shape in exact.shapes.items()
+        }
 
         def gradients(blueprint):
             def loss(weights):
                 model = blueprint.bind(weights)
-                return (model.logits("masked_lm", model.encoder(tokens, segments)) ** 2).mean()
+                return (
+                    loss_size
+                    * model.score("masked_lm", model.encoder(tokens, segments), tokens).losses.mean()
+                )
 
-            return np.concatenate([np.ravel(x) for x in jax.jit(jax.grad(loss))(weights).values()])
+            gradient = jax.jit(jax.grad(loss), compiler_options={"xla_allow_excess_precision": False})
+            return np.concatenate([np.ravel(x) for x in gradient(weights).values()], dtype=float)
 
         expected = gradients(exact)
-        self.assertBetween(
-            np.linalg.norm(gradients(narrow) - expected) / np.linalg.norm(expected), 1e-5, 0.03
-        )
+        return np.linalg.norm(gradients(narrow) - expected) / np.linalg.norm(expected)
+
+    @parameterized.parameters(
+        {"relative_positions": "rotary"}, {"relative_positions": "disentangled", "relative_distance": 8}
+    )
+    def test_bfloat16_gradients_are_close_to_float32_and_finite_on_rows_of_padding(self, **options):
+        self.assertBetween(self.error(ON_CPUS, options), 1e-5, 0.03)
+
+    @parameterized.parameters({"loss_size": 1e-12}, {"ffn_size": 1e3})
+    def test_float16_gradients_are_close_when_tiny_or_when_activations_pass_a_million(self, **sizes):
+        self.assertBetween(self.error(FLOAT16, {}, **sizes), 1e-5, 0.003)
 
 
 if __name__ == "__main__":
