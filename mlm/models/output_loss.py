@@ -1,6 +1,7 @@
 """An output layer and its cross-entropy in one, which passes over the logits as seldom as it can."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,11 @@ from jax import Array
 from mlm.models.compute import Compute
 
 _ONES = 8  # A column of ones makes a product add up its other operand. Eight keep the width aligned.
+_LARGEST_WHOLE = 65_536  # Logits over a larger vocabulary are computed twice rather than kept...
+_CHUNK = 16_384  # ...for at most this many ids at a time.
+_FLOAT16_HEADROOM = (
+    10.0  # In nats. The top chance is then 22,026, and the least that float16 holds 3e-12 of it.
+)
 
 
 class Scores(NamedTuple):
@@ -18,9 +24,54 @@ class Scores(NamedTuple):
     right: Array  # Whether the target is the top guess.
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def chunk_size(vocabulary: int) -> int:
+    """How many of each target's logits are held at a time.
+
+    >>> chunk_size(50_368), chunk_size(250_002)
+    (50368, 15744)
+    """
+    if vocabulary <= _LARGEST_WHOLE:
+        return vocabulary
+    return 128 * math.ceil(vocabulary / math.ceil(vocabulary / _CHUNK) / 128)  # Whole tiles on any device.
+
+
 def score_targets(compute: Compute, x: Array, matrix: Array, bias: Array, targets: Array) -> Scores:
     """Scores `targets` [N] under the logits `x` [N, D] times `matrix` [V, D], plus `bias` [V]."""
+    score = _score_whole if chunk_size(len(matrix)) == len(matrix) else _score_in_chunks
+    return score(compute, x, matrix, bias, targets)
+
+
+def _score_in_chunks(compute: Compute, x: Array, matrix: Array, bias: Array, targets: Array) -> Scores:
+    """Splits the vocabulary, not the targets: rows stay on their devices, and the matrix is read once."""
+    size = chunk_size(len(matrix))
+
+    def chunks(by_id: Array, filler: float = 0) -> Array:
+        """Every n-th id, so that a matrix that is split over devices has a share of each chunk on each."""
+        edges = [(0, -len(by_id) % size)] + [(0, 0)] * (by_id.ndim - 1)
+        return (
+            jnp.pad(by_id, edges, constant_values=filler).reshape(size, -1, *by_id.shape[1:]).swapaxes(0, 1)
+        )
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # The loop keeps the two passes apart.
+    def sum_up(chunk: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        ids, rows, biases = chunk
+        logits, is_target = (
+            compute.einsum("nd,vd->nv", x, rows, jnp.float32) + biases,
+            ids == targets[:, None],
+        )
+        rivals = jnp.where(is_target, -jnp.inf, logits)
+        return jnp.where(is_target, logits, 0).sum(axis=-1), jax.nn.logsumexp(rivals, -1), rivals.max(axis=-1)
+
+    parts = chunks(jnp.arange(len(matrix)), -1), chunks(matrix), chunks(bias, -math.inf)
+    wanted, of_rivals, best_rival = jax.lax.map(sum_up, parts)
+    wanted = wanted.sum(axis=0)
+    # In this form a sure target's gradient is not the difference of two numbers near 1.
+    losses = jax.nn.softplus(jax.nn.logsumexp(of_rivals, axis=0) - wanted)
+    return Scores(losses, wanted + losses, wanted >= best_rival.max(axis=0))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _score_whole(compute: Compute, x: Array, matrix: Array, bias: Array, targets: Array) -> Scores:
     logits, top, wanted = _logits(compute, x, matrix, bias, targets)
     log_sums = jnp.log(jnp.exp(logits - top[:, None]).sum(axis=-1)) + top
     return Scores(log_sums - wanted, log_sums, wanted >= top)
@@ -41,20 +92,15 @@ def _forward(compute: Compute, x: Array, matrix: Array, bias: Array, targets: Ar
     The target's own stays apart in float32, since its gradient is a difference that rounding would swamp.
     """
     logits, top, wanted = _logits(compute, x, matrix, bias, targets)
+    level = top - _FLOAT16_HEADROOM if compute.dtype == jnp.float16 else top
     is_rival = jnp.arange(len(matrix)) != targets[:, None]
-    rivals = jnp.where(is_rival, jnp.exp(logits - top[:, None]), 0).astype(compute.dtype)
+    rivals = jnp.where(is_rival, jnp.exp(logits - level[:, None]), 0).astype(compute.dtype)
     rivals = jax.lax.optimization_barrier(rivals)  # Or each use computes them again.
     mixed = compute.einsum("nv,vd->nd", rivals, _with_ones(matrix), jnp.float32)
-    own = jnp.exp(wanted - top)
-    log_sums = jnp.log(mixed[:, -1] + own) + top
-    return Scores(log_sums - wanted, log_sums, wanted >= top), (
-        x,
-        matrix[targets],
-        targets,
-        rivals,
-        own,
-        mixed,
-    )
+    own = jnp.exp(wanted - level)
+    log_sums = jnp.log(mixed[:, -1] + own) + level
+    saved = x, matrix[targets], targets, rivals, own, mixed
+    return Scores(log_sums - wanted, log_sums, wanted >= top), saved
 
 
 def _backward(compute: Compute, saved: tuple, gradient: Scores) -> tuple[Array, Array, Array, None]:
@@ -68,4 +114,4 @@ def _backward(compute: Compute, saved: tuple, gradient: Scores) -> tuple[Array, 
     return to_x.astype(x.dtype), to_matrix, to_rows[:, -1].at[targets].add(on_target[:, 0]), None
 
 
-score_targets.defvjp(_forward, _backward)
+_score_whole.defvjp(_forward, _backward)

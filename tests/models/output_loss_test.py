@@ -1,27 +1,38 @@
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import parameterized
 
+from mlm.models import output_loss
 from mlm.models.compute import EXACT, Compute
 from mlm.models.output_loss import score_targets
 
 
 class OutputLossTest(parameterized.TestCase):
     @parameterized.product(
-        case=[(EXACT, 1e-4), (Compute(jnp.bfloat16), 0.01), (Compute(jnp.bfloat16, jnp.bfloat16), 0.01)],
+        case=[
+            (EXACT, 1e-4),
+            (Compute(jnp.bfloat16), 0.01),
+            (Compute(jnp.bfloat16, jnp.bfloat16), 0.01),
+            (Compute(jnp.float16), 0.001),
+        ],
         sure=[False, True],
+        chunked=[False, True],
     )
-    def test_values_and_gradients_are_those_of_optax(self, case, sure):
+    def test_values_and_gradients_are_those_of_optax(self, case, sure, chunked):
         """Where the model is `sure` and right, gradients are tiny differences, and must be as exact."""
         (compute, tolerance), chance = case, np.random.default_rng(0)
-        shapes = (40, 16), (101, 16), (101,)
+        if chunked:
+            self.enter_context(mock.patch.multiple(output_loss, _LARGEST_WHOLE=128, _CHUNK=128))
+        shapes = (40, 16), (301, 16), (301,)
         x, matrix, bias = (
             chance.normal(0, 0.5, shape).astype(jnp.bfloat16).astype(np.float32) for shape in shapes
         )
-        targets, weights = chance.integers(1 if sure else 101, size=40), chance.random(40, np.float32)
-        bias[0] += 11 * sure
+        targets, weights = chance.integers(1 if sure else 301, size=40), chance.random(40, np.float32)
+        bias[0] += 12 * sure
 
         def ours(*arguments):
             scores = score_targets(compute, *arguments, targets)
@@ -42,3 +53,24 @@ class OutputLossTest(parameterized.TestCase):
         np.testing.assert_allclose([got[0][0], ours(x, matrix, bias)[0]], expected[0][0], rtol=tolerance)
         for gradient, wanted in zip(got[1], expected[1], strict=True):
             self.assertLess(np.linalg.norm(gradient - wanted), tolerance * np.linalg.norm(wanted))
+
+    def test_float16_still_learns_from_rivals_too_unlikely_for_it_to_hold(self):
+        bias, x, matrix = np.float32([0] + [-18] * 99), np.ones((1, 8), "f"), np.zeros((100, 8), "f")
+        to_bias = jax.jit(
+            jax.grad(
+                lambda bias: score_targets(Compute(jnp.float16), x, matrix, bias, np.int32([0])).losses[0]
+            )
+        )(bias)
+        np.testing.assert_allclose(to_bias, np.exp(-18) * np.array([-99] + [1] * 99), rtol=0.002)
+
+    def test_logits_over_a_huge_vocabulary_are_never_held_at_once(self):
+        count, vocabulary = 4_096, 250_002
+        weights = [
+            jax.ShapeDtypeStruct(s, jnp.float32) for s in [(count, 64), (vocabulary, 64), (vocabulary,)]
+        ]
+
+        def loss(*weights):
+            return score_targets(EXACT, *weights, jnp.arange(count)).losses.sum()
+
+        program = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(*weights).compile()
+        self.assertLess(program.memory_analysis().temp_size_in_bytes, 4 * count * vocabulary / 3)
