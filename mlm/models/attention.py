@@ -68,8 +68,7 @@ class SelfAttention(Projections):
         if context.dropout.acts(arch.attention_dropout):
             drop = functools.partial(context.dropout, rate=arch.attention_dropout)
         local = self.window and asking is None
-        fusable = context.relative is None and not (self.window or drop) and asking is None
-        fused = fusable and self.compute.attention != "plain" and not length % kernels.FUSED_BLOCK
+        fused = self.compute.attention != "plain" and context.relative is None and asking is None and not drop
         # These two paths count on a query at every position, and select afterwards.
         early, late = (None, at) if fused or local else (at, None)
 
@@ -80,19 +79,19 @@ class SelfAttention(Projections):
             query, key = rotate(query, length, base, early), rotate(key, length, base)
 
         if fused:
-            mixed = kernels.fused_attention(query, key, value, segments, self.compute)
+            mixed = kernels.fused_attention(query, key, value, segments, self.compute, self.window)
         elif local:
             mixed = kernels.local_attention(query, key, value, segments, self.window, self.compute, drop)
+        elif (bias := context.relative) is None:
+            mixed = kernels.document_attention(
+                query, key, value, segments, self.compute, at=early, window=self.window, drop=drop
+            )
         else:
-            bias = context.relative
-            if self.disentangled and bias is not None:
+            if self.disentangled:
                 bias = self._distance_scores(query, key, bias, early)
-            elif bias is not None and early is not None:
+            elif early is not None:
                 bias = bias[:, early].swapaxes(0, 1)
             visible = kernels.same_document(select(segments, early), segments)
-            if self.window:
-                places = jnp.arange(length) if early is None else early
-                visible &= abs(places[..., None] - jnp.arange(length)) <= self.window
             mixed = kernels.plain_attention(query, key, value, visible, self.compute, bias, drop)
         return self.join_heads(select(mixed, late))
 

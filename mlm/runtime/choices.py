@@ -14,8 +14,10 @@ from mlm.errors import UserError
 from mlm.models import kernels
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
+from mlm.runtime.devices import Accelerator
 from mlm.runtime.mesh import Mesh
 
+TOLERANCE = 0.03  # Several times what bfloat16's rounding brings about.
 _FUSED_KERNEL = {"gpu": "pallas", "tpu": "splash"}
 _CPU_ACTIVATION_BYTES = 2 << 30
 _CPU_COMPILER_OPTIONS = {
@@ -28,19 +30,28 @@ _CPU_COMPILER_OPTIONS = {
 def choose_compute(
     architecture: Architecture, length: int, device: Any, precision: str = "auto", attention: str = "auto"
 ) -> Compute:
-    compute = EXACT
-    if precision == "bfloat16" or (precision == "auto" and has_bfloat16(device)):
-        # A CPU multiplies bfloat16 quickly only if the result is float32.
-        compute = Compute(jnp.bfloat16, jnp.float32 if device.platform == "cpu" else jnp.bfloat16)
+    compute = _arithmetic(precision, device)
     if attention == "plain" or (attention == "auto" and device.platform not in _FUSED_KERNEL):
         return compute
     fused = dataclasses.replace(compute, attention=_FUSED_KERNEL.get(device.platform, "plain"))
-    obstacle = fusion_obstacle(architecture, length, fused) or kernel_fault(architecture, length, fused)
+    obstacle = fusion_obstacle(architecture, fused)
+    if not obstacle and not isinstance(device, Accelerator):  # That is only named, and can run nothing.
+        obstacle = kernel_fault(architecture, length, fused)
     if obstacle and attention == "fused":
         raise UserError(f"compute.attention=fused cannot be used: {obstacle}.")
     if obstacle:
         log.info(f"Using plain attention: {obstacle}.")
     return compute if obstacle else fused
+
+
+def _arithmetic(precision: str, device: Any) -> Compute:
+    if precision == "auto":
+        precision = (
+            "bfloat16" if has_bfloat16(device) else "float16" if device.platform == "gpu" else "float32"
+        )
+    # A CPU multiplies bfloat16 quickly only if the result is float32, and float16 has too little range.
+    narrow_result = precision == "bfloat16" and device.platform != "cpu"
+    return Compute(getattr(jnp, precision), jnp.bfloat16 if narrow_result else jnp.float32)
 
 
 def has_bfloat16(device: Any) -> bool:
@@ -54,41 +65,50 @@ def has_bfloat16(device: Any) -> bool:
     return device.platform == "tpu"
 
 
-def fusion_obstacle(architecture: Architecture, length: int, compute: Compute) -> str:
+def fusion_obstacle(architecture: Architecture, compute: Compute) -> str:
     """Why these settings cannot use a fused kernel, or nothing."""
     obstacles = {
         "fused kernels need a GPU or a TPU": compute.attention == "plain",
-        "the fused kernels are for bfloat16": compute.dtype != jnp.bfloat16,
+        f"the fused kernels are for bfloat16, not {jnp.dtype(compute.dtype).name}": compute.dtype
+        != jnp.bfloat16,
         f"no fused kernel has {architecture.relative_positions} positions": (
             architecture.relative_positions in ("buckets", "disentangled")
         ),
         "no fused kernel has model.attention_dropout": architecture.attention_dropout > 0,
-        f"data.length={length} is not a multiple of {kernels.FUSED_BLOCK}": length % kernels.FUSED_BLOCK > 0,
     }
     return next((reason for reason, applies in obstacles.items() if applies), "")
 
 
 def kernel_fault(architecture: Architecture, length: int, compute: Compute) -> str:
-    """Tries the kernel against plain attention, forward and backward: support varies by chip and driver."""
-    shape = (3, 1, length, 1, architecture.head_width)
-    inputs = jnp.asarray(np.random.default_rng(0).normal(0, 0.5, shape), compute.dtype)
-    segments = jnp.asarray(1 + (np.arange(length)[None] > length // 3), jnp.int32)
-
-    def fused(x: jax.Array) -> jax.Array:
-        return kernels.fused_attention(x[0], x[1], x[2], segments, compute)
-
-    def plain(x: jax.Array) -> jax.Array:
-        return kernels.plain_attention(x[0], x[1], x[2], kernels.same_document(segments, segments), compute)
-
-    def gradient(attend: Any) -> np.ndarray:
-        return np.asarray(jax.jit(jax.grad(lambda x: (attend(x) ** 2).sum()))(inputs), np.float32)
-
-    expected = gradient(plain)
+    """Tries the kernel for each kind of layer, since support varies by chip and driver."""
     try:
-        error = np.linalg.norm(gradient(fused) - expected) / np.linalg.norm(expected)
+        windows = {0, architecture.window}
+        error = np.max([attention_error(compute, length, architecture.head_width, each) for each in windows])
     except Exception as failure:  # Compilers raise many kinds, and the plain path serves in every case.
         return f"the {compute.attention} kernel fails here ({str(failure).partition(chr(10))[0][:200]})"
-    return "" if error < 0.05 else f"the {compute.attention} kernel is off by {error:.0%} here"
+    return "" if error < TOLERANCE else f"the {compute.attention} kernel is off by {error:.0%} here"
+
+
+def attention_error(compute: Compute, length: int, head_width: int, window: int) -> float:
+    """The worst relative error of attention's result and three gradients, against plain float32."""
+    *inputs, gradient = np.random.default_rng(0).normal(0, 0.5, (4, 2, length, 2, head_width))
+    segments = jnp.asarray(1 + (np.arange(length) > [[length // 3], [length]]), jnp.int32)
+
+    def results(compute: Compute) -> list[np.ndarray]:
+        def attend(*vectors: jax.Array) -> jax.Array:
+            query, key, value = (x.astype(compute.result) for x in vectors)
+            if compute.attention == "plain":
+                return kernels.document_attention(query, key, value, segments, compute, window=window)
+            return kernels.fused_attention(query, key, value, segments, compute, window)
+
+        def both_ways(gradient: jax.Array, *vectors: jax.Array) -> tuple[jax.Array, ...]:
+            mixed, backward = jax.vjp(attend, *vectors)
+            return mixed, *backward(gradient.astype(mixed.dtype))
+
+        return [np.asarray(x, np.float32) for x in jax.jit(both_ways)(gradient, *inputs)]
+
+    pairs = zip(results(compute), results(EXACT), strict=True)
+    return float(np.max([np.linalg.norm(got - exact) / np.linalg.norm(exact) for got, exact in pairs]))
 
 
 def compiler_options(device: Any) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.models import kernels
 from mlm.models.compute import EXACT, Compute
+from mlm.models.dropout import Dropout
+from mlm.models.layers import select
 from mlm.runtime.mesh import Mesh
 
 
@@ -87,11 +91,47 @@ class AttentionTest(parameterized.TestCase):
             max(sizes), 2 * 2 * length * 3 * 16
         )  # Rows, heads, queries and three blocks of keys.
 
+    @parameterized.parameters((0, False), (9, False), (9, True))
+    @mock.patch.multiple(kernels, LONGEST_WHOLE=16, QUERY_BLOCK=8)
+    def test_blocks_of_queries_equal_the_whole(self, window, chosen):
+        segments, at = documents(37), np.random.default_rng(0).integers(37, size=(2, 19)) if chosen else None
+
+        def blocked(query, key, value):
+            return kernels.document_attention(
+                select(query, at), key, value, segments, EXACT, at=at, window=window
+            )
+
+        self.assert_agree(blocked, lambda *x: select(plain(segments, window=window)(*x), at), heads(2, 37))
+
+    @mock.patch.multiple(kernels, LONGEST_WHOLE=16, QUERY_BLOCK=8)
+    def test_each_block_drops_its_own_weights_and_the_same_on_the_way_back(self):
+        def attend(value):  # Even weights and one-hot values make the result the mask itself.
+            drop = functools.partial(Dropout(jax.random.split(jax.random.key(0), 1)), rate=0.5)
+            return kernels.document_attention(0 * value, 0 * value, value, np.ones((1, 32)), EXACT, drop=drop)
+
+        weights, to_value = with_gradients(attend)(np.eye(32, dtype=np.float32)[None, :, None])
+        weights = np.asarray(weights[0, :, 0])
+        self.assertAlmostEqual((weights == 0).mean(), 0.5, delta=0.05)
+        self.assertLen(np.unique(weights, axis=0), 32)
+        np.testing.assert_allclose(to_value[0, :, 0], weights.T @ np.cos(weights), atol=1e-5)
+
+    def assert_fused_matches_plain(self, kernel, segments, window, width):
+        compute = dataclasses.replace(EXACT, attention=kernel, interpret=True)
+        fused = functools.partial(kernels.fused_attention, segments=segments, compute=compute, window=window)
+        self.assert_agree(fused, plain(segments, window=window), heads(*segments.shape, width))
+
     @parameterized.parameters("pallas", "splash")
-    def test_fused_matches_plain_within_documents(self, kernel):
-        segments, compute = documents(128), dataclasses.replace(EXACT, attention=kernel, interpret=True)
-        fused = functools.partial(kernels.fused_attention, segments=jnp.asarray(segments), compute=compute)
-        self.assert_agree(fused, plain(segments), heads(2, 128, width=64))
+    def test_fused_matches_plain_within_documents_and_windows_at_any_length(self, kernel):
+        self.assert_fused_matches_plain(kernel, documents(150), window=20, width=24)
+
+    @pytest.mark.slow
+    @parameterized.product(kernel=["pallas", "splash"], case=[(128, 0), (600, 0), (600, 64), (600, 130)])
+    def test_fused_matches_plain_over_many_blocks(self, kernel, case):
+        """At 600, splash has a backward kernel for queries too. One row has holes, as a user's mask may."""
+        (length, window), random = case, np.random.default_rng(0)
+        packed = 1 + np.cumsum(random.random(length) < 0.02)
+        with_holes = np.repeat([0, 1, 0, 1, 0], np.diff(np.linspace(0, length, 6, dtype=int)))
+        self.assert_fused_matches_plain(kernel, np.stack([packed, with_holes]), window, width=64)
 
     @parameterized.parameters(("pallas", "cuda", "triton"), ("splash", "tpu", "tpu_custom_call"))
     def test_fused_lowers_for_its_accelerator_on_a_mesh(self, kernel, platform, call):

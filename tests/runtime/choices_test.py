@@ -12,6 +12,7 @@ from mlm.models import kernels
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
 from mlm.runtime import choices
+from mlm.runtime.devices import find_accelerator
 
 ARCHITECTURE = Architecture(
     vocab_size=1_000,
@@ -51,6 +52,15 @@ class ChooseComputeTest(parameterized.TestCase):
         with mock.patch.object(choices, "Path", return_value=features), self.assertNoLogs(log):
             self.assertEqual(choices.choose_compute(ARCHITECTURE, 128, CPU), expected)
 
+    @parameterized.parameters("7.0", "7.5")
+    def test_older_gpus_get_float16_with_float32_results(self, capability):
+        compute = choices.choose_compute(ARCHITECTURE, 128, gpu(capability))
+        self.assertEqual(compute, Compute(jnp.float16, jnp.float32))
+
+    def test_neither_the_length_nor_a_window_is_an_obstacle(self):
+        local = dataclasses.replace(ARCHITECTURE, window=4)
+        self.assertEqual(choices.choose_compute(local, 100, gpu()).attention, "pallas")
+
     def test_settings_overrule_the_device(self):
         self.assertEqual(choices.choose_compute(ARCHITECTURE, 128, TPU, "float32", "plain"), EXACT)
         self.assertEqual(
@@ -58,8 +68,7 @@ class ChooseComputeTest(parameterized.TestCase):
         )
 
     @parameterized.parameters(
-        ({}, 128, gpu("7.5"), "are for bfloat16"),
-        ({}, 100, gpu(), "data.length=100 is not a multiple of 128"),
+        ({}, 128, gpu("7.5"), "are for bfloat16, not float16"),
         ({"attention_dropout": 0.1}, 128, TPU, "model.attention_dropout"),
         (BUCKETS, 128, gpu(), "buckets positions"),
     )
@@ -75,6 +84,12 @@ class ChooseComputeTest(parameterized.TestCase):
         with self.assertRaisesRegex(UserError, "need a GPU or a TPU"):
             choices.choose_compute(ARCHITECTURE, 128, CPU, attention="fused")
 
+    def test_nothing_is_tried_on_a_device_that_is_only_named(self):
+        self.fault.return_value = "the splash kernel fails here"
+        self.assertEqual(
+            choices.choose_compute(ARCHITECTURE, 128, find_accelerator("v5e")).attention, "splash"
+        )
+
     def test_a_faulty_kernel_gives_way_to_plain_attention(self):
         self.fault.return_value = "the pallas kernel is off by 50% here"
         with self.assertLogs(log) as logged:
@@ -82,25 +97,33 @@ class ChooseComputeTest(parameterized.TestCase):
         self.assertIn("off by 50%", logged.output[0])
 
 
-def sound(query, key, value, segments, interpret):
-    return kernels.plain_attention(query, key, value, kernels.same_document(segments, segments), EXACT)
+def sound(query, key, value, segments, window, interpret):
+    return kernels.document_attention(query, key, value, segments, EXACT, window=window)
 
 
-def leaky(query, key, value, segments, interpret):
-    return sound(query, key, value, jnp.ones_like(segments), interpret)
+def leaky(query, key, value, segments, **options):
+    return sound(query, key, value, jnp.ones_like(segments), **options)
 
 
-def unsupported(*_, interpret):
+def not_finite_in_windows(*inputs, window, interpret):
+    return sound(*inputs, window, interpret) * (jnp.nan if window else 1)
+
+
+def unsupported(*_, **options):
     raise RuntimeError("out of shared memory\nand a long trace")
 
 
 class KernelFaultTest(parameterized.TestCase):
     @parameterized.parameters(
-        (sound, "^$"), (leaky, r"is off by \d+% here"), (unsupported, r"fails here \(out of shared memory\)")
+        (sound, 4, "^$"),
+        (leaky, 0, r"is off by \d+% here"),
+        (not_finite_in_windows, 4, "is off by nan"),
+        (unsupported, 0, r"fails here \(out of shared memory\)"),
     )
-    def test_a_kernel_is_tried_against_plain_attention(self, kernel, verdict):
-        with mock.patch.dict(kernels.FUSED, pallas=kernel):
-            self.assertRegex(choices.kernel_fault(ARCHITECTURE, 16, Compute(attention="pallas")), verdict)
+    def test_a_kernel_is_tried_against_plain_attention(self, kernel, window, verdict):
+        architecture = dataclasses.replace(ARCHITECTURE, window=window)
+        with mock.patch.dict(kernels.FUSED, pallas=kernels.Kernel(kernel, 16)):
+            self.assertRegex(choices.kernel_fault(architecture, 16, Compute(attention="pallas")), verdict)
 
 
 class CompilerOptionsTest(absltest.TestCase):
