@@ -122,6 +122,7 @@ class TagsTest(Case):
 
 
 class AnswersTest(Case):
+    @pytest.mark.slow
     def test_answers_are_scored_as_torchmetrics_does(self):
         squad = reference("torchmetrics.functional.text").squad
         words = ["The", "an", "theory", "U.S.", "us", "a-b", ",", "“the”", "Éa", "\u00a0"]
