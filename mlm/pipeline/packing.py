@@ -43,8 +43,8 @@ class PackedRows:
             raise UserError("the tokenizer has no opening token such as [CLS], which every document needs.")
         self.store, self.length, self.special = store, length, special
         self._opening, self._gap = np.array([special.start] * opened, np.int32), gap
-        # Plain views, which are several times quicker to index than memory maps.
-        self._tokens, self._offsets = np.asarray(store.tokens), np.asarray(store.offsets)
+        # A plain view, which is several times quicker to index than a memory map.
+        self._tokens, self._offsets = store.tokens, np.asarray(store.offsets)
         self._documents = len(store.offsets) - 1
         self._stretch = length - opened - 1 - self.spare
 
@@ -87,7 +87,15 @@ class PackedRows:
         return int(self._offsets[document]) + self._gap * document
 
     def _row(self, index: int, seed: Sequence[int]) -> Rows:
-        return self._frame([self._tokens[part.start : part.stop] for part in self.parts(index)])
+        return self._frame(self._texts(list(self.parts(index))))
+
+    def _texts(self, parts: list[Part]) -> list[np.ndarray]:
+        """The tokens of a row's parts, which lie side by side in the store and so take one read."""
+        if not parts:
+            return []
+        first = parts[0].start
+        tokens = self._tokens[first : parts[-1].stop]
+        return [tokens[part.start - first : part.stop - first] for part in parts]
 
     def _frame(self, texts: list[np.ndarray]) -> Rows:
         tokens, segments = np.full(self.length, self.special.pad, np.int32), np.zeros(self.length, np.int32)

@@ -69,7 +69,7 @@ class PairedRows(PackedRows):
     def _row(self, index: int, seed: Sequence[int]) -> Rows:
         chance = np.random.default_rng([index + 1, *seed])
         parts = list(self.parts(index))
-        texts = [self._tokens[part.start : part.stop] for part in parts]
+        texts = self._texts(parts)
         label, at, types = NO_PAIR, 0, np.zeros(self.length, np.int32)
         longest = int(np.argmax([0, *map(len, texts)])) - 1
         if parts and (pair := self._pair(parts[longest], chance)):
@@ -104,7 +104,8 @@ class PairedRows(PackedRows):
 
     def _sentence_starts(self, start: int, stop: int) -> np.ndarray:
         """Where sentences begin in the store, after `start` and before `stop`."""
-        before, after = self._tokens[start : stop - 1], self._tokens[start + 1 : stop]
+        tokens = self._tokens[start:stop]
+        before, after = tokens[:-1], tokens[1:]
         begins = (self._stops[before] & self._opens[after]) | self._wide_stops[before]
         return start + 1 + np.flatnonzero(begins)
 

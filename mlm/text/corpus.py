@@ -2,21 +2,27 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from mlm.console import log
 from mlm.errors import UserError, suggest
+from mlm.files import is_remote
 from mlm.text.columns import choose_column
 from mlm.text.digests import digest_of, file_digest
 from mlm.text.parts import Part, split_document
 from mlm.text.plain import LAYOUTS, guess_layout, read_plain
-from mlm.text.records import read_records
-from mlm.text.sources import find_files, format_of
-from mlm.text.streams import Tally, check_encoding
+from mlm.text.records import Record, read_records
+from mlm.text.sources import find_files, format_of, split_list
+from mlm.text.streams import Tally, check_encoding, size_of
+from mlm.text.tfds import Shard, find_shards, is_tfds
 
 _ROWS_TO_CHOOSE_A_COLUMN = 100
+_REQUESTS_AT_ONCE = 32
+
+File = Path | Shard
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,22 +30,25 @@ class Corpus:
     """Streams documents from files, as often as asked. Make one with `Corpus.find`."""
 
     source: str
-    files: tuple[Path, ...]
+    files: tuple[File, ...]
     column: str
     layout: str
     encoding: str
     _said: set[str] = dataclasses.field(default_factory=set, repr=False, compare=False)
+    _data_set_columns: dict[str, str | None] = dataclasses.field(
+        default_factory=dict, repr=False, compare=False
+    )
 
     @classmethod
     def find(cls, source: str, *, column: str = "", documents: str = "auto", encoding: str = "utf-8") -> Self:
-        """Finds the files of a path, directory, glob or comma-separated list, and tries the first document.
+        """Finds the files of a path, URL, glob, data set or list of them, and tries the first document.
 
         `column` holds the text in files that have columns; `documents` is what counts as one in plain text
         (`line`, `paragraph` or `file`). Left alone, both are worked out for each file.
         """
         if documents not in (known := ["auto", *LAYOUTS]):
             raise UserError(f"data.documents={documents} is not known; {suggest(documents, known)}")
-        corpus = cls(source, find_files(source), column, documents, check_encoding(encoding))
+        corpus = cls(source, _find(source), column, documents, check_encoding(encoding))
         if next(corpus.documents(), None) is None:
             raise UserError(f"{source} holds no text" + (f" in column {column!r}." if column else "."))
         return corpus
@@ -47,8 +56,25 @@ class Corpus:
     @property
     def fingerprint(self) -> str:
         """A hex digest of the files' content and the reading options, whatever their names and dates."""
-        contents = [(format_of(path), file_digest(path)) for path in self.files]
-        return digest_of([contents, self.column, self.layout, self.encoding])
+        return digest_of([self._ask_each(_content), self.column, self.layout, self.encoding])
+
+    @property
+    def size(self) -> int:
+        """In bytes, as the files lie on disk."""
+        return sum(self._ask_each(lambda file: size_of(_path(file))))
+
+    def shared_with(self, other: Self) -> str | None:
+        """The name of a file or data set of which both corpora hold the same text, if there is one."""
+        theirs: dict[Path, list[File]] = {}
+        for file in other.files:
+            theirs.setdefault(_real_path(file), []).append(file)
+        for file in self.files:
+            for twin in theirs.get(path := _real_path(file), []):
+                if not (isinstance(file, Shard) and isinstance(twin, Shard)):
+                    return str(path)
+                if file.start < twin.stop and twin.start < file.stop:
+                    return f"text of {file.source}"
+        return None
 
     def documents(self) -> Iterator[str]:
         """The documents in order, none empty. One of over a million characters comes in several parts."""
@@ -56,30 +82,58 @@ class Corpus:
 
     def parts(self, tally: Tally) -> Iterator[Part]:
         """As `documents`, but tells which parts belong together and keeps count of what is left out."""
-        for path in self.files:
-            read = self._read_plain if format_of(path) == "text" else self._read_column
-            parts = read(path, tally)
-            if first := next(parts, None):
-                yield first
-                yield from parts
-            else:
-                tally.dropped["files without text"] += 1
+        for file in self.files:
+            yield from self.parts_of(file, tally)
+
+    def parts_of(self, file: File, tally: Tally) -> Iterator[Part]:
+        if isinstance(file, Shard) or format_of(file) != "text":
+            parts = self._read_column(file, tally)
+        else:
+            parts = self._read_plain(file, tally)
+        if first := next(parts, None):
+            yield first
+            yield from parts
+        else:
+            tally.dropped["files without text"] += 1
+
+    def _ask_each(self, ask: Callable[[File], Any]) -> list[Any]:
+        if not all(is_remote(_path(file)) for file in self.files):
+            return list(map(ask, self.files))
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:  # Each waits for a bucket's reply.
+            return list(pool.map(ask, self.files))
 
     def _read_plain(self, path: Path, tally: Tally) -> Iterator[Part]:
         layout = self.layout
         if layout == "auto":
             layout = guess_layout(path, self.encoding)
-            self._say_once(path, f"{LAYOUTS[layout]} (--config.data.documents={layout})")
+            self._say_once(path.name, f"{LAYOUTS[layout]} (--config.data.documents={layout})")
         return read_plain(path, layout, self.encoding, tally)
 
-    def _read_column(self, path: Path, tally: Tally) -> Iterator[Part]:
-        sample = itertools.islice(read_records(path, encoding=self.encoding), _ROWS_TO_CHOOSE_A_COLUMN)
-        column = choose_column(path, (record.fields for record in sample), self.column)
-        if column is None:
+    def _records(self, file: File, tally: Tally, needed: Sequence[str] | None = None) -> Iterator[Record]:
+        if isinstance(file, Shard):
+            return file.records(tally, needed)
+        return read_records(file, encoding=self.encoding, tally=tally, needed=needed)
+
+    def _column_of(self, file: File) -> str | None:
+        if not isinstance(file, Shard):
+            return self._choose_column(file)
+        if file.source not in self._data_set_columns:  # The first shard speaks for all.
+            first = next(f for f in self.files if isinstance(f, Shard) and f.source == file.source)
+            self._data_set_columns[file.source] = self._choose_column(first)
+        return self._data_set_columns[file.source]
+
+    def _choose_column(self, file: File) -> str | None:
+        place, name = (file.source, file.source) if isinstance(file, Shard) else (file, file.name)
+        sample = itertools.islice(self._records(file, Tally()), _ROWS_TO_CHOOSE_A_COLUMN)
+        column = choose_column(place, (record.fields for record in sample), self.column)
+        if column is not None and not self.column:
+            self._say_once(name, f"the text is in column {column!r} (--config.data.column)")
+        return column
+
+    def _read_column(self, file: File, tally: Tally) -> Iterator[Part]:
+        if (column := self._column_of(file)) is None:
             return
-        if not self.column:
-            self._say_once(path, f"the text is in column {column!r} (--config.data.column)")
-        for record in read_records(path, encoding=self.encoding, tally=tally, needed=[column]):
+        for record in self._records(file, tally, [column]):
             value = record.fields.get(column)
             if value is not None and not isinstance(value, str):
                 raise UserError(
@@ -95,10 +149,31 @@ class Corpus:
             else:
                 yield from split_document(text)
 
-    def _say_once(self, path: Path, choice: str) -> None:
+    def _say_once(self, name: str, choice: str) -> None:
         if choice not in self._said:
             self._said.add(choice)
-            log.info(f"{path.name}: {choice}.")
+            log.info(f"{name}: {choice}.")
+
+
+def _find(source: str) -> tuple[File, ...]:
+    files: list[File] = []
+    for are_data_sets, group in itertools.groupby(split_list(source), is_tfds):
+        names = list(group)
+        files += itertools.chain(*map(find_shards, names)) if are_data_sets else find_files(",".join(names))
+    return tuple(dict.fromkeys(files))
+
+
+def _path(file: File) -> Path:
+    return file.path if isinstance(file, Shard) else file
+
+
+def _real_path(file: File) -> Path:
+    path = _path(file)
+    return path if is_remote(path) else path.resolve()
+
+
+def _content(file: File) -> tuple[str, str]:
+    return ("tfds", file.fingerprint) if isinstance(file, Shard) else (format_of(file), file_digest(file))
 
 
 def _is_unicode(text: str) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import xxhash
 
 from mlm.console import Progress
 from mlm.errors import UserError
-from mlm.files import cache_root, read_json, write_json
+from mlm.files import cache_root, is_remote, read_json, write_json
+from mlm.text.buckets import object_stamp
 from mlm.text.streams import reading
 
 SMALLEST_REMEMBERED_BYTES = 1 << 20
@@ -24,31 +26,37 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def file_digest(path: Path) -> str:
-    with reading(path):
-        status = path.stat()
-        if status.st_size < SMALLEST_REMEMBERED_BYTES or time.time() - status.st_ctime < SETTLING_SECONDS:
-            return _hash_content(path)
-        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-        note = cache_root() / "digests" / f"{digest_of(str(path.resolve()))}.json"
+def file_digest(*paths: Path) -> str:
+    """A hex digest of local files' content, end to end. An object in a bucket is known by its checksum."""
+    if is_remote(paths[0]):
+        return digest_of([object_stamp(path) for path in paths])
+    with reading(paths[0]):
+        statuses = [path.stat() for path in paths]
+        size, changed = sum(s.st_size for s in statuses), max(s.st_ctime for s in statuses)
+        if size < SMALLEST_REMEMBERED_BYTES or time.time() - changed < SETTLING_SECONDS:
+            return hash_content(paths).hexdigest()
+        stamp = [fact for s in statuses for fact in (s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino)]
+        note = cache_root() / "digests" / f"{digest_of(str(paths[0].resolve()))}.json"
         # The note only saves time, so a missing, damaged or unwritable one is no error.
         with contextlib.suppress(UserError):
             match read_json(note):
                 case {"stamp": known, "digest": str(digest)} if known == stamp:
                     return digest
-        digest = _hash_content(path)
+        digest = hash_content(paths).hexdigest()
         with contextlib.suppress(UserError, OSError):
             write_json(note, {"stamp": stamp, "digest": digest})
         return digest
 
 
-def _hash_content(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with (
-        path.open("rb") as file,
-        Progress(f"Checking {path.name}", path.stat().st_size >> 20, unit="MiB") as bar,
-    ):
-        while block := file.read(1 << 20):
-            digest.update(block)
-            bar.update(file.tell() >> 20)
-    return digest.hexdigest()
+def hash_content(paths: Sequence[Path]) -> xxhash.xxh3_128:
+    """A running hash that has taken in the files, and can take more."""
+    running, done = xxhash.xxh3_128(), 0
+    label = f"Checking {paths[0].name if len(paths) == 1 else f'{len(paths)} files'}"
+    with Progress(label, sum(path.stat().st_size for path in paths) >> 20, unit="MiB") as bar:
+        for path in paths:
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    running.update(block)
+                    done += len(block)
+                    bar.update(done >> 20)
+    return running

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mlm.errors import UserError, suggest
-from mlm.text.corpus import Corpus
+from mlm.text.corpus import Corpus, File
 from mlm.text.digests import digest_of
 from mlm.text.sources import FORMATS
 from mlm.text.streams import DECOMPRESSORS
+from mlm.text.tfds import Shard
 from mlm.text.tokenizers.sampling import sample_passages
 
 MOST_SOURCES = 2_000
@@ -23,13 +24,12 @@ def split_sources(corpus: Corpus) -> dict[str, Corpus]:
     """Groups the files by the first name in which their paths differ, less what tells no source apart.
 
     So `de.txt`, `de-001.txt.gz` and `de/news.txt` all belong to `de`, as does `a.de.txt` beside `a.sw.txt`.
+    Each TFDS data set is a source of its own.
     """
-    root = Path(os.path.commonpath([file.parent for file in corpus.files]))
-    words = {file: _stem(Path(file.relative_to(root).parts[0])).split(".") for file in corpus.files}
-    common = set.intersection(*map(set, words.values()))
-    groups: dict[str, list[Path]] = {}
-    for file, own in words.items():
-        groups.setdefault(".".join([word for word in own if word not in common] or own), []).append(file)
+    names = _name_files([file for file in corpus.files if not isinstance(file, Shard)])
+    groups: dict[str, list[File]] = {}
+    for file in corpus.files:
+        groups.setdefault(file.subject if isinstance(file, Shard) else names[file], []).append(file)
     if len(groups) > MOST_SOURCES:
         raise UserError(
             f"{corpus.source} has {len(groups):,} sources, and {MOST_SOURCES:,} is the most; put the files "
@@ -38,6 +38,17 @@ def split_sources(corpus: Corpus) -> dict[str, Corpus]:
     return {
         name: dataclasses.replace(corpus, source=name, files=tuple(files))
         for name, files in sorted(groups.items())
+    }
+
+
+def _name_files(files: list[Path]) -> dict[Path, str]:
+    if not files:
+        return {}
+    depth = len(Path(os.path.commonpath([Path(*file.parent.parts) for file in files])).parts)
+    words = {file: _stem(Path(file.parts[depth])).split(".") for file in files}
+    common = set.intersection(*map(set, words.values()))
+    return {
+        file: ".".join([word for word in own if word not in common] or own) for file, own in words.items()
     }
 
 

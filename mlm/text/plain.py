@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mlm.text.parts import PART_CHARACTERS, Part, cut_point
-from mlm.text.streams import Tally, read_lines, read_start
+from mlm.text.streams import Tally, read_lines, stream_start
 
 LAYOUTS = {
     "line": "each line is a document",
@@ -16,21 +16,24 @@ LAYOUTS = {
 
 def guess_layout(path: Path, encoding: str) -> str:
     """`paragraph` if a blank line lies between two lines of text at the start of the file, else `line`."""
-    runs = itertools.groupby(bool(line.strip()) for line in read_start(path, encoding))
-    return "paragraph" if sum(is_text for is_text, _ in runs) > 1 else "line"
+    runs = itertools.groupby(bool(line.strip()) for line in stream_start(path, encoding))
+    paragraphs = (run for is_text, run in runs if is_text)
+    return "paragraph" if len(list(itertools.islice(paragraphs, 2))) > 1 else "line"
 
 
 def read_plain(path: Path, layout: str, encoding: str, tally: Tally) -> Iterator[Part]:
     """Yields the documents of a file, holding no more than two parts' worth of it at a time."""
     held: list[str] = []
     size, continues, previous_number = 0, False, 0
-    lines = read_lines(path, encoding, tally, limit=PART_CHARACTERS)
-    for number, line in lines:
-        is_blank = not line.strip() and number != previous_number and len(line) < PART_CHARACTERS - 1
-        ends_line = line.endswith("\n")
+    by_line, by_paragraph = layout == "line", layout == "paragraph"
+    for number, line in read_lines(path, encoding, tally, limit=PART_CHARACTERS):
+        words, ends_line = line.rstrip(), line[-1:] == "\n"
+        is_blank = not words and number != previous_number and len(line) < PART_CHARACTERS - 1
         previous_number = number
-        held.append(line.rstrip() + "\n" if ends_line else line)
-        size += len(held[-1])
+        if ends_line and len(words) + 1 < len(line):
+            line = words + "\n"
+        held.append(line)
+        size += len(line)
         while size > PART_CHARACTERS:
             text = "".join(held)
             cut = cut_point(text, 0)
@@ -38,10 +41,10 @@ def read_plain(path: Path, layout: str, encoding: str, tally: Tally) -> Iterator
                 yield part
                 continues = True
             held, size = [text[cut:]], len(text) - cut
-        if (layout == "line" and ends_line) or (layout == "paragraph" and is_blank):
+        if (by_line and ends_line) or (by_paragraph and is_blank):
             if part := _part("".join(held), continues):
                 yield part
-            elif layout == "line" and not continues:
+            elif by_line and not continues:
                 tally.dropped["blank lines"] += 1
             held, size, continues = [], 0, False
     if part := _part("".join(held), continues):

@@ -1,4 +1,4 @@
-"""Tokenizing a corpus into a cached token store, in one streaming pass."""
+"""Tokenizing a corpus into a cached token store, in one streaming pass that can be interrupted."""
 
 import collections
 import os
@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from mlm.console import Progress, log
+from mlm.console import log
 from mlm.errors import UserError
-from mlm.files import atomically, cache_root
-from mlm.text.cache import sole_builder
+from mlm.files import cache_root
+from mlm.text.bookmarks import Bookmark, read_batches
+from mlm.text.cache import resumably, sole_builder
 from mlm.text.corpus import Corpus
 from mlm.text.digests import digest_of
+from mlm.text.draft import Draft
 from mlm.text.parts import Part
-from mlm.text.repeats import RepeatMeter
-from mlm.text.store import FORMAT_VERSION, Report, TokenStore, write_arrays, write_manifest
-from mlm.text.streams import Tally, reading
+from mlm.text.store import Report, TokenStore
 from mlm.text.tokenizers.base import Tokenizer
 
 HIGH_UNKNOWN_SHARE = 0.01
@@ -27,14 +27,14 @@ BATCH_CHARACTERS = 250_000 * min(os.cpu_count() or 1, 64)
 
 # The tokenizer spreads one batch over all cores. A second keeps them busy while Python handles the first.
 _BATCHES_AT_ONCE = 2
-# A text costs the tokenizer about as much memory as this many characters, however short it is.
-_CHARACTERS_PER_TEXT = 32
+# It goes up when the same text would give other tokens. A new format of the store leaves old ones usable.
+_READING_VERSION = 1
 
 
 def prepare(corpus: Corpus, tokenizer: Tokenizer) -> TokenStore:
     """The tokens of `corpus`: from the cache while text and tokenizer are unchanged, else made now."""
     fingerprint = corpus.fingerprint
-    directory = cache_root() / "stores" / digest_of([FORMAT_VERSION, fingerprint, tokenizer.fingerprint])
+    directory = cache_root() / "stores" / digest_of([_READING_VERSION, fingerprint, tokenizer.fingerprint])
     store = _reuse(directory)
     if store is None:
         with sole_builder(directory):
@@ -58,84 +58,36 @@ def _build(corpus: Corpus, fingerprint: str, tokenizer: Tokenizer, directory: Pa
         log.warning(f"the tokens in {directory} are damaged; preparing them again.")
         shutil.rmtree(directory, ignore_errors=True)
     log.info(f"Tokenizing {corpus.source} into {directory}.")
-    tally, repeats = Tally(), RepeatMeter()
-    with atomically(directory) as draft:
-        draft.mkdir()
-        encoded = _encode(_read_batches(corpus, tally, repeats), tokenizer)
-        documents, counts = write_arrays(draft, _find_starts(encoded, tally), tokenizer.size)
-        tokens = int(counts.sum())
-        if tokens == 0:
+    with resumably(directory) as path:
+        draft = Draft(path, tokenizer.size)
+        for encoded in _encode(read_batches(corpus, draft.bookmark, BATCH_CHARACTERS), tokenizer):
+            draft.add(*encoded)
+        if draft.tokens == 0:
+            shutil.rmtree(path)
             raise UserError(f"{corpus.source} gives no tokens: the tokenizer discards all of its characters.")
         if corpus.fingerprint != fingerprint:
+            shutil.rmtree(path)
             raise UserError(f"{corpus.source} changed while it was being read; run again once it is whole.")
-        unknown = 0 if tokenizer.special.unknown is None else int(counts[tokenizer.special.unknown])
-        report = Report(
-            documents, tokens, unknown / tokens, repeats.share(), dict(tally.dropped), tally.doubts
-        )
-        write_manifest(draft, report, tokenizer.size)
+        draft.finish(tokenizer.special.unknown)
     return TokenStore(directory)
 
 
-def _read_batches(corpus: Corpus, tally: Tally, repeats: RepeatMeter) -> Iterator[list[Part]]:
-    with reading(Path(corpus.source)):
-        total_bytes = sum(path.stat().st_size for path in corpus.files)
-    with Progress("Tokenizing", total_bytes >> 10, unit="KiB") as progress:
-        for batch in _batches(corpus.parts(tally)):
-            repeats.add(part.text for part in batch)
-            yield batch
-            progress.update(tally.bytes_read >> 10)
-
-
-def _batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
-    batch, size = [], 0
-    for part in parts:
-        batch.append(part)
-        size += len(part.text) + _CHARACTERS_PER_TEXT
-        if size >= BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
 def _encode(
-    batches: Iterable[list[Part]], tokenizer: Tokenizer
-) -> Iterator[tuple[list[Part], np.ndarray, np.ndarray]]:
+    batches: Iterable[tuple[list[Part], Bookmark]], tokenizer: Tokenizer
+) -> Iterator[tuple[list[Part], Bookmark, np.ndarray, np.ndarray]]:
     """Yields each batch with its ids and their number per part, in order, while later ones are encoded."""
 
-    def encode(batch: list[Part]) -> tuple[list[Part], np.ndarray, np.ndarray]:
-        return batch, *tokenizer.encode_batch([part.text for part in batch])
+    def encode(batch: list[Part], after: Bookmark) -> tuple[list[Part], Bookmark, np.ndarray, np.ndarray]:
+        return batch, after, *tokenizer.encode_batch([part.text for part in batch])
 
     pending: collections.deque[Future] = collections.deque()
     with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
-        for batch in batches:
-            pending.append(pool.submit(encode, batch))
+        for batch, after in batches:
+            pending.append(pool.submit(encode, batch, after))
             if len(pending) > _BATCHES_AT_ONCE:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-
-
-def _find_starts(
-    encoded: Iterable[tuple[list[Part], np.ndarray, np.ndarray]], tally: Tally
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields each batch's ids and the places where documents start. One with no tokens has no start."""
-    begun = started = 0
-    awaits_tokens = False
-    for batch, ids, lengths in encoded:
-        starts, position = [], 0
-        for part, length in zip(batch, lengths.tolist(), strict=True):
-            if not part.continues:
-                begun += 1
-                awaits_tokens = True
-            if awaits_tokens and length:
-                starts.append(position)
-                awaits_tokens = False
-            position += length
-        started += len(starts)
-        yield ids, np.array(starts, np.int64)
-    if begun > started:
-        tally.dropped["documents without tokens"] = begun - started
 
 
 def _announce(corpus: Corpus, report: Report) -> None:

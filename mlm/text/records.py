@@ -2,20 +2,25 @@
 
 import csv
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlm.errors import UserError
 from mlm.text.dialects import Dialect, guess_dialect, split_rows
 from mlm.text.sources import format_of
-from mlm.text.streams import Tally, read_lines, read_start, reading
+from mlm.text.streams import Tally, read_lines, read_start, reading, size_of
 
 MAX_RECORD_CHARACTERS = 64_000_000
+LINE_LIMIT = MAX_RECORD_CHARACTERS + 2
+"""The `limit` to read a record's line with: it leaves room for a byte-order mark and the line's end."""
 
 _PARQUET_BATCH_BYTES = 1 << 22
 _TOO_LONG = f"a record may hold {MAX_RECORD_CHARACTERS:,} characters at most"
 _ONE_OBJECT_A_LINE = "JSONL has one object on each line; `jq -c '.[]'` makes that from a JSON array."
+
+Lines = Iterable[tuple[int, str]]
+"""Each with its number."""
 
 
 class Record(NamedTuple):
@@ -38,27 +43,25 @@ def read_records(
     tally = tally or Tally()
     match format_of(path):
         case "jsonl":
-            return _read_jsonl(path, encoding, tally)
-        case "csv":
-            return _read_table(path, ",", encoding, tally)
-        case "tsv":
-            return _read_table(path, "\t", encoding, tally)
+            return jsonl_records(read_lines(path, encoding, tally, limit=LINE_LIMIT), path, tally)
+        case "csv" | "tsv" as kind:
+            dialect = guess_dialect(read_start(path, encoding), "," if kind == "csv" else "\t")
+            return table_records(read_lines(path, encoding, tally, limit=LINE_LIMIT), path, dialect, tally)
         case "parquet":
             return _read_parquet(path, needed, tally)
     raise UserError(f"{path} has no columns; give a .jsonl, .csv, .tsv or .parquet file.")
 
 
-def _whole_lines(path: Path, encoding: str, tally: Tally) -> Iterator[tuple[int, str]]:
-    # The limit leaves room for a byte-order mark and the line's end.
-    for number, line in read_lines(path, encoding, tally, limit=MAX_RECORD_CHARACTERS + 2):
+def _whole_lines(lines: Lines, path: Path) -> Iterator[tuple[int, str]]:
+    for number, line in lines:
         if len(line) > MAX_RECORD_CHARACTERS:
             raise UserError(f"{path}, line {number}: {_TOO_LONG}. Split it, or save it as plain text.")
         yield number, line
 
 
-def _read_jsonl(path: Path, encoding: str, tally: Tally) -> Iterator[Record]:
+def jsonl_records(lines: Lines, path: Path, tally: Tally) -> Iterator[Record]:
     decode = json.JSONDecoder(strict=False).decode  # Lets a raw tab stand inside a string.
-    for number, line in _whole_lines(path, encoding, tally):
+    for number, line in _whole_lines(lines, path):
         if not line.strip():
             tally.dropped["blank lines"] += 1
             continue
@@ -78,13 +81,12 @@ def _read_jsonl(path: Path, encoding: str, tally: Tally) -> Iterator[Record]:
         yield Record(value if isinstance(value, dict) else {"text": value}, path, number)
 
 
-def _read_table(path: Path, separator: str, encoding: str, tally: Tally) -> Iterator[Record]:
+def table_records(lines: Lines, path: Path, dialect: Dialect, tally: Tally) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    dialect = guess_dialect(read_start(path, encoding), separator)
     header = None
     names = [str(position + 1) for position in range(dialect.width)]
     fewest = dialect.width
-    for index, (number, cells) in enumerate(_filled_rows(path, dialect, encoding, tally)):
+    for index, (number, cells) in enumerate(_filled_rows(lines, path, dialect, tally)):
         if index < dialect.title_rows:
             tally.dropped["rows above the header"] += 1
         elif index == dialect.title_rows and dialect.has_header:
@@ -105,15 +107,13 @@ def _read_table(path: Path, separator: str, encoding: str, tally: Tally) -> Iter
             yield Record(dict(zip(names, cells, strict=False)), path, number)
 
 
-def _filled_rows(
-    path: Path, dialect: Dialect, encoding: str, tally: Tally
-) -> Iterator[tuple[int, list[str]]]:
+def _filled_rows(lines: Lines, path: Path, dialect: Dialect, tally: Tally) -> Iterator[tuple[int, list[str]]]:
     first_line = 1
     row_lines: list[str] = []
 
-    def lines() -> Iterator[str]:
+    def noting() -> Iterator[str]:
         size = 0
-        for _, line in _whole_lines(path, encoding, tally):
+        for _, line in _whole_lines(lines, path):
             size = len(line) + (size if row_lines else 0)
             if size > MAX_RECORD_CHARACTERS:
                 raise csv.Error(_TOO_LONG)
@@ -121,7 +121,7 @@ def _filled_rows(
             yield line
 
     try:
-        for cells in split_rows(lines(), dialect.separator, dialect.quoted, strict=True):
+        for cells in split_rows(noting(), dialect.separator, dialect.quoted, strict=True):
             if len(row_lines) > 1 and _each_line_is_a_row(row_lines, cells, dialect.separator):
                 tally.doubt(
                     f"{path}, line {first_line}: a quote joins {len(row_lines)} lines that each look like "
@@ -151,17 +151,19 @@ def _read_parquet(path: Path, needed: Sequence[str] | None, tally: Tally) -> Ite
     import pyarrow.parquet  # Slow to import, and most corpora do without it.
 
     number, bytes_before = 0, tally.bytes_read
-    try:
-        # With a buffer, a row group is read page by page and not whole.
-        with reading(path), pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            rows, size = file.metadata.num_rows, path.stat().st_size
+    # Given a URL, Arrow would reach the bucket with a client and credentials of its own.
+    with reading(path), path.open("rb") as source:
+        try:
+            # With a buffer, a row group is read page by page and not whole.
+            file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            rows, size = file.metadata.num_rows, size_of(path)
             batch_rows = min(1024, 1 + _PARQUET_BATCH_BYTES * rows // size)
             for batch in file.iter_batches(batch_rows, columns=needed, use_threads=False):
                 for fields in batch.to_pylist():
                     number += 1
                     yield Record(fields, path, number, "row")
                 tally.bytes_read = bytes_before + size * number // rows
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise UserError(
-            f"{path} is damaged, cut short or not Parquet ({error}); get a fresh copy."
-        ) from error
+        except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+            raise UserError(
+                f"{path} is damaged, cut short or not Parquet ({error}); get a fresh copy."
+            ) from error

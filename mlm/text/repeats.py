@@ -1,6 +1,6 @@
 """Measuring how much of a text repeats earlier text, in bounded memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import xxhash
@@ -44,6 +44,16 @@ class RepeatMeter:
         self._merge()
         distinct = np.maximum(self._lengths[0], 1 / self._threshold).sum()
         return max(0.0, 1 - float(distinct) / self._bytes) if self._bytes else 0.0
+
+    def state(self) -> dict[str, np.ndarray]:
+        """All that `restore` needs to make another meter go on as this one would."""
+        self._merge()
+        totals = {"bytes": np.array(self._bytes), "threshold": np.array(self._threshold)}
+        return {"ranks": self._ranks[0], "lengths": self._lengths[0], **totals}
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        self._ranks, self._lengths = [state["ranks"]], [state["lengths"]]
+        self._bytes, self._threshold = int(state["bytes"]), float(state["threshold"])
 
     def _merge(self) -> None:
         ranks, first = np.unique(np.concatenate(self._ranks), return_index=True)

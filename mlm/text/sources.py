@@ -2,12 +2,14 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.text.streams import DECOMPRESSORS, reading
+from mlm.files import is_remote, user_path
+from mlm.text.buckets import list_objects
+from mlm.text.streams import DECOMPRESSORS, reading, size_of
 
 FORMATS = {
     ".txt": "text",
@@ -45,13 +47,21 @@ def format_of(path: Path) -> str:
     return FORMATS.get(_extension(path), "text")
 
 
-def find_files(source: str) -> tuple[Path, ...]:
-    """The files of a path, directory, glob or comma-separated list: each once, in a fixed order."""
+def split_list(source: str) -> list[str]:
+    """The names in a comma-separated list. The name of a file on disk is no list, whatever it holds."""
     names = [source] if _exists(source) else [name.strip() for name in source.split(",") if name.strip()]
     if not names:
         raise UserError("no text was named; give data.train or data.valid a file, a directory or a glob.")
+    return names
+
+
+def find_files(source: str) -> tuple[Path, ...]:
+    """The files of a path, URL, directory, glob or comma-separated list: each once, in a fixed order."""
     files: dict[Path, Path] = {}
-    for name in names:
+    for name in split_list(source):
+        if is_remote(name):
+            files |= {path: path for path in _expand_url(name)}
+            continue
         with reading(Path(name)):
             for path in _expand(os.path.expanduser(name)):  # noqa: PTH111 (Path's own raises on `~draft`)
                 files.setdefault(path.resolve(), path.absolute())
@@ -69,23 +79,35 @@ def _extension(path: Path) -> str:
 
 def _expand(name: str) -> list[Path]:
     if os.path.isdir(name):  # noqa: PTH112
-        return _readable(name, list(_walk(Path(name))), unknown_is_text=False)
+        return _readable(name, list(_walk(Path(name))), size_of, is_glob=False)
     if _exists(name):
-        return [_named_file(Path(name))]
+        size = size_of(path := Path(name))
+        if not path.is_file():
+            raise UserError(f"{path} is not a regular file. Text is read more than once, so save it to one.")
+        return [_named_file(path, size)]
     matches = [Path(match) for match in sorted(glob.glob(name, recursive=True))]  # noqa: PTH207
     if not matches:
-        raise UserError(
-            f"no file matches {name}." if glob.escape(name) != name else f"{name} does not exist."
-        )
+        raise _nothing_at(name)
     files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
-    # A pattern such as `wiki_*` or `*.md` asks for those very files, while `corpus/*` is a directory.
-    return _readable(name, files, unknown_is_text=not any(_extension(file) in FORMATS for file in files))
+    return _readable(name, files, size_of, is_glob=True)
 
 
-def _named_file(path: Path) -> Path:
-    size = path.stat().st_size
-    if not path.is_file():
-        raise UserError(f"{path} is not a regular file. Text is read more than once, so save it to one.")
+def _expand_url(url: str) -> list[Path]:
+    sizes = list_objects(url)
+    if not sizes:
+        raise _nothing_at(url)
+    if (path := user_path(url)) in sizes:
+        return [_named_file(path, sizes[path])]
+    return _readable(url, list(sizes), sizes.__getitem__, is_glob=glob.escape(url) != url)
+
+
+def _nothing_at(name: str) -> UserError:
+    if "://" in name and not is_remote(name):
+        return UserError(f"{name} cannot be read in place, as gs://, s3:// and az:// can; download it first.")
+    return UserError(f"no file matches {name}." if glob.escape(name) != name else f"{name} does not exist.")
+
+
+def _named_file(path: Path, size: int) -> Path:
     if _extension(path) in NOT_TEXT:
         raise UserError(f"{path} is not {READABLE}; unpack or convert it first.")
     if size == 0:
@@ -101,7 +123,9 @@ def _walk(directory: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield from _walk(path, (*above, directory.resolve())) if path.is_dir() else [path]
 
 
-def _readable(name: str, files: list[Path], *, unknown_is_text: bool) -> list[Path]:
+def _readable(name: str, files: list[Path], size: Callable[[Path], int], *, is_glob: bool) -> list[Path]:
+    # A pattern such as `wiki_*` or `*.md` asks for those very files, while `corpus/*` is a directory.
+    unknown_is_text = is_glob and not any(_extension(file) in FORMATS for file in files)
     kept: list[Path] = []
     skipped: dict[str, list[Path]] = {"of other types": [], "with nothing in them": []}
     for file in files:
@@ -109,7 +133,7 @@ def _readable(name: str, files: list[Path], *, unknown_is_text: bool) -> list[Pa
         if extension not in FORMATS and (extension in NOT_TEXT or not unknown_is_text):
             skipped["of other types"].append(file)
         else:
-            (kept if file.stat().st_size else skipped["with nothing in them"]).append(file)
+            (kept if size(file) else skipped["with nothing in them"]).append(file)
     for reason, paths in skipped.items():
         if paths:
             examples = ", ".join(path.name for path in paths[:3]) + (", ..." if len(paths) > 3 else "")

@@ -1,21 +1,20 @@
-"""The token store: a corpus as flat arrays on disk, read through memory maps."""
+"""The token store: a corpus as flat arrays on disk."""
 
 import dataclasses
 import mmap
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from mlm.errors import UserError
-from mlm.files import read_json, write_json
+from mlm.files import read_json
 from mlm.text.digests import digest_of, file_digest
+from mlm.text.sharded import ShardedArray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, TOKENS, OFFSETS, COUNTS = "manifest.json", "tokens.bin", "offsets.bin", "counts.bin"
-
-_INT64 = "<i8"
+INT64 = "<i8"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,14 +48,14 @@ class Report:
 class TokenStore:
     """Document `i` is `tokens[offsets[i]:offsets[i + 1]]`: never empty, without opening or closing tokens."""
 
-    tokens: np.ndarray
-    """[tokens] ids: uint16 when the vocabulary fits, else uint32."""
+    tokens: ShardedArray
+    """[tokens] ids, to be sliced: uint16 when the vocabulary fits, else uint32."""
     offsets: np.ndarray
     """[documents + 1] int64."""
     counts: np.ndarray
     """[vocabulary size] int64: how often each id occurs."""
     fingerprint: str
-    """A hex digest of the three arrays."""
+    """A hex digest of the three arrays, however the tokens are sharded."""
 
     def __init__(self, directory: Path | str) -> None:
         self.directory = Path(directory)
@@ -70,30 +69,35 @@ class TokenStore:
             self.report = Report(**manifest["report"])
             self._digests = {name: manifest["digests"][name] for name in (TOKENS, OFFSETS, COUNTS)}
             self.fingerprint = digest_of(self._digests)
-            self.tokens = self._map(TOKENS, _token_type(manifest["vocabulary"]), self.report.tokens)
-            self.offsets = self._map(OFFSETS, _INT64, self.report.documents + 1)
-            self.counts = np.array(self._map(COUNTS, _INT64, manifest["vocabulary"]))
-        except (OSError, KeyError, TypeError, ValueError) as error:
+            length, vocabulary = self.report.tokens, manifest["vocabulary"]
+            if manifest["version"] == 1:  # It has all tokens in one file.
+                shard_tokens, self._shards = length, [self.directory / TOKENS]
+            else:
+                shard_tokens = manifest["shard_tokens"]
+                self._shards = shard_paths(self.directory, length, shard_tokens)
+            self.tokens = ShardedArray(self._shards, token_type(vocabulary), length, shard_tokens)
+            self.offsets = self._map(OFFSETS, self.report.documents + 1)
+            self.counts = np.array(self._map(COUNTS, vocabulary))
+        except (OSError, ArithmeticError, KeyError, TypeError, ValueError) as error:
             raise self._damaged(str(error)) from error
 
     def verify(self) -> None:
         """Checks the arrays' content, which opening does not. Unchanged files are read only once."""
         for name, digest in self._digests.items():
-            if file_digest(self.directory / name) != digest:
-                raise self._damaged(f"{name} has changed")
+            if file_digest(*(self._shards if name == TOKENS else [self.directory / name])) != digest:
+                raise self._damaged(f"its {name.removesuffix('.bin')} have changed")
 
     def release_pages(self) -> None:
         """Unmaps the pages read so far. The system still caches them, but the process does not grow."""
         if hasattr(mmap, "MADV_DONTNEED"):
-            for array in (self.tokens, self.offsets):
-                cast(mmap.mmap, array.base).madvise(mmap.MADV_DONTNEED)
+            cast(mmap.mmap, self.offsets.base).madvise(mmap.MADV_DONTNEED)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process maps the files for itself, where a pickled memory map would copy them.
         return type(self), (self.directory,)
 
-    def _map(self, name: str, dtype: str, length: int) -> np.ndarray:
-        array = np.memmap(self.directory / name, dtype, mode="r")
+    def _map(self, name: str, length: int) -> np.ndarray:
+        array = np.memmap(self.directory / name, INT64, mode="r")
         if len(array) != length:
             raise ValueError(f"{name} holds {len(array):,} values, not {length:,}")
         return array
@@ -102,36 +106,9 @@ class TokenStore:
         return UserError(f"the token store {self.directory} is damaged ({cause}); prepare the text again.")
 
 
-def write_arrays(
-    directory: Path, batches: Iterable[tuple[np.ndarray, np.ndarray]], vocabulary: int
-) -> tuple[int, np.ndarray]:
-    """Streams batches of ids, each with the places in it where a document starts, into a new store.
-
-    Returns the number of documents and each id's count. `write_manifest` completes the store.
-    """
-    counts = np.zeros(vocabulary, _INT64)
-    documents = written = 0
-    with (directory / TOKENS).open("wb") as tokens, (directory / OFFSETS).open("wb") as offsets:
-        for ids, starts in batches:
-            tokens.write(ids.astype(_token_type(vocabulary)).data)
-            offsets.write((starts.astype(_INT64) + written).data)
-            counts += np.bincount(ids, minlength=vocabulary)
-            documents += len(starts)
-            written += len(ids)
-        offsets.write(np.array([written], _INT64).data)
-    (directory / COUNTS).write_bytes(counts.data)
-    return documents, counts
+def shard_paths(directory: Path, tokens: int, shard_tokens: int) -> list[Path]:
+    return [directory / f"tokens-{number:05}.bin" for number in range(-(-tokens // shard_tokens))]
 
 
-def write_manifest(directory: Path, report: Report, vocabulary: int) -> None:
-    manifest = {
-        "version": FORMAT_VERSION,
-        "vocabulary": vocabulary,
-        "report": dataclasses.asdict(report),
-        "digests": {name: file_digest(directory / name) for name in (TOKENS, OFFSETS, COUNTS)},
-    }
-    write_json(directory / MANIFEST, manifest)
-
-
-def _token_type(vocabulary: int) -> str:
+def token_type(vocabulary: int) -> str:
     return "<u2" if vocabulary <= 1 << 16 else "<u4"

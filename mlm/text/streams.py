@@ -10,11 +10,13 @@ import lzma
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from isal import igzip, isal_zlib
 
+from mlm import files
 from mlm.errors import UserError
+from mlm.text.buckets import describe_object
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -57,32 +59,43 @@ class Tally:
         if len(self.doubts) < 3:
             self.doubts.append(message)
 
+    def copy(self) -> "Tally":
+        return Tally(self.bytes_read, self.dropped.copy(), self.doubts.copy())
 
-class _TalliedFile(io.FileIO):
-    def __init__(self, path: Path, tally: Tally) -> None:
-        super().__init__(path)
-        self._tally = tally
+
+class _TalliedFile(io.RawIOBase):
+    def __init__(self, file: BinaryIO, tally: Tally) -> None:
+        self._file, self._tally = file, tally
+
+    def readable(self) -> bool:
+        return True
 
     def readinto(self, buffer: Any) -> int:
-        count = super().readinto(buffer) or 0
-        self._tally.bytes_read += count
-        return count
+        data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        self._tally.bytes_read += len(data)
+        return len(data)
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turns a failure to read or decompress `path` into a message that names it."""
-    try:
-        yield
-    except (OSError, EOFError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:  # type: ignore[misc]
-        if isinstance(error, OSError) and error.errno:
-            raise UserError(f"cannot read {error.filename or path}: {error.strerror}.") from error
-        raise UserError(f"{path} is damaged, cut short or misnamed ({error}); get a fresh copy.") from error
+    with files.reading(path):
+        try:
+            yield
+        except (OSError, EOFError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:  # type: ignore[misc]
+            if isinstance(error, OSError) and files.is_remote(path):
+                raise  # A bucket's client gives its errors no number.
+            if isinstance(error, OSError) and error.errno:
+                raise UserError(f"cannot read {error.filename or path}: {error.strerror}.") from error
+            raise UserError(
+                f"{path} is damaged, cut short or misnamed ({error}); get a fresh copy."
+            ) from error
 
 
 def size_of(path: Path) -> int:
     with reading(path):
-        return path.stat().st_size
+        return describe_object(path)["size"] if files.is_remote(path) else path.stat().st_size
 
 
 def check_encoding(encoding: str) -> str:
@@ -104,35 +117,51 @@ def read_lines(path: Path, encoding: str, tally: Tally, *, limit: int) -> Iterat
     Only LF, CRLF and CR end a line, and each arrives as LF. A byte-order mark overrules `encoding`.
     """
     decompress = DECOMPRESSORS.get(path.suffix.lower(), contextlib.nullcontext)
-    with reading(path), io.BufferedReader(_TalliedFile(path, tally)) as file, decompress(file) as stream:
-        encoding = _encoding_of(path, stream.peek(1024)[:1024], encoding)
-        text, number = io.TextIOWrapper(stream, encoding), 1
-        try:
-            while line := text.readline(limit):
-                # Files joined with `cat` keep a mark at the start of each part.
-                yield number, line.removeprefix(_BYTE_ORDER_MARK)
-                number += line[-1] == "\n"
-        except UnicodeDecodeError as error:
-            number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
-            raise UserError(
-                f"{path}, line {number}: byte 0x{error.object[error.start]:02x} is not valid {encoding}. "
-                "Mend the line, or name the file's encoding, as in --config.data.encoding=cp1252."
-            ) from error
-        except UnicodeError as error:
-            raise UserError(f"{path} is not {encoding} ({error}); check data.encoding.") from error
+    with (
+        reading(path),
+        path.open("rb") as raw,
+        io.BufferedReader(_TalliedFile(raw, tally)) as file,
+        decompress(file) as stream,
+    ):
+        yield from decode_lines(stream, path, encoding, limit=limit)
         if file.read(1):  # The bzip2 and xz readers stop without a word at a damaged later stream.
             raise EOFError("unreadable data follows the last whole stream")
 
 
+def decode_lines(stream: Any, path: Path, encoding: str, *, limit: int) -> Iterator[tuple[int, str]]:
+    """As `read_lines`, from an open binary `stream` that can `peek`. It is left open."""
+    encoding = _encoding_of(path, stream.peek(1024)[:1024], encoding)
+    text, number = io.TextIOWrapper(stream, encoding), 1
+    try:
+        while line := text.readline(limit):
+            # Files joined with `cat` keep a mark at the start of each part.
+            yield number, line.removeprefix(_BYTE_ORDER_MARK)
+            number += line[-1] == "\n"
+    except UnicodeDecodeError as error:
+        number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+        raise UserError(
+            f"{path}, line {number}: byte 0x{error.object[error.start]:02x} is not valid {encoding}. "
+            "Mend the line, or name the file's encoding, as in --config.data.encoding=cp1252."
+        ) from error
+    except UnicodeError as error:
+        raise UserError(f"{path} is not {encoding} ({error}); check data.encoding.") from error
+    finally:
+        if not stream.closed:
+            text.detach()
+
+
 def read_start(path: Path, encoding: str) -> list[str]:
     """The lines at the start of a file, about `SAMPLE_CHARACTERS` in all."""
-    lines, size = [], 0
+    return list(stream_start(path, encoding))
+
+
+def stream_start(path: Path, encoding: str) -> Iterator[str]:
+    """As `read_start`, for a caller that may need only the first few."""
+    size = 0
     for _, line in read_lines(path, encoding, Tally(), limit=SAMPLE_CHARACTERS):
-        lines.append(line)
-        size += len(line)
-        if size >= SAMPLE_CHARACTERS:
-            break
-    return lines
+        yield line
+        if (size := size + len(line)) >= SAMPLE_CHARACTERS:
+            return
 
 
 def _encoding_of(path: Path, start: bytes, encoding: str) -> str:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from mlm.text.store import Report, TokenStore, write_arrays, write_manifest
+from mlm.text.store import Report, TokenStore
+from mlm.text.store_writer import StoreWriter
 from mlm.text.tokenizers import SpecialIds
 from tests import toy_run
 
@@ -12,8 +13,9 @@ SPECIAL = SpecialIds(pad=0, unknown=1, start=2, end=3, mask=4)
 def store_of(documents):
     ids, directory = np.concatenate(documents), toy_run.scratch()
     starts, vocabulary = np.cumsum([0, *map(len, documents[:-1])]), int(ids.max()) + 1
-    write_arrays(directory, [(ids, starts)], vocabulary)
-    write_manifest(directory, Report(len(documents), len(ids), 0, 0, {}), vocabulary)
+    writer = StoreWriter(directory, vocabulary)
+    writer.add(ids, starts)
+    writer.finish(Report(len(documents), len(ids), 0, 0, {}))
     return TokenStore(directory)
 
 

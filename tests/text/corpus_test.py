@@ -269,7 +269,7 @@ class FingerprintTest(FilesTestCase):
         (path,), status = corpus.files, corpus.files[0].stat()
         self.enter_context(mock.patch.object(digests, "SETTLING_SECONDS", -1))
         before = corpus.fingerprint
-        with mock.patch.object(digests, "_hash_content", side_effect=AssertionError):
+        with mock.patch.object(digests, "hash_content", side_effect=AssertionError):
             self.assertEqual(corpus.fingerprint, before)
         while path.stat().st_ctime_ns == status.st_ctime_ns:
             path.write_text("Words " * 200_000)

@@ -49,7 +49,7 @@ def sentences(count, seed=0):
 
 
 def documents_of(store):
-    return [ids.tolist() for ids in np.split(store.tokens, store.offsets[1:-1])]
+    return [ids.tolist() for ids in np.split(store.tokens[:], store.offsets[1:-1])]
 
 
 class PrepareTest(parameterized.TestCase):
@@ -83,7 +83,7 @@ class PrepareTest(parameterized.TestCase):
         self.assertEqual(documents_of(store), [tokenizer.ids(line) for line in lines])
         self.assertEqual((store.tokens.dtype, store.offsets.dtype), (dtype, np.int64))
         self.assertEqual((store.report.documents, store.report.tokens), (300, len(store.tokens)))
-        np.testing.assert_array_equal(store.counts, np.bincount(store.tokens, minlength=size))
+        np.testing.assert_array_equal(store.counts, np.bincount(store.tokens[:], minlength=size))
 
     def test_a_document_read_in_parts_is_stored_whole(self):
         lines, tokenizer = ["~ " * 200 + " ".join(sentences(100)), "~ " * 200, "the end"], WordHasher()
@@ -148,7 +148,7 @@ class PrepareTest(parameterized.TestCase):
         self.assertEqual(documents_of(stores[1]), [WordHasher().ids("the dog")])
 
     @parameterized.product(
-        name=["tokens.bin", "offsets.bin", "counts.bin", "manifest.json"],
+        name=["tokens-00000.bin", "offsets.bin", "counts.bin", "manifest.json"],
         damage=[lambda data: data[:-3], lambda data: bytes(len(data)), lambda data: b""],
     )
     def test_a_damaged_store_is_rebuilt(self, name, damage):

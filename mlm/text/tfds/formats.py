@@ -5,8 +5,6 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-import google_crc32c
-
 from mlm.files import on_disk
 from mlm.text.streams import reading
 
@@ -46,6 +44,8 @@ def read_tfrecord(path: Path, start: int, stop: int) -> Iterator[bytes]:
 
 
 def _check(data: bytes, checksum: int) -> None:
+    import google_crc32c
+
     crc = google_crc32c.value(data)
     if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != checksum:
         raise EOFError("a checksum does not match")

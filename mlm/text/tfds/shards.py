@@ -1,11 +1,10 @@
 """The files that hold a split of a data set, and their records."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-from google.protobuf.message import DecodeError
 
 from mlm.errors import UserError
 from mlm.files import user_path
@@ -16,6 +15,8 @@ from mlm.text.tfds.catalog import prepared_builder
 from mlm.text.tfds.features import label_names, make_decoder
 from mlm.text.tfds.formats import READERS
 from mlm.text.tfds.names import Name
+
+_ROLE_OR_SLICE = re.compile(r"\[.*?\]|-?\b(train|validation|test|all)\b|\+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,18 @@ class Shard:
         # The names of labels are kept beside the records, not in them.
         return digest_of([file_digest(self.path), self.start, self.stop, label_names(self.info.features)])
 
+    @property
+    def subject(self) -> str:
+        """The data set and config, and the split where it names a language, as those of `c4/multilingual` do.
+
+        It is the same for the text to train on and the text to measure on.
+        """
+        language = _ROLE_OR_SLICE.sub("", Name.parse(self.source).split)
+        return self.info.full_name.rpartition("/")[0] + (f"@{language}" if language else "")
+
     def records(self, tally: Tally, needed: Sequence[str] | None = None) -> Iterator[Record]:
+        from google.protobuf.message import DecodeError
+
         decode = make_decoder(self.info.features, needed)
         read = READERS[_file_format(self.info)]
         bytes_before, size = tally.bytes_read, size_of(self.path)

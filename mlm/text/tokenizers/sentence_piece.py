@@ -7,13 +7,22 @@ from typing import Any
 
 import numpy as np
 import sentencepiece
-from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+from google.protobuf.runtime_version import VersionError
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from mlm.console import log
+from mlm.errors import UserError
 from mlm.text.tokenizers.base import Encoding
 from mlm.text.tokenizers.pipeline import PipelineTokenizer, valid_unicode, without_leading_space
 from mlm.text.tokenizers.spec import Spec, assemble, has_step
+
+try:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+except VersionError as error:  # Release 0.2.3 does not say which protobuf it needs.
+    raise UserError(
+        f"sentencepiece {sentencepiece.__version__} needs a newer protobuf; "
+        "run `pip install --upgrade protobuf` or `pip install sentencepiece==0.2.2`."
+    ) from error
 
 
 class SentencePieceTokenizer(PipelineTokenizer):

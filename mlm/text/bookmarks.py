@@ -1,0 +1,42 @@
+"""Reading a corpus in batches, from its start or from where an earlier reading stopped."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mlm.console import Progress
+from mlm.text.corpus import Corpus
+from mlm.text.parts import Part
+from mlm.text.streams import Tally
+
+# A text costs the tokenizer about as much memory as this many characters, however short it is.
+_CHARACTERS_PER_TEXT = 32
+
+
+class Bookmark(NamedTuple):
+    """The next part to read. A compressed file cannot be entered midway, so its start is read again."""
+
+    file: int
+    part: int
+    """Counted within the file."""
+    tally: Tally
+    """Of the files before."""
+
+
+def read_batches(corpus: Corpus, start: Bookmark, characters: int) -> Iterator[tuple[list[Part], Bookmark]]:
+    """Yields batches of about so many `characters`, each with the bookmark that follows it."""
+    tally = start.tally.copy()
+    batch: list[Part] = []
+    size = 0
+    with Progress("Tokenizing", corpus.size >> 10, done=tally.bytes_read >> 10, unit="KiB") as progress:
+        for file in range(start.file, len(corpus.files)):
+            before, parts = tally.copy(), enumerate(corpus.parts_of(corpus.files[file], tally))
+            for number, part in itertools.islice(parts, start.part if file == start.file else 0, None):
+                if size >= characters:
+                    yield batch, Bookmark(file, number, before)
+                    progress.update(tally.bytes_read >> 10)
+                    batch, size = [], 0
+                batch.append(part)
+                size += len(part.text) + _CHARACTERS_PER_TEXT
+        yield batch, Bookmark(len(corpus.files), 0, tally)
+        progress.update(tally.bytes_read >> 10)
