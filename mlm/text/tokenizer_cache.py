@@ -3,20 +3,30 @@
 import contextlib
 import dataclasses
 import shutil
+from collections.abc import Iterable
+from typing import Protocol
 
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import atomically, cache_root
 from mlm.text.cache import sole_builder
-from mlm.text.corpus import Corpus
 from mlm.text.digests import digest_of
 from mlm.text.mixture import Mixture
 from mlm.text.tokenizers import Tokenizer, TokenizerSettings, load_tokenizer, train_tokenizer
 from mlm.text.tokenizers.training import UnreachableSize
 
 
+class Text(Protocol):
+    """Such as a `Corpus`, or the examples of a task."""
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def documents(self) -> Iterable[str]: ...
+
+
 def trained_tokenizer(
-    corpus: Corpus | Mixture, settings: TokenizerSettings, *, exact: bool = True
+    corpus: Text | Mixture, settings: TokenizerSettings, *, exact: bool = True
 ) -> Tokenizer:
     """Unless the size must be `exact`, a text that cannot reach it gets the nearest size that it can."""
     key = digest_of([corpus.fingerprint, dataclasses.asdict(settings)])
@@ -41,6 +51,6 @@ def trained_tokenizer(
     return tokenizer
 
 
-def _train(corpus: Corpus | Mixture, settings: TokenizerSettings) -> Tokenizer:
+def _train(corpus: Text | Mixture, settings: TokenizerSettings) -> Tokenizer:
     text = corpus.sample(settings.sample_characters) if isinstance(corpus, Mixture) else corpus.documents()
     return train_tokenizer(text, settings)
