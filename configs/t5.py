@@ -16,17 +16,7 @@ def get_config(size: str = "") -> mlm.Config:
     config.masking.mean_span = 3.0
     config.loss.z = 1e-4
 
-    config.model.decoder = True
-    config.model.embedding_norm = False
-    config.model.relative_positions = "buckets"
-    config.model.relative_buckets = 32
-    config.model.relative_distance = 128
-    config.model.scale_attention = False
-    config.model.norm = "rms"
-    config.model.norm_epsilon = 1e-6
-    config.model.activation = "gelu_tanh"
-    config.model.tied_output = False
-    config.model.init_by_fan_in = True
+    config.model.update(mlm.T5_BLOCK)
 
     config.optimizer.kind = "adafactor"
     config.optimizer.weight_decay = 0.0

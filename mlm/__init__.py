@@ -7,11 +7,12 @@ from mlm.errors import UserError
 
 if TYPE_CHECKING:
     from mlm.api import load, train
-    from mlm.config import BERT_BLOCK, DEBERTA_BLOCK, Config, default_config, load_config
+    from mlm.config import BERT_BLOCK, DEBERTA_BLOCK, T5_BLOCK, Config, default_config, load_config
 
 __all__ = [
     "BERT_BLOCK",
     "DEBERTA_BLOCK",
+    "T5_BLOCK",
     "Config",
     "UserError",
     "default_config",

@@ -7,9 +7,12 @@ from mlm.hub.load import load_snapshot
 from mlm.inference.pretrained import Pretrained
 
 
-def load(model: str | os.PathLike[str]) -> Pretrained:
-    """Opens a work directory, one of its checkpoints, a Hugging Face directory or a hub name."""
-    return Pretrained(load_snapshot(os.fspath(model)))
+def load(model: str | os.PathLike[str], *, precision: str = "float32") -> Pretrained:
+    """Opens a work directory, one of its checkpoints, a Hugging Face directory or a hub name.
+
+    `precision` is as `compute.precision`, and holds for predicting, embedding and measuring a task.
+    """
+    return Pretrained(load_snapshot(os.fspath(model)), precision)
 
 
 def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Pretrained:

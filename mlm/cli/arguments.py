@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from mlm.config import Config, load_config, override
 from mlm.errors import UserError
@@ -12,6 +12,21 @@ _READING = {
     "column": ("", "the column that holds the text"),
     "documents": ("auto", "in plain text: line, paragraph or file"),
     "encoding": ("utf-8", "such as cp1252; by default utf-8"),
+}
+_TASK_READING = {
+    "pair_column": "the column of the second text, the passage or the positive",
+    "label_column": "the column of the label, tags, answers, target or score",
+    "negative_column": "the columns of hard negatives, with commas between",
+    "labels": "the labels' names in the order in which the file numbers them, with commas between",
+}
+_USE = {
+    "task": (str, "embed, with a model that was trained for something else"),
+    "length": (int, "tokens that are read at once; by default as in training"),
+    "stride": (int, "tokens from the start of one window on a long input to the next"),
+    "prefix": (str, "text to put before each input, or each query"),
+    "max_tokens": (int, "the longest answer or written text"),
+    "beams": (int, "candidates to keep while writing a text"),
+    "size": (int, "values of each vector to use"),
 }
 
 
@@ -35,6 +50,17 @@ class Parser(argparse.ArgumentParser):
         for name, (default, purpose) in _READING.items():
             # The readers' messages suggest the second spelling.
             self.add_argument(f"--{name}", f"--config.data.{name}", default=default, help=purpose)
+
+    def add_task_options(self) -> None:
+        """For `task_options`, beside those of `add_data`."""
+        for name, purpose in _TASK_READING.items():
+            self.add_argument(*_spellings(name), f"--config.data.{name}", help=purpose)
+        for name, (kind, purpose) in _USE.items():
+            self.add_argument(*_spellings(name), type=kind, help=purpose)
+        self.add_precision()
+
+    def add_precision(self) -> None:
+        self.add_argument("--precision", default="float32", help="bfloat16, float16 or auto can be faster")
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
@@ -83,3 +109,13 @@ def _split_settings(arguments: list[str]) -> tuple[list[str], dict[str, str | No
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, str]:
     return {name: getattr(arguments, name) for name in _READING}
+
+
+def task_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those that were typed, for `Pretrained.evaluate` and `Pretrained.predict_file`."""
+    typed = {name: getattr(arguments, name) for name in (*_TASK_READING, *_USE)}
+    return reading_options(arguments) | {name: value for name, value in typed.items() if value is not None}
+
+
+def _spellings(name: str) -> list[str]:
+    return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))

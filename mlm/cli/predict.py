@@ -1,44 +1,90 @@
-"""Marks the tokens that a model takes for replaced."""
+"""Prints what a model finds for each input, a line each."""
 
 import argparse
 import dataclasses
 import json
+import sys
+from collections.abc import Iterable
+from typing import Any
 
 import mlm
-from mlm.cli.arguments import Parser, reading_options
+from mlm.cli.arguments import Parser, task_options
 from mlm.cli.terminal import paint, printable
 from mlm.errors import UserError
 from mlm.inference.detect import Detection
+from mlm.inference.pretrained import Pretrained
+from mlm.inference.tasks import Choice, Choices, Rating, Reply, Tags, Written
+from mlm.inference.tasks.base import CHUNK
 from mlm.runtime.process import cache_compilations
-from mlm.text.corpus import Corpus
 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_model()
-    parser.add_argument("text", nargs="*", help="a text to judge, in place of --data")
+    parser.add_argument("text", nargs="*", help="one input in place of --data: a text, or two for a pair")
     parser.add_data(required=False)
+    parser.add_task_options()
+    parser.add_argument(
+        "--abstains", action=argparse.BooleanOptionalAction, help='whether "no answer" is a choice'
+    )
     parser.add_json()
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if bool(arguments.text) == bool(arguments.data):
-        raise UserError("give either a text or --data.")
+    # At a terminal, waiting for input that was not asked for would look like a hang.
+    if bool(arguments.text) == bool(arguments.data) and (arguments.text or not _is_piped()):
+        raise UserError("give either a text or --data; --data=- reads standard input.")
     cache_compilations()
-    corpus = Corpus.find(arguments.data, **reading_options(arguments)) if arguments.data else None
-    for detection in mlm.load(arguments.model).predict(
-        corpus.documents() if corpus else [" ".join(arguments.text)]
-    ):
-        print(json.dumps(dataclasses.asdict(detection)) if arguments.json else marked(detection))
+    model = mlm.load(arguments.model, precision=arguments.precision)
+    options = task_options(arguments) | {"abstains": arguments.abstains}
+    source = arguments.data or "-"
+    if arguments.text:
+        predictions = model.predict([_one_input(model, arguments.text, arguments.task)], **options)
+    else:
+        predictions = model.predict_file(
+            source, chunk=CHUNK if source != "-" or _is_piped() else 1, **options
+        )
+    for prediction in predictions:
+        line = json.dumps(dataclasses.asdict(prediction)) if arguments.json else described(prediction)
+        print(line, flush=source == "-")
 
 
-def marked(detection: Detection) -> str:
-    """The text, with each token that seems replaced in brackets."""
+def _is_piped() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+def _one_input(model: Pretrained, words: list[str], task: str | None) -> str | list[str]:
+    """Two arguments are a pair if the model may read one; otherwise they are the words of one text."""
+    task = task or model.task
+    head = model.snapshot.heads.get("generate" if task == "text_to_text" else task)
+    may_pair = task in ("answer", "embed") or (
+        head is not None
+        and (head.pair or (task == "classify" and head.pair is None and " " in "".join(words)))
+    )
+    return words if may_pair and len(words) == 2 else " ".join(words)
+
+
+def described(prediction: Any) -> str:
+    match prediction:
+        case Choice(label, score):
+            return f"{printable(label)}\t{score:.4f}"
+        case Choices(labels, scores):
+            return "\t".join(f"{printable(label)}\t{scores[label]:.4f}" for label in labels)
+        case Rating(score):
+            return f"{score:.4f}"
+        case Reply(text, _, _, score) | Written(text, score):
+            return f"{printable(text)}\t{score:.4f}"
+        case Tags(text, words, entities):
+            spans = entities or [word for word in words if word.label != "O"]
+            return _marked(text, ((span.start, span.end, f" {span.label}") for span in spans), "green")
+    assert isinstance(prediction, Detection)
+    return _marked(prediction.text, ((t.start, t.end, "") for t in prediction.tokens if t.replaced), "red")
+
+
+def _marked(text: str, spans: Iterable[tuple[int, int, str]], colour: str) -> str:
+    """The text, with each span and its note in brackets."""
     pieces, done = [], 0
-    for token in detection.tokens:
-        if token.replaced and token.start >= done:  # The bytes of one character share its place.
-            pieces += [
-                printable(detection.text[done : token.start]),
-                paint(f"[{printable(token.token)}]", "red"),
-            ]
-            done = token.end
-    return "".join(pieces) + printable(detection.text[done:])
+    for start, end, note in spans:
+        if start >= done:  # The bytes of one character share its place.
+            pieces += [printable(text[done:start]), paint(f"[{printable(text[start:end] + note)}]", colour)]
+            done = end
+    return "".join(pieces) + printable(text[done:])

@@ -10,7 +10,7 @@ import mlm
 from mlm.cli import program
 from mlm.cli.arguments import Parser
 from mlm.cli.fill import print_candidates
-from mlm.config import is_demonstration
+from mlm.config import is_demonstration, is_task
 from mlm.config.loading import split_size
 from mlm.console import log
 from mlm.errors import UserError
@@ -39,7 +39,11 @@ def run(arguments: argparse.Namespace) -> None:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise UserError("out of memory; lower train.micro_batch, data.length or the size.") from error
-    if is_demonstration(arguments.config):
+    if is_task(arguments.config):
+        model = shlex.quote(str(workdir))
+        use = "search" if arguments.config.objective == "embed" else "predict"
+        log.info(f"Use it with `{program()} {use} --model={model} ...`; measure it with `eval`.")
+    elif is_demonstration(arguments.config):
         _show_off(workdir, arguments.config_name)
 
 

@@ -1,7 +1,7 @@
 """Settings: their defaults, the sizes, and the checks that refuse a bad one before any work starts."""
 
-from mlm.config.blocks import BERT_BLOCK, DEBERTA_BLOCK
-from mlm.config.defaults import BUDGETS, Config, default_config, flatten
+from mlm.config.blocks import BERT_BLOCK, DEBERTA_BLOCK, T5_BLOCK
+from mlm.config.defaults import BUDGETS, TASK_LENGTHS, Config, default_config, flatten, is_task
 from mlm.config.loading import load_config, override
 from mlm.config.sizes import (
     SIZES,
@@ -18,12 +18,15 @@ __all__ = [
     "BUDGETS",
     "DEBERTA_BLOCK",
     "SIZES",
+    "T5_BLOCK",
+    "TASK_LENGTHS",
     "Config",
     "architecture_of",
     "check_lengths",
     "default_config",
     "flatten",
     "is_demonstration",
+    "is_task",
     "load_config",
     "longest_row",
     "override",

@@ -24,3 +24,18 @@ DEBERTA_BLOCK = BERT_BLOCK | {
     "relative_shares_projections": True,
 }
 """He et al. 2021, as v2 and v3 have it."""
+
+T5_BLOCK = {
+    "decoder": True,
+    "embedding_norm": False,
+    "relative_positions": "buckets",
+    "relative_buckets": 32,
+    "relative_distance": 128,
+    "scale_attention": False,
+    "norm": "rms",
+    "norm_epsilon": 1e-6,
+    "activation": "gelu_tanh",
+    "tied_output": False,
+    "init_by_fan_in": True,
+}
+"""Raffel et al. 2020, as v1.1 has it."""

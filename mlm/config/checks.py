@@ -2,7 +2,7 @@
 
 import math
 
-from mlm.config.defaults import BUDGETS, Config, flatten
+from mlm.config.defaults import BUDGETS, Config, flatten, is_task
 from mlm.errors import UserError, suggest
 
 _LARGEST = 2**31 - 1  # Seeds, steps and row numbers travel as 32-bit integers.
@@ -95,7 +95,13 @@ def check(config: Config) -> None:
             f"init={config.init} brings the tokenizer that its weights were trained with; drop "
             "tokenizer.path, or extend the vocabulary with tokenizer.add_words."
         )
-    if config.init and not config.data.train:
+    if config.init and not config.data.train and not is_task(config):
         raise UserError(f"init={config.init} needs text to continue on; add --config.data.train=FILES.")
+    if config.train.freeze_body and not config.init:
+        raise UserError("train.freeze_body would keep a random encoder; name a trained one with init.")
+    if is_task(config) and config.train.long_share:
+        raise UserError(
+            f"train.long_share belongs to pretraining; objective={config.objective} needs it at 0."
+        )
     if config.data.valid and not config.data.train:
         raise UserError(f"data.valid={config.data.valid} is set but data.train is not; name both.")

@@ -12,6 +12,8 @@ from mlm.models.architecture import Architecture
 Config: TypeAlias = ConfigDict
 
 BUDGETS = ("steps", "tokens", "minutes", "epochs")
+TASK_LENGTHS = {"classify": 512, "tag": 512, "answer": 384, "text_to_text": 512, "embed": 256}
+"""The objectives that fine-tune, and the most tokens of an example that each reads at once by default."""
 
 
 def default_config(size: str = "") -> Config:
@@ -108,6 +110,10 @@ def default_config(size: str = "") -> Config:
         "log": {"every": placeholder(int), "profile": 0},
     }
     return Config(settings).lock()
+
+
+def is_task(config: Config) -> bool:
+    return config.objective in TASK_LENGTHS
 
 
 def _model_settings() -> dict[str, Any]:

@@ -5,11 +5,13 @@ import dataclasses
 import math
 
 from mlm.config.checks import check
-from mlm.config.defaults import Config
+from mlm.config.defaults import TASK_LENGTHS, Config, is_task
 from mlm.errors import UserError, suggest
 from mlm.models.architecture import Architecture
 
 HEAD_WIDTH = 64
+TASK_BATCH = 32
+PROBE_RATE = 1e-3  # For a head on a frozen encoder.
 ADAFACTOR_RATES = {"new": 1e-2, "pretrained": 1e-3}  # Relative to the weights, so the same at every size.
 
 
@@ -56,6 +58,8 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
     if config.size and config.size not in SIZES:
         raise UserError(f"the size {config.size!r} is not known; {suggest(config.size, SIZES)}")
     adafactor = config.optimizer.kind == "adafactor"
+    if is_task(config):
+        _fill_task(config, pretrained)
     if pretrained is not None:
         # About a quarter of BERT-base's pretraining rate, and more for narrower models.
         rate = ADAFACTOR_RATES["pretrained"] if adafactor else round(5e-5 * 768 / pretrained.width, 6)
@@ -75,6 +79,19 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
     # Made only to be checked now, before a tokenizer takes minutes to train.
     architecture_of(config, config.tokenizer.size or 1)
     return config
+
+
+def _fill_task(config: Config, pretrained: Architecture | None) -> None:
+    length = TASK_LENGTHS[config.objective]
+    if pretrained is not None and pretrained.learned_positions:
+        length = min(length, pretrained.max_length)
+    _fill(config, {"data.length": length, "train.batch": TASK_BATCH})
+    if config.train.freeze_body:
+        _fill(
+            config, {"train.learning_rate": PROBE_RATE, "model.dropout": 0.0, "model.attention_dropout": 0.0}
+        )
+    # Few examples need dropout, even where a corpus did not.
+    _fill(config, {"model.dropout": (pretrained and pretrained.dropout) or 0.1})
 
 
 def _fill_model(config: Config) -> None:

@@ -15,7 +15,7 @@ from mlm.hub.importing import import_model
 from mlm.hub.snapshot import Snapshot
 from mlm.models.model import Blueprint
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
-from mlm.workdir.directory import Record, Workdir
+from mlm.workdir.directory import Record, Workdir, shortfall
 
 _UNUSED = "unused/"
 
@@ -27,7 +27,7 @@ def load_snapshot(source: str) -> Snapshot:
         return import_model(source)
     if not workdir.saved_steps():
         raise UserError(f"{source} has no checkpoint yet; run its training command until it saves one.")
-    return _read_run(workdir, workdir.saved_steps()[-1] if step is None else step)
+    return _read_run(workdir, workdir.step_to_use() if step is None else step)
 
 
 def find_tokenizer(source: str) -> Tokenizer:
@@ -72,7 +72,7 @@ def _read_run(workdir: Workdir, step: int) -> Snapshot:
     weights |= {name: jnp.asarray(carried[name]) for name in shapes.keys() - trained.keys()}
     tokenizer = workdir.tokenizer()
     record.architecture.check_vocabulary(tokenizer.size)
-    measured = [line for line in workdir.metrics_until(step) if "valid_loss" in line]
+    measured = [line for line in workdir.metrics_until(step) if shortfall(line) is not None]
     history = {
         "config": record.config,
         "step": step,

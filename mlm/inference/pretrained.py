@@ -1,18 +1,27 @@
 """What `mlm.load` returns."""
 
+import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from mlm.errors import UserError
+import numpy as np
+
+from mlm.errors import UserError, suggest
 from mlm.files import user_path
 from mlm.hub.snapshot import Snapshot
-from mlm.inference.detect import Detection, Detector
+from mlm.inference.detect import Detector
 from mlm.inference.fill import Candidate, Filler
 from mlm.inference.fill_spans import SpanFiller
 from mlm.inference.generate import Generator
+from mlm.inference.tasks import Embedder, Predictor
+from mlm.inference.tasks.base import CHUNK
+from mlm.inference.tasks.opening import Use, open_predictor, task_of
 from mlm.models.model import Blueprint, Model
 from mlm.text.corpus import Corpus
+from mlm.text.tasks import Collection, Reading, is_collection, read_collection, read_rewrites
 
 _EVALUATION_LENGTH = 512
 
@@ -20,8 +29,11 @@ _EVALUATION_LENGTH = 512
 class Pretrained:
     """A model with its tokenizer."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, precision: str = "float32") -> None:
+        self.snapshot, self.precision = snapshot, precision
+        self.task = task_of(snapshot)
+        """`classify`, `tag`, `answer`, `text_to_text` or `embed`; empty for a model that is only pretrained."""
+        self._predictor = functools.lru_cache(maxsize=4)(self._open)
         self.tokenizer, self.architecture = snapshot.tokenizer, snapshot.architecture
         self.metrics: dict[str, float] = snapshot.history.get("metrics", {})
         """The line of `metrics.jsonl` for this checkpoint; empty for an imported model."""
@@ -35,11 +47,43 @@ class Pretrained:
         """For each `[MASK]` in `text`, the `top` candidates, likeliest first."""
         return self._filler(text, top)
 
-    def predict(self, texts: Iterable[str]) -> Iterator[Detection]:
-        """For each text, in order, how likely an ELECTRA-style model holds each token to be replaced."""
+    def predict(self, texts: Iterable[Any], **options: Any) -> Iterator[Any]:
+        """Streams what the model finds for each input, in order. `options` are the fields of `Use`.
+
+        An input is a text, a pair of texts, a list of words to tag, or a question and its passage. An
+        ELECTRA-style model says how likely it holds each token to be replaced.
+        """
         if isinstance(texts, str):
             raise UserError("predict takes a list of strings; put a single text in brackets.")
-        return self._detector(texts)
+        if self._detects(options):
+            return self._detector(texts)
+        return self._predictor(*_split(options)).predict(texts)
+
+    def predict_file(
+        self, data: str | os.PathLike[str], *, chunk: int = CHUNK, **options: Any
+    ) -> Iterator[Any]:
+        """As `predict`, for each record of some files. `options` may also be the fields of `Reading`."""
+        if self._detects(options):
+            return self._detector(_corpus(data, options).documents())
+        predictor = self._predictor(*_split(options))
+        task = predictor.task
+        return predictor.predict(
+            task.read(os.fspath(data), task.reading, labelled=False, spec=task.spec), chunk
+        )
+
+    def embed(self, texts: Iterable[str], *, size: int | None = None, query: bool = False) -> np.ndarray:
+        """[N, D] float32. `size` keeps the first so many values; a `query` gets the model's prefix."""
+        if isinstance(texts, str):
+            raise UserError("embed takes a list of strings; put a single text in brackets.")
+        blocks = list(self.embedder(texts, size=size, query=query))
+        return np.concatenate(blocks) if blocks else self.embed([""], size=size)[:0]
+
+    @property
+    def embedder(self) -> Embedder:
+        """As `embed`, but calling it streams blocks of vectors."""
+        predictor = self._predictor(Use(task="embed"), Reading())
+        assert isinstance(predictor, Embedder)
+        return predictor
 
     @functools.cached_property
     def generator_model(self) -> "Pretrained":
@@ -52,25 +96,54 @@ class Pretrained:
         """An encoder-decoder model's answer to each of `texts`, by greedy or beam search."""
         return self._writer(texts, beams=beams, max_tokens=max_tokens, length_penalty=length_penalty)
 
-    def evaluate(
-        self, data: str | os.PathLike[str], *, length: int | None = None, **reading: str
-    ) -> dict[str, float]:
-        """`examples`, `tokens`, `loss` and the objective's other figures on files.
+    def evaluate(self, data: str | os.PathLike[str], **options: Any) -> dict[str, float]:
+        """`examples` and the task's figures on files; for a model without a task, its pretraining loss.
 
-        `reading` is as for `Corpus.find`.
+        `options` are the fields of `Use` and of `Reading`, or `documents` as for `Corpus.find`.
         """
-        from mlm.inference.evaluate import evaluate
+        source, (use, reading) = os.fspath(data), _split(options)
+        if not (name := use.task or self._task_for(source, reading)):
+            from mlm.inference.evaluate import evaluate
 
-        if length is None:
             run = self.snapshot.last_run
-            length = run.length if run else min(self.architecture.max_length, _EVALUATION_LENGTH)
-        return evaluate(self.snapshot, Corpus.find(os.fspath(data), **reading), length)
+            usual = run.length if run else min(self.architecture.max_length, _EVALUATION_LENGTH)
+            return evaluate(
+                self.snapshot, _corpus(source, options), usual if use.length is None else use.length
+            )
+        predictor = self._predictor(dataclasses.replace(use, task=name), reading)
+        examples: Any
+        if name == "embed" and is_collection(source):
+            examples = read_collection(source, "test", reading.encoding)
+        else:
+            examples = list(predictor.task.read(source, reading, spec=predictor.task.spec))
+        if not (count := len(examples.queries if isinstance(examples, Collection) else examples)):
+            raise UserError(f"{source} holds no examples.")
+        figures = predictor.measure(examples)
+        predictor.task.report()
+        return {"examples": count} | figures
 
     def export(self, out: str | os.PathLike[str]) -> None:
         """Writes a directory that transformers loads, and checks it."""
         from mlm.hub.exporting import export_hf
 
         export_hf(self.snapshot, user_path(out))
+
+    def _open(self, use: Use, reading: Reading) -> Predictor[Any, Any]:
+        return open_predictor(self.snapshot, use, reading, self.precision)
+
+    def _detects(self, options: dict[str, Any]) -> bool:
+        return "replaced" in self.snapshot.heads and not (self.task or options.get("task"))
+
+    def _task_for(self, source: str, reading: Reading) -> str:
+        """T5 has one head for pretraining and for tasks, so unless it was fine-tuned here the file decides."""
+        if not self.task:
+            return "embed" if is_collection(source) else ""
+        if self.task != "text_to_text" or self.snapshot.heads["generate"].length or reading.label_column:
+            return self.task
+        with contextlib.suppress(UserError):
+            if not reading.column and next(read_rewrites(source, reading, labelled=True), None):
+                return self.task
+        return ""
 
     @property
     def _known_length(self) -> int:
@@ -90,3 +163,16 @@ class Pretrained:
     @functools.cached_property
     def _writer(self) -> Generator:
         return Generator(self.snapshot)
+
+
+def _split(options: dict[str, Any]) -> tuple[Use, Reading]:
+    of_use, of_reading = ({field.name for field in dataclasses.fields(kind)} for kind in (Use, Reading))
+    if unknown := options.keys() - (known := of_use | of_reading | {"documents"}):
+        raise UserError(f"there is no option {min(unknown)}; {suggest(min(unknown), sorted(known))}")
+    use, reading = ({key: options[key] for key in options.keys() & names} for names in (of_use, of_reading))
+    return Use(**use), Reading(**reading)
+
+
+def _corpus(data: str | os.PathLike[str], options: dict[str, Any]) -> Corpus:
+    reading = {key: options[key] for key in options.keys() & {"column", "documents", "encoding"}}
+    return Corpus.find(os.fspath(data), **reading)

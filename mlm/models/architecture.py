@@ -5,6 +5,7 @@ import dataclasses
 from mlm.errors import UserError, suggest
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
+USAGE = ("length", "prefix", "pair", "output_length", "abstains")
 HEAD_KINDS = ("plain", "span_boundary", "detector", "mask_decoder", "generator")
 CHOICES = {
     "relative_positions": ("rotary", "buckets", "disentangled", "none"),
@@ -143,8 +144,13 @@ class HeadSpec:
     labels: tuple[str, ...] = ()
     multi_label: bool = False  # Any number of the labels may hold. Otherwise a single output is a number.
     unit_length: bool = False  # The result is scaled to a length of 1.
-    length: int = 0  # Tokens of a text that it is meant to see; 0 leaves that to the encoder.
+
+    # How a task's head is meant to be used. None of these bears on its weights.
+    length: int = 0  # Tokens of a text that it sees at once; 0 leaves that to the encoder.
     prefix: str = ""  # Goes before each input, or for embeddings before each query.
+    pair: bool | None = None  # Whether it reads two texts, if that is known.
+    output_length: int = 0  # Tokens of the longest answer or target; 0 for the usual limit.
+    abstains: bool = False  # It has learnt that a passage may hold no answer.
 
     kind: str = "plain"  # The others are in `pretraining_heads`, and the rest of the options are theirs.
     positions: int = 0  # Rows of its table of places: in a span, or in a document for the mask decoder.

@@ -1,5 +1,6 @@
 """The one head, which a `HeadSpec` turns into a predictor of tokens, classes, tags or spans."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -22,13 +23,15 @@ class Head(nnx.Module):
 
     def __call__(self, hidden: Array, token_table: Array, segments: Array | None = None) -> Array:
         """Maps [B, L, D] to float32 logits: [B, L, outputs], or [B, outputs] with pooling."""
-        x = self._transform(pool(hidden, segments, self.spec.pooling))
-        if not self.spec.outputs:
-            return x
-        logits = self.compute.einsum(
-            "nd,vd->nv", x.reshape(-1, x.shape[-1]), self._matrix(token_table), jnp.float32
-        )
-        return (logits if self.bias is None else logits + self.bias[...]).reshape(*x.shape[:-1], -1)
+        return self.after_pooling(pool(hidden, segments, self.spec.pooling), token_table)
+
+    def after_pooling(self, states: Array, token_table: Array) -> Array:
+        x = self._transform(states)
+        if self.spec.outputs:
+            rows = x.reshape(-1, x.shape[-1])
+            logits = self.compute.einsum("nd,vd->nv", rows, self._matrix(token_table), jnp.float32)
+            x = (logits if self.bias is None else logits + self.bias[...]).reshape(*x.shape[:-1], -1)
+        return unit_length(x) if self.spec.unit_length else x
 
     def score(self, hidden: Array, token_table: Array, targets: Array) -> Scores:
         """The cross-entropy of `targets` [B, T]. Over a vocabulary it trains faster than the logits do."""
@@ -47,9 +50,30 @@ class Head(nnx.Module):
 
 
 def pool(hidden: Array, segments: Array | None, pooling: str) -> Array:
-    """Sums up rows of one document each: by the `first` token, by the `mean` of real ones, or not at all."""
-    if pooling == "first":
-        return hidden[:, 0]
-    if pooling == "mean":
-        return hidden.mean(axis=1, where=None if segments is None else segments[..., None] > 0)
-    return hidden
+    """Sums up rows of one document each: by the `first` token, the `mean` or `max`, or not at all."""
+    if pooling in ("first", ""):
+        return hidden[:, 0] if pooling else hidden
+    real = jnp.ones(hidden.shape[:2], bool) if segments is None else segments > 0
+    return pool_documents(hidden, real.astype(jnp.int32), 1, pooling)[:, 0]
+
+
+def pool_documents(hidden: Array, segments: Array, count: int, pooling: str) -> Array:
+    """The `mean` or `max` of documents 1 to `count` in each row, as [B, count, D]; zeros where one is absent.
+
+    >>> pool_documents(jnp.array([[[1.0], [3.0], [5.0], [9.0]]]), jnp.array([[1, 1, 2, 0]]), 3, "mean").tolist()
+    [[[2.0], [5.0], [0.0]]]
+    """
+    belongs = segments[:, None] == jnp.arange(1, count + 1)[:, None]
+    sizes = belongs.sum(axis=-1, keepdims=True)
+    if pooling == "max":
+        highest = jax.vmap(lambda row, numbers: jax.ops.segment_max(row, numbers, count + 1))(
+            hidden, segments
+        )
+        return jnp.where(sizes > 0, highest[:, 1:], 0)
+    return jnp.matmul(belongs / jnp.maximum(sizes, 1), hidden, precision=jax.lax.Precision.HIGHEST)
+
+
+def unit_length(vectors: Array) -> Array:
+    """A vector of zeros stays one, with a finite gradient."""
+    vectors = vectors.astype(jnp.float32)
+    return vectors * jax.lax.rsqrt(jnp.maximum(jnp.square(vectors).sum(axis=-1, keepdims=True), 1e-24))

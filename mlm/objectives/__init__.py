@@ -9,6 +9,7 @@ from mlm.objectives.masked_lm import MaskedLM
 from mlm.objectives.masks import MaskingObjective
 from mlm.objectives.replaced_tokens import ReplacedTokens
 from mlm.objectives.span_corruption import SpanCorruption
+from mlm.objectives.tasks import TASKS
 from mlm.text.tokenizers import Tokenizer
 
 __all__ = [
@@ -26,6 +27,7 @@ SHIPPED: dict[str, type[Objective]] = {
     "masked_lm": MaskedLM,
     "replaced_tokens": ReplacedTokens,
     "span_corruption": SpanCorruption,
+    **TASKS,
 }
 
 

@@ -11,6 +11,7 @@ from mlm.errors import UserError
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Model
+from mlm.models.output_loss import Scores
 from mlm.objectives.base import Batch, Objective, Term, refuse_further_losses
 from mlm.pipeline.packing import PackedRows
 from mlm.text.store import TokenStore
@@ -57,14 +58,7 @@ class SpanCorruption(Objective):
         return masking.NoisePlan(length, self.config.masking.rate, self.config.masking.mean_span)
 
     def heads(self, architecture: Architecture) -> dict[str, HeadSpec]:
-        if not architecture.decoder_layers:
-            raise UserError(
-                "objective=span_corruption needs a decoder; start from configs/t5.py or a T5 model."
-            )
-        tied = self.config.model.tied_output
-        scale = architecture.width**-0.5 if tied else 1.0
-        head = HeadSpec(outputs=architecture.vocab_size, tied=tied, output_bias=False, input_scale=scale)
-        return {"generate": head}
+        return {"generate": writing_head(architecture, self.config)}
 
     def rows(self, store: TokenStore, length: int, source: str) -> PackedRows:
         plan = self.plan(length)
@@ -77,25 +71,11 @@ class SpanCorruption(Objective):
         sides = masking.split_at_sentinels(
             tokens, segments, chosen, plan, sentinels=self.tokenizer.sentinels, pad_id=special.pad
         )
-        # Each target is read one place late, and begins with the pad id.
-        goes_on = jnp.diff(sides["target_segments"], prepend=-1) == 0
-        return (
-            row
-            | sides
-            | {"chosen": chosen, "before": jnp.where(goes_on, jnp.roll(sides["targets"], 1), special.pad)}
-        )
+        before = shifted(sides["targets"], sides["target_segments"], special.pad)
+        return row | sides | {"chosen": chosen, "before": before}
 
     def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
-        assert model.decoder is not None
-        hidden = model.decoder(
-            batch["before"],
-            model.token_table,
-            model.encoder(batch["inputs"], batch["input_segments"], dropout_keys=dropout_keys),
-            segments=batch["target_segments"],
-            input_segments=batch["input_segments"],
-            dropout_keys=dropout_keys,
-        )
-        losses, log_sums, right = model.score("generate", hidden, batch["targets"])
+        losses, log_sums, right = score_written(model, batch, dropout_keys)
         counted = batch["target_segments"] > 0
         return {
             "target_loss": Term.of(losses, counted),
@@ -112,3 +92,32 @@ class SpanCorruption(Objective):
         surprise -= could_end * jnp.where(writes, math.log(1 - ending), math.log(ending))
         counted = batch["target_segments"] > 0
         return {"target_loss": Term.of(surprise, counted), "z_loss": Term.of(0.0, counted)}
+
+
+def writing_head(architecture: Architecture, config: Config) -> HeadSpec:
+    if not architecture.decoder_layers:
+        raise UserError(
+            f"objective={config.objective} needs a decoder; start from configs/t5.py or a T5 model."
+        )
+    tied = config.model.tied_output
+    scale = architecture.width**-0.5 if tied else 1.0
+    return HeadSpec(outputs=architecture.vocab_size, tied=tied, output_bias=False, input_scale=scale)
+
+
+def shifted(targets: Array, segments: Array, pad_id: int) -> Array:
+    """What the decoder reads: each target one place late, behind the pad id."""
+    return jnp.where(jnp.diff(segments, prepend=-1) == 0, jnp.roll(targets, 1, axis=-1), pad_id)
+
+
+def score_written(model: Model, batch: Batch, dropout_keys: Array | None) -> Scores:
+    """How well the decoder predicts each of `targets` from the `inputs` and the tokens `before` it."""
+    assert model.decoder is not None
+    hidden = model.decoder(
+        batch["before"],
+        model.token_table,
+        model.encoder(batch["inputs"], batch["input_segments"], dropout_keys=dropout_keys),
+        segments=batch["target_segments"],
+        input_segments=batch["input_segments"],
+        dropout_keys=dropout_keys,
+    )
+    return model.score("generate", hidden, batch["targets"])

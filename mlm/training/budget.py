@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from mlm.config import Config, is_demonstration, scale_of
+from mlm.config import Config, is_demonstration, is_task, scale_of
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.pipeline.batches import Batches
@@ -17,6 +17,7 @@ from mlm.training.step import State, Step
 MOST_STEPS = 2**31 - 1
 MOST_EPOCHS_BY_DEFAULT = 40  # BERT's number.
 EPOCHS_FROM_INIT = 3
+FEWEST_TASK_STEPS = 300  # A small set of examples gets more epochs, or a new head would hardly move.
 
 
 def count_steps(config: Config, rows_per_epoch: int, by_the_clock: Callable[[float], int]) -> int:
@@ -35,6 +36,8 @@ def count_steps(config: Config, rows_per_epoch: int, by_the_clock: Callable[[flo
         steps = by_the_clock(60 * train.minutes)
     elif train.tokens:
         steps = of_tokens(train.tokens)
+    elif is_task(config) and not train.epochs:
+        steps = max(of_epochs(EPOCHS_FROM_INIT), min(FEWEST_TASK_STEPS, of_epochs(MOST_EPOCHS_BY_DEFAULT)))
     elif train.epochs or config.init:
         steps = of_epochs(train.epochs or EPOCHS_FROM_INIT)
     elif is_demonstration(config):

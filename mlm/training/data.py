@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -49,6 +49,9 @@ class Texts:
             log.warning(f"{min(both)} is in both data.train and data.valid, so the held-out loss flatters.")
         return dataclasses.replace(texts, mixture=_mixture_of(config, texts.train))
 
+    def tokenizer(self, config: Config) -> Tokenizer:
+        return choose_tokenizer(config, self.mixture or self.train)
+
     def fingerprints(self) -> dict[str, str]:
         """In a mixture, they also cover which source each file belongs to."""
 
@@ -73,7 +76,7 @@ def _mixture_of(config: Config, corpus: Corpus) -> Mixture | None:
     return Mixture(sources, 1.0 if data.alpha is None else data.alpha, weights)
 
 
-def choose_tokenizer(config: Config, texts: Texts) -> Tokenizer:
+def choose_tokenizer(config: Config, text: Any) -> Tokenizer:
     """The tokenizer that `tokenizer.path` names, or else one trained on the text."""
     asked = config.tokenizer
     if asked.path:
@@ -84,7 +87,7 @@ def choose_tokenizer(config: Config, texts: Texts) -> Tokenizer:
         lowercase=asked.lowercase,
         strip_accents=asked.strip_accents,
     )
-    return trained_tokenizer(texts.mixture or texts.train, settings, exact=asked.size is not None)
+    return trained_tokenizer(text, settings, exact=asked.size is not None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,24 +10,28 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlm.config import Config
+from mlm.config import Config, is_task
 from mlm.console import Progress, log
 from mlm.errors import Stopped, UserError
 from mlm.objectives import Objective
 from mlm.objectives.base import BASELINE
-from mlm.objectives.evaluation import Evaluation
 from mlm.pipeline.batches import Batches
 from mlm.training.metrics import MetricsLog
 from mlm.training.optimizer import learning_rate
+from mlm.training.setup import Measure
 from mlm.training.step import Outcome, State, Step
 from mlm.training.stopping import StopRequest
+from mlm.training.summary import headline
 from mlm.workdir.checkpoints import Checkpoints
+from mlm.workdir.directory import shortfall
 
 MOST_SKIPS_IN_A_ROW = 10
+SAVES_IN_A_TASK = 6  # Each is a chance to be the best.
 
 
 def steps_between_saves(config: Config, steps: int) -> int:
-    return config.checkpoint.every or min(max(steps // 1_000 * 100, 100), 5_000)
+    usual = -(-steps // SAVES_IN_A_TASK) if is_task(config) else max(steps // 1_000 * 100, 100)
+    return config.checkpoint.every or min(usual, 5_000)
 
 
 def steps_between_lines(config: Config, steps: int) -> int:
@@ -63,7 +67,7 @@ class Loop:
     objective: Objective
     step: Step
     batches: Batches
-    evaluate: Evaluation
+    evaluate: Measure
     metrics: MetricsLog
     checkpoints: Checkpoints
 
@@ -139,10 +143,12 @@ class Loop:
         measured = self.evaluate(state.weights)
         self._baselines = {name: value for name, value in measured.items() if name.startswith(BASELINE)}
         figures = {f"valid_{name}": value for name, value in measured.items() if name not in self._baselines}
-        if "valid_loss" not in figures:
-            log.warning("the held-out text is too short to have a chosen token; name more with data.valid.")
-        elif not math.isfinite(figures["valid_loss"]):
+        if not math.isfinite(figures.get("valid_loss", 0)):
             raise self._diverged(f"the held-out loss is {figures['valid_loss']} at step {step:,}")
+        if "score" in measured:
+            log.info(f"Step {step:,}: held-out {headline(measured)}.")
+        elif "valid_loss" not in figures:
+            log.warning("the held-out text is too short to have a chosen token; name more with data.valid.")
         else:
             log.info(f"Step {step:,}: held-out loss {figures['valid_loss']:.3f}{self._beside_baseline()}.")
         for sign in self.objective.warnings(measured) if 2 * step >= self.steps else []:
@@ -156,7 +162,7 @@ class Loop:
         if measure or self._skipped_in_a_row:  # After a skip the weights are in doubt until measured.
             figures |= self._measure(state, step)
         self.metrics.write(step, figures)
-        self.checkpoints.save(step, state.weights, state.optimizer, figures.get("valid_loss"))
+        self.checkpoints.save(step, state.weights, state.optimizer, shortfall(figures))
         self._window, self._last_save = Window(), time.monotonic()
 
     def _beside_baseline(self) -> str:

@@ -1,6 +1,8 @@
 """The optimisers and their schedule."""
 
 import math
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import optax
@@ -24,6 +26,26 @@ def make_optimizer(settings: Config) -> optax.GradientTransformation:
 def decays(weights: Weights) -> dict[str, bool]:
     """Matrices and tables decay; biases and norm scales do not. The role decides, never the rank."""
     return {name: name.rpartition(".")[2] in ("kernel", "embedding") for name in weights}
+
+
+def rate_factors(names: Iterable[str], layers: int, settings: Config) -> dict[str, float]:
+    """The share of the learning rate for each weight that is trained; `settings` is the config's `train`.
+
+    The rate falls by `layer_decay` for each layer down, counted as in ELECTRA's code (Clark et al. 2020).
+
+    >>> names = ["heads.tag.bias", "encoder.blocks.1.ffn.up.kernel", "encoder.embeddings.tokens.embedding"]
+    >>> list(rate_factors(names, 2, Config({"layer_decay": 0.5, "freeze_body": False})).values())
+    [1.0, 0.25, 0.0625]
+    """
+
+    def depth(name: str) -> int:
+        if block := re.match(r"encoder\.blocks\.(\d+)", name):
+            return layers + 1 - int(block[1])
+        is_below = name.startswith("encoder.") and not name.startswith("encoder.final_norm.")
+        return layers + 2 if is_below else 0
+
+    trained = (name for name in names if name.startswith("heads.") or not settings.freeze_body)
+    return {name: settings.layer_decay ** depth(name) for name in trained}
 
 
 def _disentangled(inner: optax.GradientTransformation) -> optax.GradientTransformation:

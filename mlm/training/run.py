@@ -1,7 +1,6 @@
 """A run from start to end: begin or resume, train, and say how it went."""
 
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -20,6 +19,8 @@ from mlm.training.metrics import MetricsLog
 from mlm.training.resuming import differences
 from mlm.training.setup import Setup
 from mlm.training.step import State, Step
+from mlm.training.summary import sum_up
+from mlm.training.tuning import setup_for
 from mlm.workdir.checkpoints import Checkpoints, restore
 from mlm.workdir.directory import Record, Workdir
 
@@ -31,15 +32,15 @@ def run(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
     check(config)
     if not config.init:
         resolve(config)
-    texts = Texts.of(config)
+    texts = setup_for(config).read(config)
     directory = Workdir(user_path(workdir) if workdir else default_workdir(config))
     with directory.locked():
         record = _same_run(directory, config, texts)
         if record and directory.saved_steps():
             _resume(directory, record, config, texts)
         else:
-            _begin(directory, Setup.of(config, texts), record.steps if record else None)
-        _sum_up(directory)
+            _begin(directory, setup_for(config).of(config, texts), record.steps if record else None)
+        sum_up(directory)
     return directory.path
 
 
@@ -104,7 +105,8 @@ def _resume(workdir: Workdir, record: Record, config: Config, texts: Texts) -> N
     start = Snapshot(
         architecture=record.architecture, heads=record.heads, weights={}, tokenizer=workdir.tokenizer()
     )
-    setup = Setup(resolve(config, record.architecture if config.init else None), texts, start, Mesh())
+    config = resolve(config, record.architecture if config.init else None)
+    setup = setup_for(config)(config, texts, start, Mesh())
     log.info(setup.data.describe())
     log.info(setup.describe())
     log.info(f"Resuming {workdir.path} after step {done:,} of {record.steps:,}.")
@@ -162,31 +164,3 @@ def _say_what_is_new(setup: Setup) -> None:
     }
     listed = "; ".join(f"{what}: {', '.join(names)}" for what, names in parts.items() if names)
     log.info(f"From {setup.config.init}, {listed}.")
-
-
-def _sum_up(workdir: Workdir) -> None:
-    measured = [line for line in workdir.metrics_until(workdir.record().steps) if "valid_loss" in line]
-    if not measured:
-        return
-    first, last = measured[0], measured[-1]
-    summary = f"Held-out loss {last['valid_loss']:.3f}"
-    if first["step"] == 0:
-        summary = f"Held-out loss {first['valid_loss']:.3f} before and {last['valid_loss']:.3f} after"
-    gain = last.get("baseline_loss", float("inf")) - last["valid_loss"]
-    terms = [name.removeprefix("baseline_") for name in last if re.fullmatch(r"baseline_\w+_loss", name)]
-    if "baseline_loss" in last:
-        side, kind = "under" if gain >= 0 else "above", "" if terms else "word-frequency "
-        summary += f", {abs(gain):.2f} nats {side} the {kind}baseline of {last['baseline_loss']:.3f}"
-    log.info(f"{summary}.")
-    for name, value in last.items():
-        figure = name.removeprefix("valid_")
-        if figure not in (name, "loss") and (terms or figure != "accuracy"):
-            beside = f" (baseline {baseline:.3f})" if (baseline := last.get(f"baseline_{figure}")) else ""
-            log.info(f"  {figure} {value:.3f}{beside}")
-    if gain < 0.1 and not terms:
-        log.warning("the model does little better than word frequencies; it needs more steps or more text.")
-    best = min(measured, key=lambda line: line["valid_loss"])
-    if best is not last and best["step"] in workdir.saved_steps():
-        log.info(
-            f"It was lowest, {best['valid_loss']:.3f}, at --model={workdir.checkpoints / str(best['step'])}."
-        )

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Self
 
-from mlm.config import Config, architecture_of, longest_row, resolve
+from mlm.config import Config, architecture_of, is_task, longest_row, resolve
 from mlm.errors import UserError
 from mlm.hub.load import load_snapshot
 from mlm.hub.snapshot import Snapshot
@@ -17,9 +18,12 @@ from mlm.objectives.evaluation import Evaluation
 from mlm.pipeline.batches import Batches, TwoPhases
 from mlm.runtime.choices import choose_compute, rows_that_fit
 from mlm.runtime.mesh import Mesh
-from mlm.training.data import Data, Texts, choose_tokenizer
+from mlm.training.data import Data, Texts
 from mlm.training.start import adapt, added_words, check_heads, first_weights
 from mlm.training.step import Step
+
+Measure = Callable[[Weights | None], dict[str, float]]
+"""Gives held-out figures for some weights; without any, only the baselines."""
 
 
 @dataclasses.dataclass
@@ -29,20 +33,24 @@ class Setup:
     start: Snapshot  # Its weights and heads are those of `init`, or none.
     mesh: Mesh
 
+    @staticmethod
+    def read(config: Config) -> Texts:
+        return Texts.of(config)
+
     @classmethod
     def of(cls, config: Config, texts: Texts | None = None, mesh: Mesh | None = None) -> Self:
         """Checks what it can before the slow parts: loading `init`, and training a tokenizer."""
         mesh = mesh or Mesh()
         objective = find_objective(config.objective)
         if config.init:
-            texts = texts or Texts.of(config)
+            texts = texts or cls.read(config)
             pretrained = load_snapshot(config.init)
             config = resolve(config, pretrained.architecture)
             return cls(config, texts, adapt(pretrained, config), mesh)
         config = resolve(config)
         check_batches(config, mesh)
-        texts, words = texts or Texts.of(config), added_words(config)
-        tokenizer = objective.fit_tokenizer(choose_tokenizer(config, texts))
+        texts, words = texts or cls.read(config), added_words(config)
+        tokenizer = objective.fit_tokenizer(texts.tokenizer(config))
         tokenizer = tokenizer.with_words(words) if words else tokenizer
         architecture = architecture_of(config, tokenizer.size, tokenizer.special.pad)
         return cls(
@@ -54,6 +62,9 @@ class Setup:
 
     def __post_init__(self) -> None:
         check_batches(self.config, self.mesh)
+        self._choose_heads()
+
+    def _choose_heads(self) -> None:
         self._objective = make_objective(self.config, self.start.tokenizer)
         wanted = self._objective.heads(self.start.architecture)
         if "masked_lm" in wanted and "mask_decoder" in self.start.heads:  # The one was trained on the other.
@@ -123,7 +134,7 @@ class Setup:
             self.config.train.batch // self.micro_batch,
         )
 
-    def evaluation(self) -> Evaluation:
+    def evaluation(self) -> Measure:
         return Evaluation(self.objective, self.blueprint, self.data.held_out, self.mesh, self.micro_batch)
 
     def first_weights(self) -> Weights:
@@ -142,6 +153,8 @@ class Setup:
 
 
 def check_batches(config: Config, mesh: Mesh) -> None:
+    if is_task(config):  # Its examples are packed, and rows of padding make up the number.
+        return
     batch, micro_batch = config.train.batch, config.train.micro_batch
     mesh.check_divides(batch, "train.batch")
     if micro_batch and micro_batch < batch:

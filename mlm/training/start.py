@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlm.config import Config, check_lengths, default_config, flatten, longest_row
+from mlm.config import T5_BLOCK, Config, check_lengths, default_config, flatten, longest_row
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.family import TOKEN_TABLE
@@ -22,8 +22,8 @@ _ADJUSTABLE = ("dropout", "attention_dropout")
 
 def adapt(snapshot: Snapshot, config: Config) -> Snapshot:
     """Fits a pretrained model to a resolved config: its dropout, its length and its added words."""
-    _warn_of_unused_settings(config)
     architecture = snapshot.architecture
+    _warn_of_unused_settings(config, has_decoder=architecture.decoder_layers > 0)
     check_lengths(config, architecture)
     changes: dict[str, Any] = {n: config.model[n] for n in _ADJUSTABLE if config.model[n] is not None}
     changes["max_length"] = max(architecture.max_length, longest_row(config))
@@ -32,15 +32,16 @@ def adapt(snapshot: Snapshot, config: Config) -> Snapshot:
     return grow_vocabulary(snapshot, words) if words else snapshot
 
 
-def _warn_of_unused_settings(config: Config) -> None:
-    defaults = flatten(default_config())
+def _warn_of_unused_settings(config: Config, *, has_decoder: bool) -> None:
+    plain = flatten(default_config())
+    defaults = plain | (flatten(T5_BLOCK, "model.") if has_decoder else {})
     adjustable = {"tokenizer.add_words", *(f"model.{name}" for name in _ADJUSTABLE)}
     unused = [
         f"{key}={value}"
         for key, value in flatten(config).items()
         if key.startswith(("size", "model.", "tokenizer."))
         and key not in adjustable
-        and value != defaults[key]
+        and value not in (defaults[key], plain[key])
     ]
     if unused:
         log.warning(f"architecture and tokenizer follow init={config.init}; not used: {', '.join(unused)}.")

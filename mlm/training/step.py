@@ -16,7 +16,7 @@ from mlm.objectives.base import Batch, Objective, Term, row_keys
 from mlm.pipeline.packing import Rows
 from mlm.runtime.choices import compiler_options
 from mlm.runtime.mesh import Mesh
-from mlm.training.optimizer import make_optimizer
+from mlm.training.optimizer import make_optimizer, rate_factors
 
 
 class State(NamedTuple):
@@ -39,6 +39,7 @@ class Step:
         self._objective, self._blueprint, self._mesh = objective, blueprint, mesh
         self._seed, self._clip, self._micro_batches = config.seed, config.optimizer.clip, micro_batches
         self._optimizer = make_optimizer(config.optimizer)
+        self._rates = rate_factors(blueprint.shapes, blueprint.architecture.layers, config.train)
         options = compiler_options(mesh.device)
         self.program = jax.jit(
             self._update, donate_argnums=0, out_shardings=mesh.everywhere, compiler_options=options
@@ -46,12 +47,12 @@ class Step:
 
     def start(self, weights: Weights) -> State:
         weights = self._mesh.replicate(weights)
-        return State(weights, jax.jit(self._optimizer.init, out_shardings=self._mesh.everywhere)(weights))
+        return State(weights, jax.jit(self._new_moments, out_shardings=self._mesh.everywhere)(weights))
 
     def abstract_state(self) -> State:
         """The shapes and shardings of a state, with no memory behind them."""
         weights = {name: jax.ShapeDtypeStruct(s, jnp.float32) for name, s in self._blueprint.shapes.items()}
-        state = State(cast(Weights, weights), jax.eval_shape(self._optimizer.init, weights))
+        state = State(cast(Weights, weights), jax.eval_shape(self._new_moments, weights))
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._mesh.everywhere), state
         )
@@ -67,6 +68,12 @@ class Step:
         """`progress` is the share of the run that is done, for a masking rate that follows it."""
         with self._mesh.active():
             return self.program(state, *self._arguments(rows, step, learning_rate, progress))
+
+    def _trained(self, weights: Weights) -> Weights:
+        return {name: weights[name] for name in self._rates}
+
+    def _new_moments(self, weights: Weights) -> Any:
+        return self._optimizer.init(self._trained(weights))
 
     def _arguments(
         self, rows: Rows, step: int, learning_rate: float, progress: float = 0.0
@@ -85,24 +92,26 @@ class Step:
         norm = optax.tree.norm(gradients)
         if self._clip:
             gradients = optax.tree.scale(jnp.minimum(1, self._clip / norm), gradients)
-        updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.weights)
-        updated = State(optax.tree.add_scale(state.weights, learning_rate, updates), optimizer)
+        updates, optimizer = self._optimizer.update(gradients, state.optimizer, self._trained(state.weights))
+        moved = {n: state.weights[n] + learning_rate * share * updates[n] for n, share in self._rates.items()}
+        updated = State(state.weights | moved, optimizer)
         finite = jnp.isfinite(norm + sum(terms[name].total for name in self._objective.loss_weights))
         return optax.tree.where(finite, updated, state), Outcome(terms, norm, finite)
 
     def _gradients(self, weights: Weights, batch: Batch, keys: Array) -> tuple[Weights, dict[str, Term]]:
-        def terms_of(weights: Weights, part: tuple[Batch, Array]) -> dict[str, Term]:
-            return self._objective.terms(self._blueprint.bind(weights), *part)
+        def terms_of(trained: Weights, part: tuple[Batch, Array]) -> dict[str, Term]:
+            return self._objective.terms(self._blueprint.bind(weights | trained), *part)
 
-        def loss(weights: Weights, part: Any, whole: dict[str, Term] | None) -> tuple[Array, Any]:
-            terms = terms_of(weights, part)
+        def loss(trained: Weights, part: Any, whole: dict[str, Term] | None) -> tuple[Array, Any]:
+            terms = terms_of(trained, part)
             shares = (
                 weight * terms[name].total / jnp.maximum((whole or terms)[name].n, 1)
                 for name, weight in self._objective.loss_weights.items()
             )
             return jnp.asarray(sum(shares)), terms
 
-        gradients = functools.partial(jax.grad(loss, has_aux=True), weights)
+        trained = self._trained(weights)
+        gradients = functools.partial(jax.grad(loss, has_aux=True), trained)
         # A phase of longer rows has fewer of them, which may not divide as the first phase's do.
         rows = len(keys) // self._mesh.size
         count = next(n for n in range(min(self._micro_batches, rows), rows + 1) if rows % n == 0)
@@ -112,8 +121,8 @@ class Step:
         parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
         # Each term is divided by its count in the whole batch. Only the counts of this first pass are used,
         # so the compiler drops the model from it.
-        whole = jax.tree.map(jnp.sum, jax.lax.map(functools.partial(terms_of, weights), parts))
-        return _add_up(lambda part: gradients(part, whole), parts, like=(weights, whole))
+        whole = jax.tree.map(jnp.sum, jax.lax.map(functools.partial(terms_of, trained), parts))
+        return _add_up(lambda part: gradients(part, whole), parts, like=(trained, whole))
 
 
 def _add_up(function: Callable[[Any], Any], parts: Any, like: Any) -> Any:

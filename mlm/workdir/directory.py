@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,11 @@ class Record:
     origin: dict[str, Any]
 
 
+def shortfall(line: Mapping[str, Any]) -> float | None:
+    """What ranks checkpoints, lowest first: a task's held-out score, negated, or else the held-out loss."""
+    return -line["valid_score"] if "valid_score" in line else line.get("valid_loss")
+
+
 class Workdir:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -48,6 +53,14 @@ class Workdir:
     def saved_steps(self) -> list[int]:
         """The complete checkpoints, oldest first: Orbax gives one its bare number only once it is whole."""
         return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
+
+    def step_to_use(self) -> int:
+        """The checkpoint that the directory stands for: a task's best, and otherwise the newest."""
+        steps = self.saved_steps()
+        scores = {line["step"]: line.get("valid_score") for line in self.metrics_until(steps[-1])}
+        scored = [step for step in reversed(steps) if scores.get(step) is not None]
+        wanted = scored and self._settings()["checkpoint"]["keep_best"]
+        return max(scored, key=lambda step: scores[step] or 0) if wanted else steps[-1]
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

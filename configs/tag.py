@@ -1,0 +1,20 @@
+"""A tag for each word: named entities or parts of speech.
+
+    python main.py --config=configs/tag.py    # a demonstration on data/tag/
+    python main.py --config=configs/tag.py --config.init=google-bert/bert-base-cased --config.data.train=train.conll
+
+Learning rate, length and budget follow the model and the examples: see docs/tasks.md.
+"""
+
+import mlm
+
+
+def get_config(size: str = "") -> mlm.Config:
+    config = mlm.default_config(size)
+    config.name = "tag"
+    config.objective = "tag"
+
+    config.train.warmup = 0.1
+    config.train.layer_decay = 0.9
+    config.optimizer.beta2 = 0.999
+    return config

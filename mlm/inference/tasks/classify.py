@@ -1,0 +1,85 @@
+"""Labels and numbers for texts and pairs."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlm.inference import metrics
+from mlm.inference.tasks.base import Predictor, as_texts, softmax, with_progress
+from mlm.objectives.tasks import Classifying
+from mlm.text.tasks import Labelled
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    label: str
+    score: float  # Its probability.
+    scores: dict[str, float]  # That of every label.
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    labels: list[str]  # Those that are more likely than not, likeliest first.
+    scores: dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rating:
+    score: float
+
+
+class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
+    task: Classifying
+
+    @property
+    def judged_by(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("f1",) if self.task.labels.kind == "multiple" else ("accuracy", "spearman")
+
+    def example(self, given: Any) -> Labelled:
+        if isinstance(given, Labelled):
+            return given._replace(label=None)
+        counts, wanted = {
+            None: ((1, 2), "a text or a pair of texts"),
+            False: ((1,), "one text"),
+            True: ((2,), "a pair of texts"),
+        }[self.task.spec.pair]
+        return Labelled(as_texts(given, counts, wanted))
+
+    def predict_chunk(self, examples: Sequence[Labelled]) -> Iterable[Choice | Choices | Rating]:
+        logits, labels = self._logits(examples), self.task.labels
+        if labels.kind == "number":
+            return map(Rating, logits[:, 0].tolist())
+        if labels.kind == "multiple":
+            chances = np.exp(-np.logaddexp(0, -logits))
+            return (_likely(dict(zip(labels.names, row, strict=True))) for row in chances.tolist())
+        return (_likeliest(dict(zip(labels.names, row, strict=True))) for row in softmax(logits).tolist())
+
+    def measure(self, examples: Sequence[Labelled]) -> dict[str, float]:
+        labels = self.task.labels
+        gold = labels.encode(examples, self.task.reading)
+        logits = np.concatenate(
+            [self._logits(list(map(self.example, some))) for some in with_progress(examples)]
+        )
+        if labels.kind == "number":
+            figures = metrics.correlation(gold, logits[:, 0])
+        elif labels.kind == "multiple":
+            figures = metrics.multi_label(gold > 0.5, logits > 0, labels.names)
+        else:
+            figures = metrics.classification(gold, logits.argmax(axis=1), labels.names)
+        return {"loss": float(np.mean(np.asarray(jax.jit(self.task.losses)(logits, gold))))} | figures
+
+    def _logits(self, examples: Sequence[Labelled]) -> np.ndarray:
+        return np.stack([logits for (logits,) in self.run(self.task.encode(examples))])
+
+
+def _likeliest(scores: dict[str, float]) -> Choice:
+    label = max(scores, key=scores.__getitem__)
+    return Choice(label, scores[label], scores)
+
+
+def _likely(scores: dict[str, float]) -> Choices:
+    ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+    return Choices([label for label in ranked if scores[label] > 0.5], scores)

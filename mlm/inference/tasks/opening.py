@@ -1,0 +1,91 @@
+"""From a model at rest to the predictor for its task."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from mlm.config import TASK_LENGTHS, default_config
+from mlm.config.checks import check
+from mlm.console import log
+from mlm.errors import UserError, suggest
+from mlm.hub.snapshot import Snapshot
+from mlm.inference.generate import Generator
+from mlm.inference.tasks import Embedder, Predictor, Rewriter, Runner, predictor_for
+from mlm.models.architecture import HeadSpec
+from mlm.models.model import Blueprint
+from mlm.objectives.tasks import TASKS
+from mlm.objectives.tasks.embed import MEAN_POOLED
+from mlm.runtime.choices import choose_compute
+from mlm.runtime.mesh import Mesh
+from mlm.text.tasks import Reading
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Use:
+    """Departures from how a model was trained to be used."""
+
+    task: str = ""  # Any model can `embed`; the other tasks need their head.
+    length: int | None = None  # Tokens of an input that are read at once.
+    stride: int | None = None  # Tokens from one window's start to the next's.
+    prefix: str | None = None
+    max_tokens: int | None = None  # Of an answer or a written text.
+    abstains: bool | None = None  # Whether "no answer" is a choice.
+    beams: int = 1
+    size: int | None = None  # Values of each vector to use.
+
+
+def task_of(snapshot: Snapshot) -> str:
+    """The task that a model was last trained for, or nothing."""
+    return next((name for name, task in TASKS.items() if task.head in snapshot.current_heads), "")
+
+
+def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: str) -> Predictor[Any, Any]:
+    name, arch = use.task or task_of(snapshot), snapshot.architecture
+    spec = _head(snapshot, name)
+    if use.max_tokens is not None and not 0 < use.max_tokens <= 1_024:
+        raise UserError(f"max_tokens={use.max_tokens} must be from 1 to 1,024.")
+    changes = {"prefix": use.prefix, "output_length": use.max_tokens, "abstains": use.abstains}
+    spec = dataclasses.replace(spec, **{key: value for key, value in changes.items() if value is not None})
+
+    config = default_config()
+    config.data.update(dataclasses.asdict(reading))
+    config.data.length = (
+        (spec.length or min(TASK_LENGTHS[name], arch.max_length)) if use.length is None else use.length
+    )
+    config.task.stride, config.compute.precision = use.stride, precision
+    config.task.target_length = max(2, spec.output_length or config.task.target_length)
+    check(config)
+    arch.check_length(config.data.length, "length")
+
+    task, mesh = TASKS[name](config, snapshot.tokenizer, spec), Mesh()
+    without_dropout = dataclasses.replace(arch, attention_dropout=0.0)  # Which would rule fused kernels out.
+    attention = "plain" if precision == "float32" else "auto"
+    compute = choose_compute(without_dropout, config.data.length, mesh.device, precision, attention)
+    blueprint = Blueprint.of(arch, {task.head: spec}, compute)
+    weights = mesh.replicate({key: snapshot.weights[key] for key in blueprint.shapes})
+    predictor = predictor_for(task, Runner(task, blueprint, mesh, weights))
+    if isinstance(predictor, Rewriter):
+        write = Generator(snapshot, compute).generate_ids
+        predictor.generate = functools.partial(write, beams=use.beams, max_tokens=config.task.target_length)
+    if isinstance(predictor, Embedder):
+        predictor.size = use.size
+    return predictor
+
+
+def _head(snapshot: Snapshot, task: str) -> HeadSpec:
+    known = ", ".join(snapshot.heads) or "none"
+    if not task:
+        raise UserError(
+            f"this model has not been fine-tuned for a task (its heads: {known}); see docs/tasks.md."
+        )
+    if task not in TASKS:
+        raise UserError(f"the task {task} is not known; {suggest(task, TASKS)}")
+    if (head := TASKS[task].head) in snapshot.heads:
+        snapshot.warn_if_stale(head)
+        return snapshot.heads[head]
+    if task != "embed":
+        raise UserError(
+            f"this model has no {head} head (its heads: {known}); train one with configs/{task}.py."
+        )
+    log.info("This model was not trained to embed; a text's vector is the mean of its tokens' states.")
+    return MEAN_POOLED

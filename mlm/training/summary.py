@@ -1,0 +1,61 @@
+"""How a run went, in a few lines."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from mlm.console import log
+from mlm.workdir.directory import Workdir, shortfall
+
+_HEADLINES = ("exact_match", "accuracy", "f1", "pearson", "spearman", "ndcg_at_10", "loss")
+
+
+def headline(figures: Mapping[str, float]) -> str:
+    """
+    >>> headline({"examples": 90, "loss": 0.3, "accuracy": 0.875, "f1/yes": 0.9})
+    'accuracy 0.875, loss 0.300'
+    """
+    return ", ".join(f"{name} {figures[name]:.3f}" for name in _HEADLINES if name in figures)
+
+
+def sum_up(workdir: Workdir) -> None:
+    measured = [line for line in workdir.metrics_until(workdir.record().steps) if shortfall(line) is not None]
+    if measured:
+        (_sum_up_task if "valid_score" in measured[-1] else _sum_up_pretraining)(workdir, measured)
+
+
+def _sum_up_task(workdir: Workdir, measured: list[dict[str, Any]]) -> None:
+    by_step = {
+        line["step"]: {
+            name.removeprefix("valid_"): x for name, x in line.items() if name.startswith("valid_")
+        }
+        for line in measured
+    }
+    step = workdir.step_to_use()
+    before = f"; before training, {headline(by_step[0])}" if 0 in by_step else ""
+    log.info(f"--model={workdir.path} is step {step:,}, with held-out {headline(by_step[step])}{before}.")
+
+
+def _sum_up_pretraining(workdir: Workdir, measured: list[dict[str, Any]]) -> None:
+    first, last = measured[0], measured[-1]
+    summary = f"Held-out loss {last['valid_loss']:.3f}"
+    if first["step"] == 0:
+        summary = f"Held-out loss {first['valid_loss']:.3f} before and {last['valid_loss']:.3f} after"
+    gain = last.get("baseline_loss", float("inf")) - last["valid_loss"]
+    terms = [name.removeprefix("baseline_") for name in last if re.fullmatch(r"baseline_\w+_loss", name)]
+    if "baseline_loss" in last:
+        side, kind = "under" if gain >= 0 else "above", "" if terms else "word-frequency "
+        summary += f", {abs(gain):.2f} nats {side} the {kind}baseline of {last['baseline_loss']:.3f}"
+    log.info(f"{summary}.")
+    for name, value in last.items():
+        figure = name.removeprefix("valid_")
+        if figure not in (name, "loss") and (terms or figure != "accuracy"):
+            beside = f" (baseline {baseline:.3f})" if (baseline := last.get(f"baseline_{figure}")) else ""
+            log.info(f"  {figure} {value:.3f}{beside}")
+    if gain < 0.1 and not terms:
+        log.warning("the model does little better than word frequencies; it needs more steps or more text.")
+    best = min(measured, key=lambda line: line["valid_loss"])
+    if best is not last and best["step"] in workdir.saved_steps():
+        log.info(
+            f"It was lowest, {best['valid_loss']:.3f}, at --model={workdir.checkpoints / str(best['step'])}."
+        )

@@ -1,0 +1,146 @@
+"""Puts a fine-tuning config's pieces together."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from mlm.config import Config, is_task
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.hub.task_heads import task_head
+from mlm.inference.tasks import Runner, predictor_for
+from mlm.models.architecture import USAGE, HeadSpec
+from mlm.models.kernels import FUSED_BLOCK
+from mlm.models.model import Weights
+from mlm.objectives.span_corruption import writing_head
+from mlm.objectives.tasks import Task
+from mlm.objectives.tasks.embed import MEAN_POOLED
+from mlm.pipeline.task_batches import TaskBatches
+from mlm.runtime.choices import rows_that_fit
+from mlm.text.tasks import Collection
+from mlm.training.examples import Examples, TaskData
+from mlm.training.setup import Measure, Setup
+from mlm.training.step import Step
+
+
+def setup_for(config: Config) -> type[Setup]:
+    return TaskSetup if is_task(config) else Setup
+
+
+class TaskSetup(Setup):
+    """`train.batch` and `train.micro_batch` count examples here, and not the rows that they are packed into."""
+
+    texts: Any  # Examples.
+    long_batches = None
+
+    @staticmethod
+    def read(config: Config) -> Any:
+        return Examples.of(config)
+
+    def _choose_heads(self) -> None:
+        config, task = self.config, self.texts.task
+        held_out = [] if isinstance(self.texts.valid, Collection) else self.texts.valid
+        # Without data.valid, a rare label may have been held out whole.
+        examples = self.texts.train + ([] if self.texts.digests["valid"] else held_out)
+        options = task.head_options(config, self.start.tokenizer, examples)
+        spec = self._kept_head(options) or self._new_head(options)
+        usage = {name: options[name] for name in USAGE if name in options}
+        prefix = config.task.prefix or spec.prefix
+        spec = dataclasses.replace(spec, **usage, length=config.data.length, prefix=prefix)
+        if config.task.pooling != "auto" and spec.pooling:
+            spec = dataclasses.replace(spec, pooling=config.task.pooling)
+        self.heads = {task.head: spec}
+        if config.train.freeze_body and not any(name.startswith("heads.") for name in self.blueprint.shapes):
+            raise UserError(
+                f"train.freeze_body leaves nothing to train: this {task.head} head has no weights."
+            )
+
+    def _kept_head(self, options: dict[str, Any]) -> HeadSpec | None:
+        """The head that `init` has for this task, if it fits these labels."""
+        name, labels = self.texts.task.head, options.get("labels", ())
+        if not (had := self.start.heads.get(name)) or not labels:
+            return had
+        if had.multi_label == options.get("multi_label", False):
+            by_name = {label.casefold() for label in labels} <= {label.casefold() for label in had.labels}
+            if by_name:
+                return had
+            if len(labels) == had.outputs and (had.outputs == 1 or all(map(str.isdecimal, labels))):
+                log.info(f"Continuing the {name} head, with {_listed(labels)} for its {_listed(had.labels)}.")
+                return dataclasses.replace(had, labels=labels)
+        log.warning(
+            f"replacing the {name} head: it has {_listed(had.labels)}, and the data {_listed(labels)}."
+        )
+        weights = {key: x for key, x in self.start.weights.items() if not key.startswith(f"heads.{name}.")}
+        heads = {key: head for key, head in self.start.heads.items() if key != name}
+        self.start = dataclasses.replace(self.start, heads=heads, weights=weights)
+        return None
+
+    def _new_head(self, options: dict[str, Any]) -> HeadSpec:
+        name = self.texts.task.head
+        if name == "generate":
+            return writing_head(self.start.architecture, self.config)
+        if name == "embed":
+            return MEAN_POOLED
+        spec, inherited = task_head(self.start, name, options.get("labels", ()))
+        self.start.weights.update(inherited)
+        return dataclasses.replace(spec, multi_label=options.get("multi_label", False))
+
+    @functools.cached_property
+    def objective(self) -> Task[Any]:
+        (spec,) = self.heads.values()
+        return self.texts.task(self.config, self.start.tokenizer, spec)
+
+    @functools.cached_property
+    def data(self) -> Any:
+        config, arch, task = self.config, self.start.architecture, self.objective
+        units = task.units(self.texts.train)
+        task.report()
+        unit = 8 if self.compute.attention == "plain" else FUSED_BLOCK
+        longest_row = arch.max_length if arch.learned_positions else 3 * config.data.length
+        batches = TaskBatches(
+            units,
+            config.train.batch,
+            config.seed,
+            pad_id=self.start.tokenizer.special.pad,
+            lengths=range(unit, longest_row + 1, unit),
+            width=arch.width,
+        )
+        valid = self.texts.valid
+        tokens = sum(len(item.tokens) for items in units for item in items)
+        sizes = {"documents": len(self.texts.train), "tokens": tokens}
+        return TaskData(batches, sizes, len(valid.queries if isinstance(valid, Collection) else valid))
+
+    @functools.cached_property
+    def micro_batch(self) -> int:
+        """Examples at a time: as set, or as many as should fit."""
+        batch, shape = self.config.train.batch, self.data.batches.shape
+        if self.config.train.micro_batch:
+            return min(batch, self.config.train.micro_batch)
+        arch, share = self.start.architecture, shape.target_length / shape.length
+        fit = rows_that_fit([arch], shape.length, share, self.parameters, self.compute, self.mesh)
+        return -(-batch // -(-shape.rows // (fit * self.mesh.size)))
+
+    def step(self) -> Step:
+        rows = -(-self.data.batches.shape.rows // self.mesh.size)
+        parts = min(-(-self.config.train.batch // self.micro_batch), rows)
+        self.data.batches.row_multiple = parts * self.mesh.size
+        if not self.objective.adds_up:
+            self.objective.parts, parts = parts, 1
+        return Step(self.config, self.objective, self.blueprint, self.mesh, parts)
+
+    def evaluation(self) -> Measure:
+        runner = Runner(self.objective, self.blueprint, self.mesh)
+        predictor = predictor_for(self.objective, runner)
+
+        def measure(weights: Weights | None) -> dict[str, float]:
+            if weights is None:
+                return {}
+            with runner.using(weights):
+                figures = predictor.measure(self.texts.valid)
+            return figures | {"score": predictor.score(figures)}
+
+        return measure
+
+
+def _listed(labels: tuple[str, ...]) -> str:
+    return ", ".join(labels[:6]) + (f" and {len(labels) - 6} more" if len(labels) > 6 else "")
