@@ -1,7 +1,7 @@
 """The span of a passage that answers a question, or that there is none (Devlin et al. 2019, section 4.2).
 
     python main.py --config=configs/answer.py    # a demonstration on data/answer/
-    python main.py --config=configs/answer.py --config.init=FacebookAI/roberta-base --config.data.train=train-v2.0.json
+    python main.py --config=configs/answer.py --config.init=MODEL --config.data.train=train-v2.0.json
 
 Learning rate, length and budget follow the model and the examples: see docs/tasks.md.
 """

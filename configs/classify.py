@@ -1,7 +1,7 @@
 """One label, several, or a number, for a text or a pair: sentiment, topics, NLI, paraphrase, similarity.
 
     python main.py --config=configs/classify.py    # a demonstration on data/classify/
-    python main.py --config=configs/classify.py --config.init=google-bert/bert-base-uncased --config.data.train=reviews.csv
+    python main.py --config=configs/classify.py --config.init=MODEL --config.data.train=reviews.csv
 
 Learning rate, length and budget follow the model and the examples: see docs/tasks.md.
 """

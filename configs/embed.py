@@ -1,7 +1,7 @@
 """Vectors for search and similarity, from pairs, triples, scored pairs or a BEIR folder.
 
     python main.py --config=configs/embed.py    # a demonstration on data/embed/
-    python main.py --config=configs/embed.py --config.init=google-bert/bert-base-uncased --config.data.train=pairs.jsonl
+    python main.py --config=configs/embed.py --config.init=MODEL --config.data.train=pairs.jsonl
 
 Learning rate, length and budget follow the model and the examples: see docs/tasks.md.
 """

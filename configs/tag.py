@@ -1,7 +1,7 @@
 """A tag for each word: named entities or parts of speech.
 
     python main.py --config=configs/tag.py    # a demonstration on data/tag/
-    python main.py --config=configs/tag.py --config.init=google-bert/bert-base-cased --config.data.train=train.conll
+    python main.py --config=configs/tag.py --config.init=MODEL --config.data.train=train.conll
 
 Learning rate, length and budget follow the model and the examples: see docs/tasks.md.
 """

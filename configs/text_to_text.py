@@ -1,7 +1,7 @@
 """T5 on any input and target text (Raffel et al. 2020).
 
     python main.py --config=configs/text_to_text.py    # a demonstration on data/text_to_text/
-    python main.py --config=configs/text_to_text.py --config.init=google/flan-t5-small --config.data.train=pairs.tsv
+    python main.py --config=configs/text_to_text.py --config.init=MODEL --config.data.train=pairs.tsv
 
 Learning rate, length and budget follow the model and the examples: see docs/tasks.md.
 """

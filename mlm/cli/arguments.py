@@ -35,9 +35,14 @@ class Parser(argparse.ArgumentParser):
 
     _takes_config = False
 
-    def add_config(self) -> None:
+    def add_config(self, default: str = "") -> None:
         self._takes_config = True
-        self.add_argument("--config", required=True, help="a file or a shipped name, then optionally :SIZE")
+        self.add_argument(
+            "--config",
+            default=default,
+            required=not default,
+            help="a file or a shipped name, then optionally :SIZE",
+        )
         self.epilog = "Change any setting with --config.KEY=VALUE; docs/configuration.md lists them."
 
     def add_model(self, *, required: bool = True) -> None:

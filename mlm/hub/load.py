@@ -18,6 +18,7 @@ from mlm.text.tokenizers import Tokenizer, load_tokenizer
 from mlm.workdir.directory import Record, Workdir, shortfall
 
 _UNUSED = "unused/"
+_MAY_LACK_WEIGHTS = {"embed": "embed", "text_to_text": "generate", "span_corruption": "generate"}
 
 
 def load_snapshot(source: str) -> Snapshot:
@@ -95,8 +96,10 @@ def _read_run(workdir: Workdir, step: int) -> Snapshot:
 
 def _last_run(record: Record, trained: Iterable[str]) -> LastRun:
     settings = flatten({part: record.config[part] for part in ("masking", "loss")})
+    heads = {name.split(".")[1] for name in trained if name.startswith("heads.")}
+    weightless = _MAY_LACK_WEIGHTS.get(record.config["objective"])
     return LastRun(
-        heads=sorted({name.split(".")[1] for name in trained if name.startswith("heads.")}),
+        heads=sorted(heads | record.heads.keys() & {weightless}),
         length=record.config["data"]["length"],
         # A model made here knows no position beyond its rows; an imported one knows all of its own.
         known_length=record.architecture.max_length if record.origin else longest_row(Config(record.config)),

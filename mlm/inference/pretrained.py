@@ -32,7 +32,7 @@ class Pretrained:
     def __init__(self, snapshot: Snapshot, precision: str = "float32") -> None:
         self.snapshot, self.precision = snapshot, precision
         self.task = task_of(snapshot)
-        """`classify`, `tag`, `answer`, `text_to_text` or `embed`; empty for a model that is only pretrained."""
+        """`classify`, `tag`, `answer`, `text_to_text` or `embed`; empty if it is only pretrained."""
         self._predictor = functools.lru_cache(maxsize=4)(self._open)
         self.tokenizer, self.architecture = snapshot.tokenizer, snapshot.architecture
         self.metrics: dict[str, float] = snapshot.history.get("metrics", {})
@@ -135,7 +135,7 @@ class Pretrained:
         return "replaced" in self.snapshot.heads and not (self.task or options.get("task"))
 
     def _task_for(self, source: str, reading: Reading) -> str:
-        """T5 has one head for pretraining and for tasks, so unless it was fine-tuned here the file decides."""
+        """T5 has one head for pretraining and for tasks, so the file decides unless it was tuned here."""
         if not self.task:
             return "embed" if is_collection(source) else ""
         if self.task != "text_to_text" or self.snapshot.heads["generate"].length or reading.label_column:

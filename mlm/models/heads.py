@@ -60,7 +60,8 @@ def pool(hidden: Array, segments: Array | None, pooling: str) -> Array:
 def pool_documents(hidden: Array, segments: Array, count: int, pooling: str) -> Array:
     """The `mean` or `max` of documents 1 to `count` in each row, as [B, count, D]; zeros where one is absent.
 
-    >>> pool_documents(jnp.array([[[1.0], [3.0], [5.0], [9.0]]]), jnp.array([[1, 1, 2, 0]]), 3, "mean").tolist()
+    >>> hidden = jnp.array([[[1.0], [3.0], [5.0], [9.0]]])
+    >>> pool_documents(hidden, jnp.array([[1, 1, 2, 0]]), 3, "mean").tolist()
     [[[2.0], [5.0], [0.0]]]
     """
     belongs = segments[:, None] == jnp.arange(1, count + 1)[:, None]

@@ -1,5 +1,6 @@
 """From a task's texts to items that fit the model: by truncating with a count, or by windows."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -79,5 +80,5 @@ def owners(spans: Sequence[range]) -> np.ndarray:
     >>> owners(windows(10, room=6, stride=3)).tolist()
     [0, 0, 0, 0, 0, 1, 1, 1, 2, 2]
     """
-    middles = [(before.stop + after.start - 1) / 2 for before, after in zip(spans, spans[1:], strict=False)]
+    middles = [(before.stop + after.start - 1) / 2 for before, after in itertools.pairwise(spans)]
     return np.searchsorted(middles, np.arange(spans[-1].stop))

@@ -100,6 +100,6 @@ class TaskData:
     def describe(self) -> str:
         shape = self.batches.shape
         return (
-            f"{self.sizes['documents']:,} examples; a batch is packed into {shape.rows} rows of {shape.length}, "
-            f"{self.batches.real_share:.0%} real tokens; measuring on {self.valid_rows:,}."
+            f"{self.sizes['documents']:,} examples; a batch is packed into {shape.rows} rows of "
+            f"{shape.length}, {self.batches.real_share:.0%} real tokens; measuring on {self.valid_rows:,}."
         )

@@ -17,7 +17,7 @@ def differences(record: Record, config: Config, texts: Texts) -> list[str]:
     changed = [
         f"{key} was {_spell(before.get(key))} and is now {_spell(value)}"
         for key, value in now.items()
-        if not _is_free(key) and before.get(key) != (list(value) if isinstance(value, tuple) else value)
+        if not is_free(key) and before.get(key) != (list(value) if isinstance(value, tuple) else value)
     ]
     for part, fingerprint in texts.fingerprints().items():
         if record.data[part] != fingerprint:
@@ -25,7 +25,7 @@ def differences(record: Record, config: Config, texts: Texts) -> list[str]:
     return changed
 
 
-def _is_free(key: str) -> bool:
+def is_free(key: str) -> bool:
     return key in FREE or f"{key.partition('.')[0]}." in FREE
 
 

@@ -10,7 +10,6 @@ from mlm.errors import UserError
 from mlm.hub.task_heads import task_head
 from mlm.inference.tasks import Runner, predictor_for
 from mlm.models.architecture import USAGE, HeadSpec
-from mlm.models.kernels import FUSED_BLOCK
 from mlm.models.model import Weights
 from mlm.objectives.span_corruption import writing_head
 from mlm.objectives.tasks import Task
@@ -28,7 +27,7 @@ def setup_for(config: Config) -> type[Setup]:
 
 
 class TaskSetup(Setup):
-    """`train.batch` and `train.micro_batch` count examples here, and not the rows that they are packed into."""
+    """`train.batch` and `train.micro_batch` count examples here, not the rows that hold them."""
 
     texts: Any  # Examples.
     long_batches = None
@@ -95,7 +94,7 @@ class TaskSetup(Setup):
         config, arch, task = self.config, self.start.architecture, self.objective
         units = task.units(self.texts.train)
         task.report()
-        unit = 8 if self.compute.attention == "plain" else FUSED_BLOCK
+        unit = 8 if self.compute.attention == "plain" else 128  # Fused kernels would pad to it.
         longest_row = arch.max_length if arch.learned_positions else 3 * config.data.length
         batches = TaskBatches(
             units,

@@ -38,7 +38,7 @@ class ChecksTest(parameterized.TestCase):
         ({"data.valid": "valid.txt"},),
         ({"seed": str(2**31)},),
         ({"checkpoint.keep": "0"},),
-        ({"compute.precision": "float16"},),
+        ({"compute.precision": "float8"},),
         ({"model.width": "100", "model.heads": "3"},),
         ({"model.dropout": "1"},),
         ({"init": "model", "tokenizer.path": "other"},),

@@ -10,8 +10,17 @@ from mlm.models.model import Blueprint
 from mlm.models.stacking import stack, unstack
 
 SMALL = Architecture(
-    **{"vocab_size": 20, "layers": 4, "width": 8, "heads": 2, "head_width": 4, "ffn_width": 12},
-    **{"embedding_width": 8, "max_length": 16, "dropout": 0.2, "attention_dropout": 0.2, "init_std": 0.3},
+    vocab_size=20,
+    layers=4,
+    width=8,
+    heads=2,
+    head_width=4,
+    ffn_width=12,
+    embedding_width=8,
+    max_length=16,
+    dropout=0.2,
+    attention_dropout=0.2,
+    init_std=0.3,
 )
 RELATIVE = {"relative_buckets": 4, "relative_distance": 8}
 KINDS = {

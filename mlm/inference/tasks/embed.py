@@ -9,6 +9,7 @@ from mlm.errors import UserError
 from mlm.inference import metrics
 from mlm.inference.tasks.base import CHUNK, Predictor, as_texts, chunks, with_progress
 from mlm.inference.tasks.classify import Rating
+from mlm.inference.vectors import nearest, normalised
 from mlm.objectives.tasks import Embedding
 from mlm.text.tasks import Collection, Document, Related
 
@@ -35,7 +36,7 @@ class Embedder(Predictor[Related, Rating]):
     def predict_chunk(self, examples: Sequence[Related]) -> Iterable[Rating]:
         """The cosine of each pair."""
         sides = [self._vectors([each[side] for each in examples], self.size, True) for side in (0, 1)]  # type: ignore[misc]
-        return map(Rating, (_unit(sides[0]) * _unit(sides[1])).sum(axis=1).tolist())
+        return map(Rating, (normalised(sides[0]) * normalised(sides[1])).sum(axis=1).tolist())
 
     def measure(self, examples: Sequence[Related] | Collection) -> dict[str, float]:
         if isinstance(examples, Collection):
@@ -52,30 +53,21 @@ class Embedder(Predictor[Related, Rating]):
             return vectors
         if not 0 < size <= vectors.shape[1]:
             raise UserError(f"size={size} must be from 1 to the vectors' {vectors.shape[1]} values.")
-        return _unit(vectors[:, :size]) if self.task.spec.unit_length else vectors[:, :size]
+        return normalised(vectors[:, :size]) if self.task.spec.unit_length else vectors[:, :size]
 
     def _rank(self, collection: Collection) -> dict[str, float]:
         """Keeps only each query's best documents so far, so the corpus's vectors are never held together."""
-        asked = [
-            self._vectors([q.text for q in some], self.size, True) for some in chunks(collection.queries)
-        ]
-        queries, done = _unit(np.concatenate(asked)), 0
-        best, scores = np.zeros((len(queries), 0), int), np.zeros((len(queries), 0), np.float32)
-        for some in with_progress(collection.documents):
-            cosines = queries @ _unit(self._vectors([each.text for each in some], self.size, False)).T
-            numbers = np.broadcast_to(np.arange(done, done := done + len(some)), cosines.shape)
-            best, scores = np.hstack([best, numbers]), np.hstack([scores, cosines])
-            kept = np.argsort(-scores, axis=1, kind="stable")[:, :RANKED]
-            best, scores = np.take_along_axis(best, kept, axis=1), np.take_along_axis(scores, kept, axis=1)
+
+        def blocks(parts: Iterable[Sequence[Document]], query: bool) -> Iterator[np.ndarray]:
+            return (normalised(self._vectors([d.text for d in some], self.size, query)) for some in parts)
+
+        queries = np.concatenate(list(blocks(chunks(collection.queries), True)))
+        _, best = nearest(queries, blocks(with_progress(collection.documents), False), RANKED)
         rankings = {
             query.id: [collection.documents[number].id for number in numbers]
             for query, numbers in zip(collection.queries, best.tolist(), strict=True)
         }
         return metrics.ranking(rankings, collection.relevance)
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
 
 def _as_collection(examples: Sequence[Related]) -> Collection:

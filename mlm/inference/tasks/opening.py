@@ -44,7 +44,11 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
     spec = _head(snapshot, name)
     if use.max_tokens is not None and not 0 < use.max_tokens <= 1_024:
         raise UserError(f"max_tokens={use.max_tokens} must be from 1 to 1,024.")
-    changes = {"prefix": use.prefix, "output_length": use.max_tokens, "abstains": use.abstains}
+    changes: dict[str, Any] = {
+        "prefix": use.prefix,
+        "output_length": use.max_tokens,
+        "abstains": use.abstains,
+    }
     spec = dataclasses.replace(spec, **{key: value for key, value in changes.items() if value is not None})
 
     config = default_config()

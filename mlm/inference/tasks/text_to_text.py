@@ -45,7 +45,7 @@ class Rewriter(Predictor[Labelled, Written]):
             matches += [
                 text.split() == str(each.label).split() for text, each in zip(written, some, strict=True)
             ]
-        loss, tokens, right = np.sum(sums, axis=0, dtype=np.float64).tolist()
+        loss, tokens, right = np.array(sums, np.float64).sum(axis=0).tolist()
         return {"loss": loss / tokens, "exact_match": float(np.mean(matches)), "accuracy": right / tokens}
 
     def score(self, figures: Mapping[str, float]) -> float:

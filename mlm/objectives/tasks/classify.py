@@ -35,7 +35,7 @@ class Classifying(Task[Labelled]):
     def head_options(cls, config: Config, tokenizer: Tokenizer, examples: Sequence[Labelled]) -> dict:
         labels = Labels.found_in(examples, reading_of(config))
         return {
-            "labels": ("score",) if labels.kind == "number" else labels.names,
+            "labels": labels.names,
             "multi_label": labels.kind == "multiple",
             "pair": all_alike(((len(each.texts) == 2, each.place) for each in examples), "a second text"),
         }
@@ -43,7 +43,7 @@ class Classifying(Task[Labelled]):
     @functools.cached_property
     def labels(self) -> Labels:
         kind = "multiple" if self.spec.multi_label else "number" if self.spec.outputs == 1 else "single"
-        return Labels(kind, self.spec.labels)
+        return Labels(kind, self.spec.labels).renamed(self.reading)
 
     def encode(self, examples: Sequence[Labelled]) -> list[list[Item]]:
         items = self.framer.frame_texts([example.texts for example in examples], self.spec.prefix)

@@ -21,7 +21,7 @@ from mlm.objectives.base import Batch, Term
 from mlm.objectives.losses import cross_entropy
 from mlm.objectives.tasks.base import Task, all_alike
 from mlm.pipeline.items import Item
-from mlm.text.tasks import Collection, Reading, Related, is_collection, read_collection, read_related
+from mlm.text.tasks import Reading, Related, read_related
 from mlm.text.tokenizers import Tokenizer
 
 QUERY, POSITIVE, NEGATIVE = 1, 2, 3
@@ -42,8 +42,6 @@ class Embedding(Task[Related]):
     def read(
         cls, source: str, reading: Reading, *, labelled: bool = True, spec: HeadSpec | None = None
     ) -> Iterator[Related]:
-        if is_collection(source):
-            return _judged_pairs(read_collection(source, "train", reading.encoding))
         return read_related(source, reading)
 
     @staticmethod
@@ -69,7 +67,7 @@ class Embedding(Task[Related]):
         for number, (example, group) in enumerate(zip(examples, texts, strict=True)):
             items = [next(framed) for _ in group]
             digests = [np.uint32(xxhash.xxh32_intdigest(item.tokens.tobytes())) for item in items]
-            shared = {"example": np.int32(number), "query": digests[0]}
+            shared: dict[str, np.generic] = {"example": np.int32(number), "query": digests[0]}
             shared |= {} if example.score is None else {"score": np.float32(example.score)}
             roles = (np.int32(min(QUERY + place, NEGATIVE)) for place in range(len(items)))
             labels = (
@@ -137,14 +135,3 @@ def _read_sizes(typed: str) -> list[int]:
             f"task.sizes={typed} must be whole numbers above 0 with commas between, as in 64,128."
         )
     return [int(size) for size in sizes]
-
-
-def _judged_pairs(collection: Collection) -> Iterator[Related]:
-    """Each query with each relevant document. One that is judged irrelevant is a hard negative."""
-    texts = dict(collection.documents)
-    for query in collection.queries:
-        judged = {name: grade for name, grade in collection.relevance[query.id].items() if name in texts}
-        negatives = [texts[name] for name, grade in judged.items() if grade <= 0]
-        for number, name in enumerate(name for name, grade in judged.items() if grade > 0):
-            hard = (negatives[number % len(negatives)],) if negatives else ()
-            yield Related(query.text, texts[name], hard, place=f"query {query.id}")

@@ -39,7 +39,7 @@ class Tagging(Task[Tagged]):
 
     @functools.cached_property
     def labels(self) -> Labels:
-        return Labels("single", self.spec.labels)
+        return Labels("single", self.spec.labels).renamed(self.reading)
 
     def encode(self, examples: Sequence[Tagged]) -> list[list[Item]]:
         """In an example's items, exactly one token is tagged for each word: with 0 if its tag is unknown."""
