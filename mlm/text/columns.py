@@ -1,4 +1,4 @@
-"""The usual names of columns, and choosing the one that holds the text."""
+"""Choosing the column that holds the text."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,60 +8,8 @@ from typing import Any
 from mlm.errors import UserError
 
 TEXT_NAMES = ("text", "content", "body", "document", "article", "sentence")
-# The rest are spelled as `plain_name` leaves them. Where there are tiers, an earlier one wins.
-PAIR_NAMES = (
-    ("sentence1", "sentence2"),
-    ("sentencea", "sentenceb"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("1string", "2string"),
-    ("text1", "text2"),
-    ("texta", "textb"),
-    ("text", "textpair"),
-    ("question", "sentence"),
-    ("question", "passage"),
-    ("question", "context"),
-    ("query", "passage"),
-    ("query", "document"),
-)
-LABEL_NAMES = (
-    ("goldlabel",),
-    ("label", "labels"),
-    ("class", "category", "target", "sentiment", "intent", "isduplicate", "quality", "score", "rating"),
-)
-SCORE_NAMES = (
-    ("goldlabel",),
-    ("score", "similarity", "similarityscore"),
-    ("label", "isduplicate", "quality"),
-)
-INPUT_NAMES = ("input", "inputs", "inputtext", "source", "sourcetext", "src", "prompt")
-TARGET_NAMES = (
-    ("target", "targets", "targettext", "tgt", "output", "outputs", "outputtext"),
-    ("summary", "highlights", "translation", "completion", "response", "answer"),
-)
-WORD_NAMES = ("tokens", "token", "words", "word")
-TAG_NAMES = (("tags", "tag", "labels", "label"), ("nertags", "nertag", "ner"), ("upos", "postags", "pos"))
-QUERY_NAMES = ("query", "anchor", "question")
-PASSAGE_NAMES = ("passage", "context", "paragraph", "document")
-POSITIVE_NAMES = ("positive", "positives", "pos", "positivepassages")
-ANSWER_NAMES = (("answers",), ("answer", "answertext"))
-ID_NAMES = ("id", "docid", "documentid", "qid", "uid", "idx", "index")
 
-_USUAL_NAMES = {*TEXT_NAMES, *INPUT_NAMES, *WORD_NAMES, *QUERY_NAMES}.union(*PAIR_NAMES, *LABEL_NAMES[:2])
 _TWO_WORDS = re.compile(r"[a-zA-Z][,.;:!?]?\s+[a-zA-Z]")
-
-
-def plain_name(name: str) -> str:
-    """A column's name in lower case, with only its letters and digits.
-
-    >>> plain_name("#1 String"), plain_name("gold_label")
-    ('1string', 'goldlabel')
-    """
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
-def is_usual_name(name: str) -> bool:
-    return bool(re.fullmatch(r"[#\w -]+", name.strip())) and plain_name(name) in _USUAL_NAMES
 
 
 def choose_column(path: Path, rows: Iterable[Mapping[str, Any]], wanted: str) -> str | None:

@@ -88,11 +88,23 @@ def _measure(lines: Sequence[str], separator: str, *, quoted: bool) -> Dialect:
         titles, first, agreement = 0, rows[0], 0.0
     if len(first) == 1 and _names_text(first):
         separator = _NO_SEPARATOR  # With one column, a comma can only be part of the text.
-    return Dialect(separator, quoted, titles, _could_be_header(first), len(first), agreement)
+    has_header = _could_be_header(first) and not _is_like_the_rest(first, rest)
+    return Dialect(separator, quoted, titles, has_header, len(first), agreement)
 
 
 def _names_text(row: list[str]) -> bool:
     return any(cell.strip().casefold() in TEXT_NAMES for cell in row)
+
+
+def _is_like_the_rest(row: list[str], rest: list[list[str]]) -> bool:
+    """Whether a first row that could be a header is rather data: all phrases, or one with its label."""
+    words = [len(cell.split()) for cell in row]
+    if _names_text(row) or max(words, default=0) < 2:
+        return False
+    others = (other for other in rest if other != row)
+    return min(words) > 2 or any(
+        cell == below != "" for other in others for cell, below in zip(row, other, strict=False)
+    )
 
 
 def _could_be_title(row: list[str]) -> bool:

@@ -1,6 +1,8 @@
 """From what a record holds in a column to text, numbers and lists."""
 
 import ast
+import contextlib
+import json
 import math
 import re
 import warnings
@@ -10,12 +12,11 @@ from typing import Any
 from mlm.errors import UserError
 from mlm.text.records import Record
 
-MAX_LIST_CHARACTERS = 1_000_000
-"""The longest cell that is read as a list written out, such as `['a', 'b']`."""
-
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d++\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))")  # 1,234 could be a thousand and more.
 _WHOLE = re.compile(r"([-+]?\d{1,18})(\.0*)?")
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?\d*+""")
+_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+\]")
 
 
 def cell(record: Record, column: str) -> Any:
@@ -63,19 +64,17 @@ def as_whole(text: str) -> int | None:
 
 
 def as_list(value: Any) -> list[Any] | None:
-    """A list, or the one that a cell spells as a data frame writes it to CSV; otherwise None."""
-    if isinstance(value, list):
-        return value
-    if not (isinstance(value, str) and value.startswith("[") and len(value) <= MAX_LIST_CHARACTERS):
-        return None
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Of unknown escapes, as in JSON's "\/".
-            items = ast.literal_eval(value)
-    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
-        return None
-    # NumPy prints no commas, and Python would then join the strings into one.
-    is_joined = re.search(r"""['"]\s+['"]""", value) and isinstance(items, list) and len(items) == 1
-    return items if isinstance(items, list) and not is_joined else None
+    """A list, or the flat one that a cell spells as JSON, Python or NumPy would; otherwise None.
+
+    >>> as_list("['New' 'York']"), as_list("[3, 0]"), as_list("[sic]")
+    (['New', 'York'], [3, 0], None)
+    """
+    if isinstance(value, str) and _LIST.fullmatch(value):
+        with contextlib.suppress(ValueError):
+            return json.loads(value)
+        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            return [ast.literal_eval(item) for item in _ITEM.findall(value)]
+    return value if isinstance(value, list) else None
 
 
 def split_names(setting: str) -> list[str]:

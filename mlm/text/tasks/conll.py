@@ -6,17 +6,19 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mlm.errors import UserError
-from mlm.text.columns import TAG_NAMES, WORD_NAMES, plain_name
 from mlm.text.tasks.cells import as_whole, listed
 from mlm.text.tasks.examples import Reading
-from mlm.text.tasks.inputs import Input
+from mlm.text.tasks.inputs import Input, is_json
+from mlm.text.tasks.names import TAG_NAMES, WORD_NAMES, plain_name
 
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 MAX_SENTENCE_WORDS = 1_000_000
 
 _EXTENSIONS = {".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes"}
-_OPENING = re.compile(r"-DOCSTART-|# (newdoc|sent_id|global\.columns)")
-_COMMENT = re.compile(r"# (id |newdoc|newpar|[^\t]*=)")  # A word may be # or a hashtag.
+_SAMPLE_LINES = 1000
+_DOCUMENT_START = "-DOCSTART-"
+_CONLLU_OPENING = re.compile(r"# (newdoc|sent_id|text =)")
+_COMMENT = re.compile(r"# (id |newdoc|newpar|[^\t]*=)")
 _RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
 
 
@@ -24,8 +26,12 @@ class Sentence(NamedTuple):
     words: list[str]
     tags: list[str]
     """As the file spells them; none if they were not asked for."""
-    places: Sequence[str]
-    """Of each word."""
+    place: str
+    word_places: Sequence[str] = ()
+    """Where each word has a line of its own."""
+
+    def place_of(self, index: int) -> str:
+        return self.word_places[index] if self.word_places else f"{self.place}, word {index + 1}"
 
 
 def is_conll(origin: Input, *, labelled: bool) -> bool:
@@ -34,11 +40,14 @@ def is_conll(origin: Input, *, labelled: bool) -> bool:
         return False
     if _EXTENSIONS & {suffix.lower() for suffix in origin.path.suffixes}:
         return True
-    lines = [line.rstrip("\n") for line in origin.start[:1000]]
-    rows = [_cells(line) for line in lines if line.strip() and not _COMMENT.match(line)]
-    if lines and (_OPENING.match(lines[0]) or (rows and _is_conllu(rows[0]))):
+    lines = [line.rstrip("\n") for line in origin.start[:_SAMPLE_LINES]]
+    is_tabbed = _is_tabbed(origin)
+    rows = [_cells(line) for line in lines if line.strip() and not _is_comment(line, is_tabbed)]
+    if lines and (lines[0].startswith(_DOCUMENT_START) or _CONLLU_OPENING.match(lines[0])):
         return True
-    if not rows or rows[0][0].startswith("{") or any(" " in row[-1] for row in rows):
+    if rows and _is_conllu(rows[0]):
+        return True
+    if not rows or is_json(lines[0]) or any(" " in row[-1] for row in rows):
         return False
     if labelled:
         return not any(row[-1].startswith("[") and len(row[-1]) > 1 for row in rows)
@@ -62,11 +71,11 @@ def read_conll(origin: Input, reading: Reading, *, labelled: bool) -> Iterator[S
     if tag == word:
         raise UserError(f"{origin.path}, line {first[0]}: there is no tag; put one after each word.")
     if labelled and not reading.label_column:
-        origin.say(f"reading column {wanted} as data.label_column.")
+        origin.say(f"reading column {wanted!r} as data.label_column.")
 
     rows = rows if has_header else itertools.chain([first], rows)
     for is_filled, group in itertools.groupby(rows, key=lambda row: bool(row[1])):
-        sentence = Sentence([], [], places := [])
+        words, tags, places = list[str](), list[str](), list[str]()
         for number, cells in group if is_filled else ():
             place = f"{origin.path}, line {number}"
             if len(cells) != width or not cells[word] or (tag is not None and not cells[tag]):
@@ -78,20 +87,30 @@ def read_conll(origin: Input, reading: Reading, *, labelled: bool) -> Iterator[S
                     "put an empty line after each."
                 )
             if not (is_conllu and _RANGE_OR_EMPTY_NODE.fullmatch(cells[0])):
-                sentence.words.append(cells[word])
-                sentence.tags.extend([] if tag is None else [cells[tag]])
+                words.append(cells[word])
+                tags.extend([] if tag is None else [cells[tag]])
                 places.append(place)
-        if sentence.words:
-            yield sentence
+        if words:
+            yield Sentence(words, tags, places[0], places)
 
 
 def _rows(origin: Input) -> Iterator[tuple[int, list[str]]]:
     """The cells of each line but the comments; none between sentences."""
     cells: list[str] = []
+    is_tabbed = _is_tabbed(origin)
     for number, line in origin.whole_lines():
-        if cells or not _COMMENT.match(line):
-            cells = [] if line.startswith("-DOCSTART-") or not line.strip() else _cells(line)
+        if cells or not _is_comment(line, is_tabbed):
+            cells = [] if line.startswith(_DOCUMENT_START) or not line.strip() else _cells(line)
             yield number, cells
+
+
+def _is_tabbed(origin: Input) -> bool:
+    return any("\t" in line or _CONLLU_OPENING.match(line) for line in origin.start[:_SAMPLE_LINES])
+
+
+def _is_comment(line: str, is_tabbed: bool) -> bool:
+    """A word, too, may be # or a hashtag."""
+    return bool(_COMMENT.match(line)) or (is_tabbed and line.startswith("#") and "\t" not in line)
 
 
 def _cells(line: str) -> list[str]:

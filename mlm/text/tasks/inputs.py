@@ -12,11 +12,11 @@ from typing import TypeVar
 
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.text.columns import is_usual_name
 from mlm.text.dialects import SEPARATORS, Dialect, guess_dialect, split_rows
 from mlm.text.records import MAX_RECORD_CHARACTERS, Record, _read_jsonl, _read_table, read_records
 from mlm.text.sources import find_files, format_of
 from mlm.text.streams import Tally, check_encoding, read_lines, read_start
+from mlm.text.tasks.names import is_usual_name
 from mlm.text.tasks.whole_json import is_whole_json, read_whole_json
 from mlm.text.tfds import is_tfds, read_tfds
 
@@ -102,7 +102,7 @@ class Input:
         first = next((line for line in self.start if line.strip()), "")
         if _STS_ROW.match(first):
             return self._sts_records()
-        if self.format == "jsonl" or (self.format == "text" and re.match(r'\s*\{\s*("|$)', first)):
+        if self.format == "jsonl" or (self.format == "text" and is_json(first)):
             if is_whole_json(first) and not re.search(r"\.(jsonl|ndjson)", self.path.name.lower()):
                 return read_whole_json(self.lines(), self.path)
             return _read_jsonl(self.path, self.encoding, tally)
@@ -175,6 +175,10 @@ def find_inputs(source: str, encoding: str) -> list[Input]:
     if is_tfds(source):
         return [DataSet(Path(source), encoding, said, source)]
     return [Input(path, encoding, said) for path in find_files(source)]
+
+
+def is_json(first_line: str) -> bool:
+    return bool(re.match(r'\s*\{\s*("[^"]*"\s*:|$)', first_line))
 
 
 def not_empty(examples: Iterable[Example], source: str) -> Iterator[Example]:

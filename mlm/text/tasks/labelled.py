@@ -1,14 +1,14 @@
 """Texts or pairs of texts, each with a label or with the text to write for it."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 from mlm.errors import UserError
-from mlm.text.columns import INPUT_NAMES, LABEL_NAMES, TARGET_NAMES, TEXT_NAMES, plain_name
+from mlm.text.columns import TEXT_NAMES
 from mlm.text.records import Record
 from mlm.text.tasks.cells import as_list, as_text, as_whole, cell, split_names, text_in
 from mlm.text.tasks.examples import Label, Labelled, Reading
 from mlm.text.tasks.inputs import not_empty
+from mlm.text.tasks.names import INPUT_NAMES, LABEL_NAMES, TARGET_NAMES, plain_name
 from mlm.text.tasks.tables import Table, read_tables
 
 _FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
@@ -33,11 +33,13 @@ def read_rewrites(source: str, reading: Reading, *, labelled: bool) -> Iterator[
 
 
 def with_labels(
-    table: Table, texts: Sequence[str], labels: Sequence[str], reading: Reading
+    table: Table, texts: Sequence[str], labels: Sequence[str], reading: Reading, names: Sequence[str]
 ) -> Iterator[tuple[Record, Label]]:
-    """Each record with its label. Pairs on which an NLI corpus's annotators disagreed are counted out."""
+    """Each record with its label, by its name in `names` if it is a number.
+
+    Pairs on which the annotators of an NLI corpus disagreed are left out, and counted aloud.
+    """
     given = split_names(reading.labels)
-    names = [] if given else table.origin.class_names(labels[0])
     is_nli = {"premise", "goldlabel"} & {plain_name(column) for column in (*texts, *labels)}
     left_out, first = 0, ""
     for record in table:
@@ -56,14 +58,16 @@ def with_labels(
 
 
 def _unlabelled(table: Table, reading: Reading, pair: bool | None) -> Iterator[Labelled]:
-    _set_aside(table, reading, [*itertools.chain(*LABEL_NAMES)])
+    usual = [name for tier in LABEL_NAMES for name in tier]
+    table.set_aside(table.called([*map(plain_name, split_names(reading.label_column)), *usual]))
     texts = table.choose_texts(reading, pair)
-    table.taken.pop("label_column")
     table.announce(reading)
     return (Labelled(table.texts(record, texts), None, record.place) for record in table)
 
 
 def _labelled(table: Table, reading: Reading, pair: bool | None) -> Iterator[Labelled]:
+    if table.is_plain:
+        raise table.unclear("label_column", "there are no labels")
     labels = table.take_named("label_column", reading.label_column)
     table.find("column", reading.column)
     table.find("pair_column", reading.pair_column)
@@ -72,13 +76,14 @@ def _labelled(table: Table, reading: Reading, pair: bool | None) -> Iterator[Lab
     texts = table.choose_texts(reading, pair)
     labels = labels or _unnamed_labels(table)
     table.announce(reading)
-    for record, label in with_labels(table, texts, labels, reading):
+    names = [] if reading.labels or reading.label_kind == "number" else table.origin.class_names(labels[0])
+    for record, label in with_labels(table, texts, labels, reading, names):
         yield Labelled(table.texts(record, texts), label, record.place)
 
 
 def _unnamed_labels(table: Table) -> list[str]:
     """What is left beside the texts: one column, or several of 0 and 1."""
-    rest = [] if table.is_plain else table.free
+    rest = table.free
     flags = [name for name in rest if all(str(value).casefold() in _FLAGS for value in table.values(name))]
     if len(rest) > 1 and flags == rest:
         return table.take("label_column", *flags)
@@ -90,32 +95,25 @@ def _unnamed_labels(table: Table) -> list[str]:
 
 def _rewrites(table: Table, reading: Reading, labelled: bool) -> Iterator[Labelled]:
     names = (*INPUT_NAMES, *TEXT_NAMES)
-    usual = [table.called(tier) for tier in (*TARGET_NAMES, *LABEL_NAMES)]
-    usual = [[name for name in tier if name not in (reading.column, reading.pair_column)] for tier in usual]
-    # Of two columns, the second is the target, unless it is named as the input.
-    others = [name for name in table.free if name != reading.column and name not in table.called(names)]
-    last = others[-1:] if len(table.free) == 2 else []
+    is_two_sided = len(table.free) == 2 and not (reading.pair_column or table.usual_pair())
+    if not table.is_plain:
+        table.find("column", reading.column)
+        table.find("pair_column", reading.pair_column)
+    guesses = [table.called(tier) for tier in (*TARGET_NAMES, *LABEL_NAMES)]
+    if is_two_sided:  # The target is then the second, unless that is named as an input.
+        guesses.append([name for name in table.free if plain_name(name) not in names][-1:])
+    target = None
     if labelled:
-        target = table.require("label_column", "the target", reading.label_column, *usual, last)
+        target = table.require("label_column", "the target", reading.label_column, *guesses)
     else:
-        is_pair = bool(reading.pair_column or table.usual_pair())
-        guess = next(filter(None, [*usual, [] if is_pair else last]), [])
-        _set_aside(table, reading, [plain_name(name) for name in guess])
+        table.set_aside(next(filter(None, [table.called([plain_name(reading.label_column)]), *guesses]), []))
     texts = table.choose_texts(reading, None, names)
-    if not labelled:
-        table.taken.pop("label_column")
     table.announce(reading)
     for record in table:
-        written = text_in(record, target) if labelled else None
+        written = None if target is None else text_in(record, target)
         if written is not None and not written.strip():
             raise UserError(f"{record.place}: the target, {target!r}, is empty; fill it or remove the row.")
         yield Labelled(table.texts(record, texts), written, record.place)
-
-
-def _set_aside(table: Table, reading: Reading, usual: Sequence[str]) -> None:
-    """Keeps labels, which a file to predict on may or may not have, from being taken for text."""
-    labels = table.called([plain_name(name) for name in split_names(reading.label_column)] or usual)
-    table.take("label_column", *(labels if labels != table.free else []))
 
 
 def _label_in(record: Record, column: str, names: Sequence[str]) -> Label:
@@ -134,6 +132,6 @@ def _flagged_in(record: Record, columns: Sequence[str]) -> Label:
     for column, flag in flags.items():
         if flag not in _FLAGS:
             raise UserError(
-                f"{record.place}: {column!r} is {flag[:40]!r}, but each of several label columns holds 0 or 1."
+                f"{record.place}: {column!r} is {flag[:40]!r}, where 0 or 1 is expected; mend it."
             )
     return tuple(column for column, flag in flags.items() if _FLAGS[flag])

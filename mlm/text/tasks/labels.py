@@ -161,11 +161,10 @@ def _classes_of(examples: Sequence[Labelled], kind: str, names: Sequence[str]) -
         return (label,) if label and label in whole_names else _split(label or "")
 
     rows = [classes(example.label) for example in examples]
-    # Lists of one length that repeat 0 or 1 can only be a flag for each class.
-    are_flags = len(set(map(len, rows))) == 1 and all(
-        as_whole(name) in (0, 1) for row in rows for name in row
-    )
-    if are_flags and any(len(set(row)) < len(row) for row in rows):
+    lengths = set(map(len, rows))
+    are_binary = len(lengths) == 1 and all(as_whole(name) in (0, 1) for row in rows for name in row)
+    # Such lists hold a flag for each class, unless [0, 1] could be two classes out of many.
+    if are_binary and (max(lengths) > 2 or (lengths == {2} and len(names) <= 2)):
         return [tuple(str(index) for index, flag in enumerate(row) if as_whole(flag)) for row in rows]
     return rows
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlm.errors import UserError
-from mlm.text.columns import ANSWER_NAMES, PASSAGE_NAMES, QUERY_NAMES, TEXT_NAMES
+from mlm.text.columns import TEXT_NAMES
 from mlm.text.records import Record
 from mlm.text.tasks.cells import as_list, as_text, as_whole, cell, listed
 from mlm.text.tasks.examples import Answer, Question, Reading
 from mlm.text.tasks.inputs import LINE, not_empty
+from mlm.text.tasks.names import ANSWER_NAMES, PASSAGE_NAMES, QUERY_NAMES
 from mlm.text.tasks.tables import Table, id_in, read_tables
 
 

@@ -66,9 +66,10 @@ def _documents(source: str, reading: Reading) -> Iterator[tuple[Document, str]]:
     numbers = itertools.count(1)
     for table in read_tables(source, reading, needs_columns=False):
         (column,) = table.choose_texts(Reading(column=reading.column), pair=False)
-        table.announce(reading)
-        id_column = table.find_id()
-        is_beir = id_column == "_id" and column == "text" and not reading.column
+        is_beir = "_id" in table.columns and column == "text" and not reading.column
+        id_column = "_id" if is_beir else table.find_id()
+        if not is_beir:
+            table.announce(reading)
         for record in table:
             (text,) = table.texts(record, [column])
             if is_beir:

@@ -5,11 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mlm.errors import UserError
-from mlm.text.columns import ID_NAMES, PAIR_NAMES, TEXT_NAMES, is_phrase, plain_name
+from mlm.text.columns import TEXT_NAMES, is_phrase
 from mlm.text.records import Record
 from mlm.text.tasks.cells import as_text, listed, text_in
 from mlm.text.tasks.examples import Reading
 from mlm.text.tasks.inputs import LINE, Input, find_inputs
+from mlm.text.tasks.names import ID_NAMES, PAIR_NAMES, is_usual_name, plain_name
+
+_LONGEST_CLASS = 40
+_SETTINGS = ("column", "pair_column", "negative_column", "label_column")
 
 
 class Table:
@@ -20,6 +24,7 @@ class Table:
         self.sample = list(itertools.islice(records, origin.sample_size))
         self.columns = list(dict.fromkeys(name for record in self.sample for name in record.fields))
         self.taken: dict[str, list[str]] = {}
+        self._aside: list[str] = []
         self._rest = records
 
     def __iter__(self) -> Iterator[Record]:
@@ -30,9 +35,14 @@ class Table:
         return self.columns == [LINE]
 
     @property
+    def is_headerless(self) -> bool:
+        """Its columns are then called 1, 2 and so on."""
+        return all(map(str.isdigit, self.columns))
+
+    @property
     def free(self) -> list[str]:
         """The columns not yet taken, but for those that number or identify the records."""
-        taken = {name for names in self.taken.values() for name in names}
+        taken = {name for names in (self._aside, *self.taken.values()) for name in names}
         return [name for name in self.columns if name not in taken and not self._identifies(name)]
 
     def values(self, column: str) -> list[Any]:
@@ -42,12 +52,20 @@ class Table:
         return [column for column in self.free if plain_name(column) in names]
 
     def prose(self) -> list[str]:
-        """The free columns that hold phrases, and too many different ones to be the names of classes."""
+        """The free columns that hold phrases, other than the few short ones that name classes."""
         return [column for column in self.free if self._is_prose(column)]
 
     def take(self, setting: str, *columns: str) -> list[str]:
+        for other, taken in self.taken.items():
+            if other != setting and (both := [name for name in columns if name in taken]):
+                raise self.unclear(setting, f"{listed(both)} cannot be both data.{other} and data.{setting}")
         self.taken[setting] = list(columns)
         return list(columns)
+
+    def set_aside(self, columns: Sequence[str]) -> None:
+        """Keeps labels, which a file to predict on may have, from being taken for its text."""
+        if list(columns) != self.free:
+            self._aside = list(columns)
 
     def take_named(self, setting: str, wanted: str) -> list[str]:
         """The columns that a setting names, with commas between them; none if it is empty."""
@@ -92,31 +110,34 @@ class Table:
                 return self.take("column", found[0]) + self.take("pair_column", found[1])
         if first is None:
             with_letters = [name for name in self.free if any(map(_has_letters, self.values(name)))]
-            usual = self.called(names)
-            guesses = (self.called(["text"]), [name for name in usual if name in with_letters], self.prose())
-            first = self.require("column", "the text", "", *guesses, with_letters, usual)
+            usual = [name for name in self.called(names) if name in with_letters]
+            guesses = (self.called(["text"]), usual, self.prose(), with_letters, self.free)
+            first = self.require("column", "the text", "", *guesses)
         if second is None and pair:
             partners = self.called([two for one, two in PAIR_NAMES if one == plain_name(first)])
             second = self.require("pair_column", "the second text of a pair", "", partners, self.prose())
         return [first] if second is None else [first, second]
 
     def texts(self, record: Record, columns: Sequence[str]) -> tuple[str, ...]:
-        if not (self.is_plain and len(columns) == 2):
+        if not self.is_plain:
             return tuple(text_in(record, column) for column in columns)
         line = record.fields[LINE]
+        if len(columns) == 1:
+            if "\t" in line.strip():
+                self.origin.say("lines with tabs are read whole; to read columns, add a header.", warn=True)
+            return (line,)
         if line.count("\t") != 1 and line.strip():
             raise UserError(f"{record.place}: two texts are needed; put one tab between them.")
         return tuple(line.split("\t")) if line.strip() else ("", "")
 
     def announce(self, reading: Reading) -> None:
         """Says the choices that the settings did not make."""
-        choices = [
-            f"{listed(columns)} as data.{setting}"
-            for setting, columns in sorted(self.taken.items(), key=lambda item: item[0] != "column")
-            if columns and not getattr(reading, setting)
-        ]
-        if choices:
+        found = [name for name in _SETTINGS if self.taken.get(name) and not getattr(reading, name)]
+        if found:
+            choices = (f"{listed(self.taken[setting])} as data.{setting}" for setting in found)
             self.origin.say(f"reading {', '.join(choices)}.")
+        if any(len(name.split()) > 2 for name in self.columns) and not any(map(is_usual_name, self.columns)):
+            self.origin.say("the first row is taken as a header; if it is not one, add one.", warn=True)
 
     def unclear(self, setting: str, problem: str) -> UserError:
         if self.is_plain:
@@ -148,14 +169,17 @@ class Table:
 
     def _is_prose(self, column: str) -> bool:
         texts = [value[:1000] for value in self.values(column) if isinstance(value, str) and value.strip()]
-        return 2 * sum(map(is_phrase, texts)) > len(texts) and 10 * len(set(texts)) > len(texts)
+        are_classes = 2 * len(set(texts)) <= len(texts) and all(len(text) <= _LONGEST_CLASS for text in texts)
+        return 2 * sum(map(is_phrase, texts)) > len(texts) and not are_classes
 
     def _identifies(self, column: str) -> bool:
         if plain_name(column) in (*ID_NAMES, "unnamed0") or column.casefold().endswith(("_id", " id")):
             return True
         # A data frame writes its index first, without a name.
-        is_first = column == self.columns[0] == "1" and len(self.columns) > 2 and len(self.sample) > 2
-        return is_first and self.values(column) == [str(row) for row in range(len(self.sample))]
+        if column != "1" or len(self.columns) < 3 or len(self.sample) < 3:
+            return False
+        counted = [str(row) for row in range(len(self.sample) + 1)]
+        return self.values(column) in (counted[:-1], counted[1:])
 
 
 def read_tables(source: str, reading: Reading, *, needs_columns: bool) -> Iterator[Table]:
@@ -167,7 +191,8 @@ def read_tables(source: str, reading: Reading, *, needs_columns: bool) -> Iterat
 
 
 def id_in(record: Record, column: str | None, otherwise: int) -> str:
-    return as_text(record.fields.get(column or "id"), "id", record.place).strip() or str(otherwise)
+    name = as_text(record.fields.get(column), column, record.place).strip() if column else ""
+    return name or str(otherwise)
 
 
 def _has_letters(value: Any) -> bool:

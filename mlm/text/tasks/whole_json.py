@@ -8,9 +8,11 @@ from typing import Any
 
 from mlm.errors import UserError
 from mlm.text.records import Record
+from mlm.text.streams import SAMPLE_CHARACTERS
 
 MAX_JSON_CHARACTERS = 256_000_000
 
+_NOT_SPACE = re.compile(r"\S")
 _STRING_OR_BRACE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)
 
 
@@ -22,16 +24,19 @@ class JsonObject(dict[str, Any]):
 def is_whole_json(first_line: str) -> bool:
     """Whether a file that starts so is something else than a complete record on each line."""
     line = first_line.strip()
-    return line.startswith("[") or (line.startswith("{") and not line.endswith("}"))
+    is_complete = line.endswith("}") and len(first_line) < SAMPLE_CHARACTERS - 1
+    return line.startswith("[") or (line.startswith("{") and not is_complete)
 
 
 def read_whole_json(lines: Iterable[tuple[int, str]], path: Path) -> Iterator[Record]:
-    """The items of an array, or else the one object."""
-    document = _parse(_join(lines, path), path)
-    for number, item in enumerate(document if isinstance(document, list) else [document], 1):
+    """The items of an array, or else the object. Several may follow each other, as `jq` prints them."""
+    text = _join(lines, path)
+    items = [item for value in _parse(text, path) for item in (value if isinstance(value, list) else [value])]
+    is_one_line = len(items) > 1 and "\n" not in text.strip()
+    for number, item in enumerate(items, 1):
         if not isinstance(item, JsonObject):
-            raise UserError(f'{path}: item {number} is not an object; write each as {{"text": ...}}.')
-        yield Record(item, path, item.line)
+            raise UserError(f'{path}, item {number}: not an object; write each as {{"text": ...}}.')
+        yield Record(item, path, number, "item") if is_one_line else Record(item, path, item.line)
 
 
 def _join(lines: Iterable[tuple[int, str]], path: Path) -> str:
@@ -47,7 +52,7 @@ def _join(lines: Iterable[tuple[int, str]], path: Path) -> str:
     return "".join(parts)
 
 
-def _parse(text: str, path: Path) -> Any:
+def _parse(text: str, path: Path) -> Iterator[Any]:
     lines = _opening_lines(text)
 
     def locate(pairs: list[tuple[str, Any]]) -> JsonObject:
@@ -55,12 +60,19 @@ def _parse(text: str, path: Path) -> Any:
         found.line = next(lines)
         return found
 
+    decoder, end = json.JSONDecoder(object_pairs_hook=locate, strict=False), 0
     try:
-        return json.loads(text, object_pairs_hook=locate, strict=False)
+        while start := _NOT_SPACE.search(text, end):
+            value, end = decoder.raw_decode(text, start.start())
+            yield value
     except RecursionError as error:
         raise UserError(f"{path}: the JSON is nested too deeply; flatten it.") from error
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}); mend it or get a fresh copy.") from error
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {error.lineno}: not valid JSON ({error.msg}: column {error.colno}); mend it."
+        ) from error
+    except ValueError as error:  # A number of thousands of digits.
+        raise UserError(f"{path} is not valid JSON ({error}); mend it.") from error
 
 
 def _opening_lines(text: str) -> Iterator[int]:
