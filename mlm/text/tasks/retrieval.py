@@ -39,9 +39,7 @@ def read_collection(source: str, split: str, encoding: str = "utf-8") -> Collect
     splits = _splits(source, folder)
     path = user_path(source) if user_path(source).is_file() else splits.get(split)
     if path is None:
-        there = (
-            f"name one of {listed(map(str, splits))}, as in {min(splits.values())}" if splits else "add it"
-        )
+        there = f"name one of {listed(sorted(splits))}, as in {min(splits.values())}" if splits else "add it"
         raise UserError(f"{folder} has no qrels/{split}.tsv; {there}.")
     queries = _by_id(_part(folder, "queries.jsonl"), encoding)
     relevance = _judgements(path, encoding, queries)

@@ -1,0 +1,95 @@
+import numpy as np
+from absl.testing import parameterized
+from sklearn.preprocessing import MultiLabelBinarizer
+
+from mlm.errors import UserError
+from mlm.text.tasks import Labelled, Labels, Reading, Tagged
+from tests.text.tasks.task_files import FileTest
+
+
+def examples(labels):
+    return [Labelled(("text",), label, f"line {line}") for line, label in enumerate(labels, 1)]
+
+
+class LabelsTest(FileTest):
+    @parameterized.parameters(
+        (["b", "A", "b", "B"], "single", ["A", "b"]),
+        (["10", "9.0", "-1"], "single", ["-1", "9", "10"]),
+        (["Food, Drink", "Toys"], "single", ["Food, Drink", "Toys"]),
+        ([str(index) for index in range(77)], "single", [str(index) for index in range(77)]),
+        (["5.000", "3.800"], "number", ["score"]),
+        (["5,0", "3,8", "2.5"], "number", ["score"]),
+        ([("b", "a"), ()], "multiple", ["a", "b"]),
+        (["a; b", "a", ""], "multiple", ["a", "b"]),
+        ([("0", "1", "1"), ("1", "0", "0")], "multiple", ["0", "1", "2"]),
+    )
+    def test_kind_and_names_are_found_and_said(self, labels, kind, names):
+        with self.says(f"label_kind={kind}"):
+            self.assertEqual(Labels.found_in(examples(labels), Reading()), Labels(kind, tuple(names)))
+
+    @parameterized.parameters(
+        (["8,20", "3"], "line 1: '8,20' could be a number or two classes"),
+        (["a,b", "a,c"], "could be one class or several"),
+        ([str(7 * index) for index in range(30)], "could be classes or amounts"),
+        (["a", "b", ""], "line 3: the label is missing"),
+        (["a", "-", "b"], "line 2: the label is missing"),
+        (["-1", "-1"], "hidden labels"),
+        (["0.5", "1.5", "n/a"], "line 3: the label 'n/a' is not a number"),
+        (["0.5", "1e99"], "line 2: .* not a number"),
+    )
+    def test_doubtful_labels_are_refused(self, labels, message):
+        with self.assertRaisesRegex(UserError, message):
+            Labels.found_in(examples(labels), Reading()).encode(examples(labels), Reading())
+
+    def test_settings_give_the_kind_and_the_order(self):
+        self.assertEqual(Labels.found_in(examples("12"), Reading(label_kind="number")).kind, "number")
+        self.assertEqual(Labels.found_in(examples("01"), Reading(labels="z, a")).names, ("z", "a"))
+
+    @parameterized.parameters(
+        ("POSITIVE NEGATIVE", "negative positive", "", [1, 0]),
+        ("NEGATIVE POSITIVE", "1 0", "", [1, 0]),
+        ("NEGATIVE POSITIVE", "True False", "", [1, 0]),
+        ("contradiction entailment neutral", "0 1 2", "entailment,neutral,contradiction", [1, 2, 0]),
+        ("LABEL_0 LABEL_1", "bad good", "good,bad", [1, 0]),
+        ("LABEL_0 LABEL_1", "1.0 0", "", [1, 0]),
+        ("0 1", "good bad", "bad,good", [1, 0]),
+        ("1 2 3", "0 1 2", "1,2,3", [0, 1, 2]),
+        ("a A", "A a", "", [1, 0]),
+    )
+    def test_a_files_labels_are_matched_to_a_models(self, names, labels, given, expected):
+        encoded = Labels("single", tuple(names.split())).encode(
+            examples(labels.split()), Reading(labels=given)
+        )
+        np.testing.assert_array_equal(encoded, np.array(expected, np.int32), strict=True)
+
+    def test_matching_by_position_is_said(self):
+        with self.says("'0' as 'NEGATIVE', '1' as 'POSITIVE'"):
+            Labels("single", ("NEGATIVE", "POSITIVE")).encode(examples("10"), Reading())
+
+    @parameterized.parameters(
+        ("a b", "a b c", 3),
+        ("a b", "0 2 1", 2),
+        ("a b", "0 -1", 2),
+        ("1 2 3", "1 2 0", 3),
+        ("a b", "a b 1", 3),
+    )
+    def test_an_unseen_label_is_located(self, names, labels, line):
+        with self.assertRaisesRegex(UserError, f"line {line}: the label .* is not one of"):
+            Labels("single", tuple(names.split())).encode(examples(labels.split()), Reading())
+
+    def test_several_labels_agree_with_scikit_learn_in_every_spelling(self):
+        flags = np.random.default_rng(0).random((40, 5)) < 0.3
+        sets = [tuple(np.array(list("abcde"))[row].tolist()) for row in flags]
+        expected = MultiLabelBinarizer().fit_transform(sets).astype(np.float32)
+        vectors = [tuple(str(int(flag)) for flag in row) for row in flags]
+        for spelled in map(examples, (sets, ["|".join(row) for row in sets], vectors)):
+            encoded = Labels.found_in(spelled, Reading()).encode(spelled, Reading())
+            np.testing.assert_array_equal(encoded, expected, strict=True)
+
+    def test_tags_get_both_prefixes_and_are_matched_by_name(self):
+        tagged = [Tagged("a b c", [], ["B-PER", "O", "B-LOC"], "line 7")]
+        self.assertEqual(Labels.of_tags(tagged, Reading()).names, ("O", "B-LOC", "I-LOC", "B-PER", "I-PER"))
+        (encoded,) = Labels("single", ("B-loc", "B-per", "O")).encode_tags(tagged, Reading())
+        self.assertEqual(encoded.tolist(), [1, 2, 0])
+        with self.assertRaisesRegex(UserError, "line 7: the label 'B-LOC'"):
+            Labels("single", ("O", "B-PER")).encode_tags(tagged, Reading())
