@@ -12,7 +12,7 @@ TEXT_NAMES = ("text", "content", "body", "document", "article", "sentence")
 _TWO_WORDS = re.compile(r"[a-zA-Z][,.;:!?]?\s+[a-zA-Z]")
 
 
-def choose_column(path: Path, rows: Iterable[Mapping[str, Any]], wanted: str) -> str | None:
+def choose_column(path: Path | str, rows: Iterable[Mapping[str, Any]], wanted: str) -> str | None:
     """The column called `wanted`, or else the one that clearly holds text; None if there are no rows.
 
     >>> choose_column(Path("reviews.csv"), [{"id": "r1", "review": "Well worth it."}], "")

@@ -52,7 +52,8 @@ def read_records(
     raise UserError(f"{path} has no columns; give a .jsonl, .csv, .tsv or .parquet file.")
 
 
-def _whole_lines(lines: Lines, path: Path) -> Iterator[tuple[int, str]]:
+def whole_lines(lines: Lines, path: Path) -> Iterator[tuple[int, str]]:
+    """Refuses a line that came in parts."""
     for number, line in lines:
         if len(line) > MAX_RECORD_CHARACTERS:
             raise UserError(f"{path}, line {number}: {_TOO_LONG}. Split it, or save it as plain text.")
@@ -61,7 +62,7 @@ def _whole_lines(lines: Lines, path: Path) -> Iterator[tuple[int, str]]:
 
 def jsonl_records(lines: Lines, path: Path, tally: Tally) -> Iterator[Record]:
     decode = json.JSONDecoder(strict=False).decode  # Lets a raw tab stand inside a string.
-    for number, line in _whole_lines(lines, path):
+    for number, line in whole_lines(lines, path):
         if not line.strip():
             tally.dropped["blank lines"] += 1
             continue
@@ -113,7 +114,7 @@ def _filled_rows(lines: Lines, path: Path, dialect: Dialect, tally: Tally) -> It
 
     def noting() -> Iterator[str]:
         size = 0
-        for _, line in _whole_lines(lines, path):
+        for _, line in whole_lines(lines, path):
             size = len(line) + (size if row_lines else 0)
             if size > MAX_RECORD_CHARACTERS:
                 raise csv.Error(_TOO_LONG)

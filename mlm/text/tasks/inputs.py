@@ -13,9 +13,17 @@ from typing import TypeVar
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.text.dialects import SEPARATORS, Dialect, guess_dialect, split_rows
-from mlm.text.records import MAX_RECORD_CHARACTERS, Record, _read_jsonl, _read_table, read_records
+from mlm.text.records import (
+    LINE_LIMIT,
+    Lines,
+    Record,
+    jsonl_records,
+    read_records,
+    table_records,
+    whole_lines,
+)
 from mlm.text.sources import find_files, format_of
-from mlm.text.streams import Tally, check_encoding, read_lines, read_start
+from mlm.text.streams import Tally, check_encoding, decode_lines, read_lines, read_start
 from mlm.text.tasks.names import is_usual_name
 from mlm.text.tasks.whole_json import is_whole_json, read_whole_json
 from mlm.text.tfds import is_tfds, read_tfds
@@ -26,9 +34,7 @@ LINE = ""
 
 _STS_ROW = re.compile(r"main-\w+\t[^\t]*\t\d{4}\w*\t\d+\t[\d.]+\t")
 _STS_COLUMNS = ("genre", "file", "year", "id", "score", "sentence1", "sentence2")
-_LINE_LIMIT = MAX_RECORD_CHARACTERS + 2  # With room for a byte-order mark and the line's end.
 
-Lines = Iterator[tuple[int, str]]
 Example = TypeVar("Example")
 
 
@@ -54,17 +60,11 @@ class Input:
         return read_start(self.path, self.encoding)
 
     def lines(self) -> Lines:
-        return read_lines(self.path, self.encoding, Tally(), limit=_LINE_LIMIT)
+        return read_lines(self.path, self.encoding, Tally(), limit=LINE_LIMIT)
 
     def whole_lines(self) -> Lines:
         """Numbered lines, without their ends."""
-        for number, line in self.lines():
-            if len(line) > MAX_RECORD_CHARACTERS:
-                raise UserError(
-                    f"{self.path}, line {number}: a line may hold {MAX_RECORD_CHARACTERS:,} characters "
-                    "at most; split it."
-                )
-            yield number, line.removesuffix("\n")
+        return ((number, line.removesuffix("\n")) for number, line in whole_lines(self.lines(), self.path))
 
     def records(self, *, needs_columns: bool) -> Iterator[Record]:
         """Plain text has the one column `LINE`, unless it has a header or the caller `needs_columns`."""
@@ -105,11 +105,11 @@ class Input:
         if self.format == "jsonl" or (self.format == "text" and is_json(first)):
             if is_whole_json(first) and not re.search(r"\.(jsonl|ndjson)", self.path.name.lower()):
                 return read_whole_json(self.lines(), self.path)
-            return _read_jsonl(self.path, self.encoding, tally)
+            return jsonl_records(self.lines(), self.path, tally)
         if self.format != "text":
             return read_records(self.path, encoding=self.encoding, tally=tally)
         if dialect := self._dialect(first, needs_columns):
-            return _read_table(self.path, dialect.separator, self.encoding, tally)
+            return table_records(self.lines(), self.path, dialect, tally)
         return (Record({LINE: line}, self.path, number) for number, line in self.whole_lines())
 
     def _dialect(self, first: str, needs_columns: bool) -> Dialect | None:
@@ -143,7 +143,7 @@ class Pipe(Input):
 
     @functools.cached_property
     def _stream(self) -> Lines:
-        return enumerate(sys.stdin, 1)
+        return decode_lines(sys.stdin.buffer, self.path, self.encoding, limit=LINE_LIMIT)
 
     @functools.cached_property
     def start(self) -> list[str]:
