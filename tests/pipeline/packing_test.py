@@ -1,10 +1,12 @@
+import tracemalloc
+
 import hypothesis
 import numpy as np
 from absl.testing import absltest
 from hypothesis import strategies
 
 from mlm.pipeline.packing import PackedRows
-from tests.pipeline.stores import SPECIAL, numbered, segments_in, store_of
+from tests.pipeline.stores import SPECIAL, huge_store, numbered, segments_in, store_of
 
 
 class PackingTest(absltest.TestCase):
@@ -39,3 +41,16 @@ class PackingTest(absltest.TestCase):
         text = short.take(held_out)["tokens"]
         sharing = np.isin(long.take(range(len(long)))["tokens"], text[text > 4]).any(axis=1)
         np.testing.assert_array_equal(long.overlapping(short, held_out), np.flatnonzero(sharing))
+
+    def test_the_last_rows_of_100_billion_tokens_are_right_and_need_no_table(self):
+        store = huge_store(100 * 10**9, documents=10**6)
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        rows, longer = PackedRows(store, 16, SPECIAL), PackedRows(store, 512, SPECIAL)
+        self.assertGreater(len(rows), 2**32)
+        last = np.arange(len(rows) - 80, len(rows))
+        tokens = rows.take(last)["tokens"]
+        self.assertEqual(tokens[tokens > 4].tolist(), list(range(5, 1005)))
+        self.assertEqual(longer.overlapping(rows, last)[-1], len(longer) - 1)
+        self.assertTrue((rows.take(np.arange(200) * (len(rows) // 200))["segments"] == 1).any(axis=1).all())
+        self.assertLess(tracemalloc.get_traced_memory()[1], 1 << 20)

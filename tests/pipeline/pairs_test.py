@@ -5,19 +5,21 @@ from absl.testing import absltest
 
 from mlm.errors import UserError
 from mlm.pipeline.pairs import FOLLOWS, NO_PAIR, RANDOM, PairedRows
-from tests.pipeline.stores import SPECIAL, numbered, store_of
+from tests.pipeline.stores import SPECIAL, huge_store, numbered, store_of
 
 
 def paired(lengths, sentence=7, length=64):
     """Every id occurs once, and those that `sentence` divides are full stops."""
-    size = 5 + sum(lengths)
-    tokenizer = types.SimpleNamespace(
+    return PairedRows(store_of(numbered(lengths)), length, stopping(5 + sum(lengths), sentence))
+
+
+def stopping(size, sentence):
+    return types.SimpleNamespace(
         special=SPECIAL,
         size=size,
         is_text=np.arange(size) > 4,
         surface=lambda token: " Word" if token % sentence else ".",
     )
-    return PairedRows(store_of(numbered(lengths)), length, tokenizer)
 
 
 def pairs_in(rows):
@@ -31,6 +33,16 @@ def pairs_in(rows):
 
 
 class PairsTest(absltest.TestCase):
+    def test_pairs_at_the_end_of_100_billion_tokens_are_true(self):
+        tokenizer = stopping(1005, 7)
+        surface = tokenizer.surface
+        tokenizer.surface = lambda token: surface(token) if token else "\u3002"  # Each zero is a sentence.
+        rows = PairedRows(huge_store(100 * 10**9, documents=10**6), 24, tokenizer)
+        pairs = list(pairs_in(rows.take(range(len(rows) - 40, len(rows) - 1))))
+        self.assertEqual({label for *_, label in pairs}, {FOLLOWS, RANDOM})
+        for first, second, label in pairs:
+            self.assertEqual(second[0], first[-1] + 1 if label == FOLLOWS else 0)
+
     def test_labels_are_true_and_even_and_length_is_no_clue(self):
         lengths = np.random.default_rng(0).integers(20, 600, 200)
         rows = paired(lengths)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from mlm.text.store import Report, TokenStore
-from mlm.text.store_writer import StoreWriter
+from mlm.files import read_json, write_json
+from mlm.text.store import MANIFEST, OFFSETS, Report, TokenStore, shard_paths
+from mlm.text.store_writer import SHARD_TOKENS, StoreWriter
 from mlm.text.tokenizers import SpecialIds
 from tests import toy_run
 
@@ -16,6 +17,21 @@ def store_of(documents):
     writer = StoreWriter(directory, vocabulary)
     writer.add(ids, starts)
     writer.finish(Report(len(documents), len(ids), 0, 0, {}))
+    return TokenStore(directory)
+
+
+def huge_store(tokens, documents):
+    """Equal documents in sparse files, all zeros but for the last thousand tokens, which count up from 5."""
+    directory = store_of([np.arange(5, 1005)]).directory
+    shards = shard_paths(directory, tokens, SHARD_TOKENS)
+    for number, path in enumerate(shards):
+        with path.open("wb") as file:
+            file.truncate(2 * min(SHARD_TOKENS, tokens - number * SHARD_TOKENS))
+    np.memmap(shards[-1], "<u2")[-1000:] = np.arange(5, 1005)
+    (np.arange(documents + 1, dtype="<i8") * (tokens // documents)).tofile(directory / OFFSETS)
+    manifest = read_json(directory / MANIFEST)
+    manifest["report"] |= {"tokens": tokens, "documents": documents}
+    write_json(directory / MANIFEST, manifest)
     return TokenStore(directory)
 
 

@@ -68,12 +68,12 @@ class Tokenizer(abc.ABC):
         """
 
     @abc.abstractmethod
-    def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
-        """Encodes texts on all cores as `encode_batch` does, with character offsets."""
-
     def encode(self, text: str) -> Encoding:
-        """As `encode_all`, for one text."""
-        return self.encode_all([text])[0]
+        """Encodes one text as `encode_batch` does, with character offsets."""
+
+    @abc.abstractmethod
+    def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
+        """As `encode` for each text, on all cores."""
 
     @abc.abstractmethod
     def encode_query(self, text: str) -> Encoding:

@@ -119,6 +119,10 @@ class PipelineTokenizer(Tokenizer):
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return np.fromiter(itertools.chain.from_iterable(rows), np.int32, lengths.sum()), lengths
 
+    def encode(self, text: str) -> Encoding:
+        encoded = self._engine.encode(valid_unicode(text), add_special_tokens=False)
+        return Encoding(encoded.ids, without_leading_space(text, encoded.offsets))
+
     def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
         rows = self._engine.encode_batch(list(map(valid_unicode, texts)), add_special_tokens=False)
         return [

@@ -42,6 +42,9 @@ class SentencePieceTokenizer(PipelineTokenizer):
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return np.concatenate(rows or [np.empty(0, np.int32)]), lengths
 
+    def encode(self, text: str) -> Encoding:
+        return self._encoding(text, self._processor.encode(valid_unicode(text), return_type="offset_mapping"))
+
     def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
         valid = list(map(valid_unicode, texts))
         rows = self._processor.encode(valid, return_type="offset_mapping") if valid else []

@@ -23,6 +23,11 @@ class EveryKindTest(parameterized.TestCase):
         self.assertEqual(lengths.tolist(), [len(row) for row in rows])
         self.assertEqual(ids.tolist(), [token_id for row in rows for token_id in row])
 
+    def test_many_texts_at_once_get_the_ids_and_offsets_of_each_alone(self, kind):
+        texts = [*AWKWARD_TEXTS, "", "half \ud83d a pair"]
+        self.assertEqual(trained(kind).encode_all(texts), [trained(kind).encode(text) for text in texts])
+        self.assertEqual(trained(kind).encode_all([]), [])
+
     def test_an_empty_batch_is_empty(self, kind):
         self.assertEqual([part.size for part in trained(kind).encode_batch([])], [0, 0])
 
