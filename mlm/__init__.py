@@ -8,6 +8,7 @@ from mlm.errors import UserError
 if TYPE_CHECKING:
     from mlm.api import load, train
     from mlm.config import BERT_BLOCK, DEBERTA_BLOCK, T5_BLOCK, Config, default_config, load_config
+    from mlm.training.suite import suite
 
 __all__ = [
     "BERT_BLOCK",
@@ -18,6 +19,7 @@ __all__ = [
     "default_config",
     "load",
     "load_config",
+    "suite",
     "train",
 ]
 
@@ -26,4 +28,5 @@ def __getattr__(name: str) -> Any:
     # Late, so that `mlm.text` and `mlm.masking` can be imported without the rest.
     if name not in __all__:
         raise AttributeError(f"module 'mlm' has no attribute {name!r}")
-    return getattr(importlib.import_module("mlm.api" if name in ("load", "train") else "mlm.config"), name)
+    homes = {"load": "mlm.api", "train": "mlm.api", "suite": "mlm.training.suite"}
+    return getattr(importlib.import_module(homes.get(name, "mlm.config")), name)

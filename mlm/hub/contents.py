@@ -11,19 +11,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlm.errors import UserError
-from mlm.models.architecture import HeadSpec
+from mlm.models.architecture import USAGE, HeadSpec
 
 ASIDE = "mlm."
 """Begins the name of a tensor whose usual name is taken, or which has none."""
 
-INPUT_OPTIONS = ("length", "prefix", "pair", "output_length", "abstains")
-"""What a head is to be fed, for which no config has an entry."""
-
 _KEY = "mlm"
 
 
-def input_options(spec: HeadSpec) -> dict[str, Any]:
-    return {name: value for name, value in vars(spec).items() if name in INPUT_OPTIONS}
+def usage_of(spec: HeadSpec) -> dict[str, Any]:
+    """How a head is meant to be used, for which no config has an entry."""
+    return {name: value for name, value in vars(spec).items() if name in USAGE}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Contents:
     placed: list[str]  # Heads under the family's own names, which the config describes.
     aside: dict[str, HeadSpec]  # Heads under our names.
     last_run: LastRun | None = None
-    inputs: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # Of the placed heads.
+    usage: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # Of the placed heads.
 
     def to_metadata(self) -> dict[str, str]:
         return {_KEY: json.dumps(dataclasses.asdict(self))}
@@ -62,11 +60,11 @@ class Contents:
         try:
             saved = json.loads(metadata[_KEY])
             aside = {name: HeadSpec(**spec) for name, spec in saved["aside"].items()}
-            inputs = {
-                name: input_options(HeadSpec(outputs=0, **options))
-                for name, options in saved.get("inputs", {}).items()
+            usage = {
+                name: usage_of(HeadSpec(outputs=0, **options))
+                for name, options in saved.get("usage", {}).items()
             }
             last_run = LastRun(**run) if (run := saved.get("last_run")) else None
-            return cls(list(saved["placed"]), aside, last_run, inputs)
+            return cls(list(saved["placed"]), aside, last_run, usage)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise UserError(f"the list of heads in the weight file cannot be read: {error}.") from error

@@ -10,7 +10,7 @@ from mlm import files
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.card import model_card
-from mlm.hub.contents import ASIDE, Contents, input_options
+from mlm.hub.contents import ASIDE, Contents, usage_of
 from mlm.hub.download import CONFIG
 from mlm.hub.family import belongs
 from mlm.hub.fitting import FINE_TUNED, Fit, choose_family, differences, main_head
@@ -89,8 +89,8 @@ def _arrange(snapshot: Snapshot, fit: Fit) -> tuple[dict[str, np.ndarray], Conte
     for name, tensor in snapshot.unused.items():
         clashes = name in tensors or family.prefix + name in tensors or belongs(name, taken)
         tensors[ASIDE + name if clashes else name] = np.asarray(tensor, order="C")
-    inputs = {head: input_options(snapshot.heads[head]) for head in placed}
-    return tensors, Contents(placed, aside, snapshot.last_run, inputs)
+    usage = {head: usage_of(snapshot.heads[head]) for head in placed}
+    return tensors, Contents(placed, aside, snapshot.last_run, usage)
 
 
 def _changes(before: Snapshot, after: Snapshot) -> list[str]:

@@ -4,12 +4,11 @@ import dataclasses
 from typing import Any, TypeVar
 
 from mlm.errors import UserError
-from mlm.hub.contents import INPUT_OPTIONS
 from mlm.hub.families import FAMILIES
 from mlm.hub.family import Family
 from mlm.hub.settings import Config, numbered_labels, write_options
 from mlm.hub.snapshot import Snapshot
-from mlm.models.architecture import Architecture, HeadSpec
+from mlm.models.architecture import USAGE, Architecture, HeadSpec
 
 Described = TypeVar("Described", Architecture, HeadSpec)
 
@@ -124,7 +123,7 @@ def _effective(options: Architecture | HeadSpec) -> dict[str, Any]:
         matters = {
             "dense_bias activation": options.dense_width,
             "tied output_bias": options.outputs,
-            " ".join(INPUT_OPTIONS): False,
+            " ".join(USAGE): False,
         }
     else:
         if options.global_every == 1:

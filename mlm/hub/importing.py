@@ -64,7 +64,7 @@ def read_directory(directory: Path, source: str, *, on_host: bool = False) -> Sn
     with blaming(directory / download.CONFIG):
         layouts = {name: family.heads[name] for name in contents.placed}
         heads = {name: layout.read(config, architecture) for name, layout in layouts.items()}
-    heads = {name: dataclasses.replace(spec, **contents.inputs.get(name, {})) for name, spec in heads.items()}
+    heads = {name: dataclasses.replace(spec, **contents.usage.get(name, {})) for name, spec in heads.items()}
     heads = _settle_copies(family, architecture, heads, tensors) | contents.aside
 
     shapes = Blueprint.of(architecture, heads).shapes

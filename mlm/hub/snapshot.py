@@ -38,8 +38,10 @@ class Snapshot:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hex digest of all that the model's outputs depend on, wherever it is stored."""
-        heads = sorted(self.heads.items())
-        digest = xxhash.xxh3_128(repr((self.architecture, heads, self.tokenizer.fingerprint)).encode())
+        heads = [(name, _chosen(self.heads[name])) for name in sorted(self.heads)]
+        digest = xxhash.xxh3_128(
+            repr((_chosen(self.architecture), heads, self.tokenizer.fingerprint)).encode()
+        )
         for name in sorted(self.weights):
             digest.update(np.ascontiguousarray(self.weights[name]).data)
         return digest.hexdigest()
@@ -81,3 +83,9 @@ class Snapshot:
             history=history,
             last_run=last_run,
         )
+
+
+def _chosen(options: Architecture | HeadSpec) -> list[tuple[str, Any]]:
+    """Defaults are left out, so that a release that adds an option changes no fingerprint."""
+    defaults = {field.name: field.default for field in dataclasses.fields(options)}
+    return sorted((name, value) for name, value in vars(options).items() if value != defaults[name])

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from mlm.inference.tasks.opening import Use, open_predictor, task_of
 from mlm.models.model import Blueprint, Model
 from mlm.text.corpus import Corpus
 from mlm.text.tasks import Collection, Reading, is_collection, read_collection, read_rewrites
+
+if TYPE_CHECKING:
+    from mlm.inference.search import Index
 
 _EVALUATION_LENGTH = 512
 
@@ -84,6 +87,28 @@ class Pretrained:
         predictor = self._predictor(Use(task="embed"), Reading())
         assert isinstance(predictor, Embedder)
         return predictor
+
+    def index(
+        self,
+        data: str | os.PathLike[str] | None = None,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        size: int | None = None,
+        column: str = "",
+        encoding: str = "utf-8",
+    ) -> "Index":
+        """The documents in `data`, to `search`: embedded once, and kept at `path` or else in the cache.
+
+        Without `data`, it opens the index that is at `path`.
+        """
+        from mlm.inference.search import Index  # Arrow is slow to import.
+
+        if data:
+            reading = Reading(column=column, encoding=encoding)
+            return Index.of(self, os.fspath(data), path, size=size, reading=reading)
+        if not path:
+            raise UserError("an index needs data, or the path of one that was made earlier.")
+        return Index(self, path, size)
 
     @functools.cached_property
     def generator_model(self) -> "Pretrained":

@@ -1,11 +1,13 @@
 """Many vectors, a block at a time: finding the nearest, and writing them to a file."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from mlm import files
+from mlm.console import SECONDS_BETWEEN_PLAIN_LINES, log
 
 
 def normalised(vectors: np.ndarray) -> np.ndarray:
@@ -41,6 +43,17 @@ def _largest(products: np.ndarray, top: int) -> np.ndarray:
     above, level = products > least, products == least
     room = top - above.sum(axis=1, keepdims=True)
     return np.nonzero(above | (level & (level.cumsum(axis=1) <= room)))[1].reshape(-1, top)
+
+
+def with_count(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Says now and then how many vectors have passed. A stream has no total for a bar to show."""
+    count, said = 0, time.monotonic()
+    for block in blocks:
+        count += len(block)
+        if time.monotonic() - said >= SECONDS_BETWEEN_PLAIN_LINES:
+            log.info(f"Embedded {count:,} texts so far.")
+            said = time.monotonic()
+        yield block
 
 
 def write_vectors(path: Path, blocks: Iterable[np.ndarray]) -> tuple[int, int]:

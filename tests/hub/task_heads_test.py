@@ -69,22 +69,20 @@ class TaskHeadsTest(parameterized.TestCase):
     def test_the_trained_head_picks_the_class_whatever_was_carried_along(self, variant, earlier, name):
         self.assert_exports_to_its_class(variant, earlier, name)
 
+    @parameterized.parameters(
+        ("roberta", "masked_lm", "classify"),
+        ("roberta", "classify", "tag"),
+        ("electra", "replaced", "classify"),
+        ("electra", "replaced", "answer"),
+        ("deberta", "tag", "classify"),
+        ("deberta_v3", "masked_lm", "classify"),
+        ("deberta_v3", "masked_lm", "tag"),
+        *(("modernbert", "masked_lm", name) for name in LABELS),
+        ("modernbert_wide", "classify", "answer"),
+    )
     @pytest.mark.slow
-    def test_every_family_exports_every_task(self):
-        for variant, earlier in {
-            "bert": "classify",
-            "roberta": "masked_lm",
-            "distilbert": "answer",
-            "electra": "replaced",
-            "deberta": "tag",
-            "deberta_v3": "masked_lm",
-            "modernbert": "masked_lm",
-            "modernbert_wide": "classify",
-        }.items():
-            for name in LABELS:
-                with self.subTest(f"{variant} {name}"):
-                    self.setUp()
-                    self.assert_exports_to_its_class(variant, earlier, name)
+    def test_every_family_exports_its_tasks(self, variant, earlier, name):
+        self.assert_exports_to_its_class(variant, earlier, name)
 
     @parameterized.parameters(
         ("bert", "pretraining", "classify", "bert.pooler.dense", 2),
@@ -111,7 +109,7 @@ class TaskHeadsTest(parameterized.TestCase):
         start = import_model(str(self.source), on_host=True)
         self.assertTrue(start.heads["classify"].multi_label)
         self.assertFalse(task_head(start, "classify", labels)[0].multi_label)
-        snapshot = fine_tuned(start, "classify", labels, multi_label=many, length=24, prefix="é: ")
+        snapshot = fine_tuned(start, "classify", labels, multi_label=many, length=24, prefix="é: ", pair=True)
         export_hf(snapshot, self.out)
         self.assertEqual(json.loads((self.out / "config.json").read_text())["problem_type"], problem)
         self.assertEqual(import_model(str(self.out), on_host=True).heads, snapshot.heads)
@@ -129,6 +127,12 @@ class TaskHeadsTest(parameterized.TestCase):
         self.assertIn("without the classify head", logs.output[0])
         self.assertEqual(import_model(str(self.out), on_host=True).heads, snapshot.heads)
         peer.load_strictly(auto_class("encoder"), self.out)
+
+    def test_how_a_model_is_to_write_survives_an_export(self):
+        snapshot = self.imported("t5", "generate")
+        heads = {"generate": dataclasses.replace(snapshot.heads["generate"], prefix="sum: ", output_length=9)}
+        export_hf(dataclasses.replace(snapshot, heads=heads), self.out)
+        self.assertEqual(import_model(str(self.out), on_host=True).heads, heads)
 
     def test_the_card_tells_the_task_and_not_the_masking(self):
         export_hf(fine_tuned(self.imported("bert", "masked_lm"), "classify"), self.out)

@@ -1,0 +1,42 @@
+"""Writes a vector for each record, as one NumPy array."""
+
+import argparse
+
+import mlm
+from mlm.cli.arguments import Parser
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.files import user_path
+from mlm.inference.vectors import with_count, write_vectors
+from mlm.runtime.process import cache_compilations
+from mlm.text.tasks import Reading, read_documents
+from mlm.text.tasks.inputs import not_empty
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_model()
+    parser.add_data()
+    parser.add_argument("--out", required=True, help="the .npy file to write")
+    parser.add_argument("--size", type=int, help="keep only this many of each vector's first values")
+    parser.add_argument("--query", action="store_true", help="give each text the model's prefix for queries")
+    parser.add_precision()
+
+
+def run(arguments: argparse.Namespace) -> None:
+    out = user_path(arguments.out)
+    if out.suffix.lower() != ".npy" or out.is_dir():
+        raise UserError(f"--out={arguments.out} must name a file that ends in .npy.")
+    documents = read_documents(arguments.data, Reading(**record_options(arguments)))
+    cache_compilations()
+    embedder = mlm.load(arguments.model, precision=arguments.precision).embedder
+    texts = (document.text for document in not_empty(documents, arguments.data))
+    count, width = write_vectors(out, with_count(embedder(texts, size=arguments.size, query=arguments.query)))
+    log.info(f"Wrote {out}: {count:,} vectors of {width:,} values.")
+
+
+def record_options(arguments: argparse.Namespace) -> dict[str, str]:
+    if arguments.documents not in ("auto", "line"):
+        raise UserError(
+            f"--documents={arguments.documents} does not apply here, where each line or record gets a vector."
+        )
+    return {"column": arguments.column, "encoding": arguments.encoding}

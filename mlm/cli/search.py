@@ -1,0 +1,85 @@
+"""Finds the documents of a corpus that are nearest to each query."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import sys
+from collections.abc import Iterator
+
+import mlm
+from mlm.cli.arguments import Parser
+from mlm.cli.embed import record_options
+from mlm.cli.terminal import paint, printable
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.inference.search import CANDIDATES, QUERIES_IN_A_BLOCK, Hit, check_request
+from mlm.inference.tasks.base import chunks
+from mlm.runtime.process import cache_compilations
+from mlm.text.tasks import Document, Reading, read_documents
+from mlm.text.tasks.inputs import PIPE, not_empty
+
+SHOWN_CHARACTERS = 100
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_model()
+    parser.add_argument("query", nargs="*", help="each in quotes; with none, standard input is read")
+    parser.add_argument("--queries", help="a file with a query in each line or record")
+    parser.add_data(required=False)
+    parser.add_argument("--index", help="the file that keeps the index; by default one in the cache")
+    parser.add_argument("--size", type=int, help="index only this many of each vector's first values")
+    parser.add_argument("--top", type=int, default=10, help="documents for each query; by default 10")
+    parser.add_argument("--reranker", help="a model that scores a query and a document together")
+    parser.add_argument("--candidates", type=int, default=CANDIDATES, help="documents that it reranks")
+    parser.add_precision()
+    parser.add_json()
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not (arguments.data or arguments.index):
+        raise UserError("give the corpus in --data, or an earlier --index.")
+    if arguments.query and arguments.queries:
+        raise UserError("give either queries or --queries.")
+    blocks = _queries(arguments)
+    cache_compilations()
+    reranker = mlm.load(arguments.reranker, precision=arguments.precision) if arguments.reranker else None
+    check_request(arguments.top, arguments.candidates, reranker)
+    model = mlm.load(arguments.model, precision=arguments.precision)
+    index = model.index(arguments.data, arguments.index, size=arguments.size, **record_options(arguments))
+    for block in blocks:
+        texts = [query.text for query in block]
+        found = index.search(texts, arguments.top, reranker=reranker, candidates=arguments.candidates)
+        for query, hits in zip(block, found, strict=True):
+            print(_as_json(query, hits) if arguments.json else _listing(query, hits), flush=True)
+
+
+def _queries(arguments: argparse.Namespace) -> Iterator[list[Document]]:
+    if arguments.query:
+        return iter([[Document(str(number), text) for number, text in enumerate(arguments.query, 1)]])
+    reading = Reading(encoding=arguments.encoding)
+    if arguments.queries in (None, PIPE):
+        return _typed(reading)
+    blocks = chunks(
+        not_empty(read_documents(arguments.queries, reading), arguments.queries), QUERIES_IN_A_BLOCK
+    )
+    return itertools.chain([next(blocks)], blocks)  # A faulty file shows before the corpus is indexed.
+
+
+def _typed(reading: Reading) -> Iterator[list[Document]]:
+    """One at a time, since whoever writes to standard input may be waiting for the answer."""
+    if sys.stdin.isatty():
+        log.info("Type a query on each line; Ctrl-D ends.")
+    yield from chunks(read_documents(PIPE, reading), 1)
+
+
+def _as_json(query: Document, hits: list[Hit]) -> str:
+    return json.dumps({"id": query.id, "query": query.text, "hits": list(map(dataclasses.asdict, hits))})
+
+
+def _listing(query: Document, hits: list[Hit]) -> str:
+    lines, width = [printable(query.text)], max(len(hit.id) for hit in hits)
+    for hit in hits:
+        start = " ".join(hit.text[:SHOWN_CHARACTERS].split()) + "..." * (len(hit.text) > SHOWN_CHARACTERS)
+        lines.append(f"{hit.score:8.3f}  {paint(printable(hit.id).ljust(width), 'dim')}  {printable(start)}")
+    return "\n".join(lines)

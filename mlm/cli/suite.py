@@ -1,0 +1,62 @@
+"""Fine-tunes a model on a folder of tasks, and prints the table."""
+
+import argparse
+import dataclasses
+import json
+
+from mlm.cli.arguments import Parser
+from mlm.cli.terminal import printable
+from mlm.errors import UserError
+from mlm.runtime.process import cache_compilations
+from mlm.training.suite import Results, Spread, suite
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_model()
+    parser.add_argument("--data", required=True, help="a folder whose sub-folders hold train and dev files")
+    parser.add_argument("--tasks", default="", help="comma-separated sub-folders; by default all")
+    parser.add_argument("--seeds", type=int, default=3, help="runs of each task; by default 3")
+    parser.add_argument("--workdir", help="where the figures are kept; by default under runs/")
+    parser.add_argument("--keep", action="store_true", help="keep each run's checkpoints")
+    parser.add_config(default="classify")
+    parser.add_json()
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.config.init not in ("", arguments.model):
+        raise UserError(f"--model and init={arguments.config.init} name two models; leave init out.")
+    cache_compilations()
+    arguments.config.init = arguments.model
+    tasks = [name.strip() for name in arguments.tasks.split(",") if name.strip()]
+    results = suite(
+        arguments.config,
+        arguments.data,
+        arguments.workdir,
+        tasks=tasks,
+        seeds=arguments.seeds,
+        keep=arguments.keep,
+    )
+    print(json.dumps(dataclasses.asdict(results)) if arguments.json else table(results))
+
+
+def table(results: Results) -> str:
+    """In points out of 100."""
+
+    def cells(spread: Spread) -> list[str]:
+        points = (spread.mean, spread.deviation, *spread.values)
+        return ["-" if value is None else f"{100 * value:.1f}" for value in points]
+
+    rows = [
+        ["task", "figure", "mean", "sd", *(f"seed {seed}" for seed in results.seeds)],
+        *(
+            [printable(task), name, *cells(spread)]
+            for task, figures in results.tasks.items()
+            for name, spread in figures.items()
+        ),
+        ["average", "", *cells(results.average)],
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(widths[at]) if at < 2 else cell.rjust(widths[at]) for at, cell in enumerate(row))
+        for row in rows
+    )

@@ -1,0 +1,146 @@
+"""Exact search of a corpus by cosine, and reranking of the nearest documents by a pair model."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from mlm import files
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.inference.index_file import IndexFile, Provenance, write_index
+from mlm.inference.metrics.labels import positive_class
+from mlm.inference.tasks.base import chunks
+from mlm.inference.vectors import nearest, normalised, with_count
+from mlm.text.digests import digest_of
+from mlm.text.tasks import Document, Reading, fingerprint, read_documents
+from mlm.text.tasks.inputs import PIPE, not_empty
+
+if TYPE_CHECKING:
+    from mlm.inference.pretrained import Pretrained
+
+MOST_HITS = 10_000
+CANDIDATES = 50
+QUERIES_IN_A_BLOCK = 256  # They share one pass over the vectors.
+
+
+@dataclasses.dataclass(frozen=True)
+class Hit:
+    id: str
+    score: float  # The cosine, or the reranker's score if there is one.
+    text: str
+
+
+class Index:
+    """A corpus, embedded once by one model."""
+
+    def __init__(self, model: "Pretrained", path: str | os.PathLike[str], size: int | None = None) -> None:
+        """Opens an index that `model` has made. It holds the texts, so the corpus is no longer needed."""
+        self.path, self._model = _local(path), model
+        self._file = IndexFile(self.path)
+        if self._file.provenance.model != model.snapshot.fingerprint:
+            raise UserError(f"{path} was made by another model; use that one, or add --data to make it anew.")
+        self.size = self._file.provenance.size
+        if size not in (None, self.size):
+            raise UserError(f"{path} was not made with --size={size}; add --data to make it anew.")
+
+    @classmethod
+    def of(
+        cls,
+        model: "Pretrained",
+        data: str,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        size: int | None = None,
+        reading: Reading,
+    ) -> Self:
+        """The index at `path`, or in the cache, made first unless it is of this corpus, model and size."""
+        if data == PIPE:
+            raise UserError("the corpus cannot come from standard input; save it to a file.")
+        wanted = Provenance(model.snapshot.fingerprint, fingerprint(data, reading), size)
+        file = _local(path) if path else _place_in_cache(data, wanted)
+        found = vars(IndexFile(file).provenance) if file.exists() else {}
+        if changed := [name for name, value in vars(wanted).items() if found.get(name, "") != value]:
+            reason = f" again, for another {' and '.join(changed)}" if found else ""
+            log.info(f"Indexing {data} in {file}{reason}.")
+            write_index(file, wanted, _embedded(model, not_empty(read_documents(data, reading), data), size))
+        return cls(model, file)
+
+    def __len__(self) -> int:
+        return len(self._file)
+
+    def search(
+        self,
+        queries: Iterable[str],
+        top: int = 10,
+        *,
+        reranker: "Pretrained | None" = None,
+        candidates: int = CANDIDATES,
+    ) -> Iterator[list[Hit]]:
+        """For each query in turn, the `top` documents, best first.
+
+        A `reranker` reads the query with each of the nearest `candidates`, and its scores order them.
+        """
+        if isinstance(queries, str):
+            raise UserError("search takes a list of queries; put a single one in brackets.")
+        check_request(top, candidates, reranker)
+        if reranker is None:
+            return (hits for _, hits in self._nearest(queries, top))
+        found = self._nearest(queries, max(top, candidates))
+        return (_reranked(reranker, query, hits)[:top] for query, hits in found)
+
+    def _nearest(self, queries: Iterable[str], top: int) -> Iterator[tuple[str, list[Hit]]]:
+        for block in chunks(queries, QUERIES_IN_A_BLOCK):
+            vectors = normalised(self._model.embed(block, size=self.size, query=True))
+            for query, scores, rows in zip(block, *nearest(vectors, self._file.blocks(), top), strict=True):
+                found = zip(map(self._file.document, rows), scores.tolist(), strict=True)
+                yield query, [Hit(document.id, score, document.text) for document, score in found]
+
+
+def check_request(top: int, candidates: int, reranker: "Pretrained | None") -> None:
+    """Refuses what `Index.search` would, for a caller that has yet to spend time on an index."""
+    for name, count in {"top": top, "candidates": candidates}.items():
+        if not 1 <= count <= MOST_HITS:
+            raise UserError(f"--{name}={count} must be from 1 to {MOST_HITS:,}.")
+    if reranker is not None:
+        head = reranker.snapshot.heads.get("classify")
+        if head is None or head.outputs > 2 or head.pair is False:
+            raise UserError(
+                "a reranker gives a pair of texts a number or one of two classes, as "
+                "cross-encoder/ms-marco-MiniLM-L6-v2 does; this model does not."
+            )
+
+
+def _reranked(reranker: "Pretrained", query: str, hits: list[Hit]) -> list[Hit]:
+    labels = reranker.snapshot.heads["classify"].labels
+    predictions = reranker.predict([(query, hit.text) for hit in hits])
+    scores = (
+        each.scores[labels[positive_class(labels)]] if len(labels) == 2 else each.score
+        for each in predictions
+    )
+    scored = [dataclasses.replace(hit, score=score) for hit, score in zip(hits, scores, strict=True)]
+    return sorted(scored, key=lambda hit: -hit.score)
+
+
+def _embedded(
+    model: "Pretrained", documents: Iterable[Document], size: int | None
+) -> Iterator[tuple[list[Document], np.ndarray]]:
+    ahead, behind = itertools.tee(documents)
+    for vectors in with_count(model.embedder((document.text for document in ahead), size=size)):
+        yield list(itertools.islice(behind, len(vectors))), normalised(vectors)
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    if files.is_remote(path):
+        raise UserError(f"an index is mapped into memory, so {path} will not do; name a local file.")
+    return files.user_path(path)
+
+
+def _place_in_cache(data: str, provenance: Provenance) -> Path:
+    """It goes by where the corpus is, so that an edited corpus replaces its old index."""
+    where = str(files.absolute(files.user_path(data)))
+    return files.cache_root() / "indexes" / f"{digest_of([where, provenance.model, provenance.size])}.arrow"
