@@ -1,7 +1,7 @@
 """Finding a prepared data set, or having TFDS prepare it."""
 
 import contextlib
-import importlib
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -72,12 +72,13 @@ def _prepare(tfds: Any, data_set: str, data_dir: str) -> Any:
     _hide_accelerators_from_tensorflow()
     missing = f"tfds:{data_set} is not prepared in {data_dir} (TFDS_DATA_DIR)"
     _register(tfds, re.split("[/:]", data_set)[0], missing)
+    if builder := _find(tfds, data_set, data_dir):  # Perhaps only its code knew the default config.
+        return builder
     builder = tfds.builder(data_set, data_dir=data_dir, file_format="array_record")
     if isinstance(builder, tfds.core.BeamBasedBuilder):
-        command = ["tfds", "build", data_set, f"--data_dir={data_dir}", "--file_format=array_record"]
         raise UserError(
             f"{missing}, and preparing it is a long job for Apache Beam. Name a prepared copy, or run:\n"
-            f"  pip install apache-beam tensorflow-cpu importlib-resources && {shlex.join(command)}"
+            + _beam_commands(builder, data_dir)
         )
     log.info(f"{missing}; downloading and preparing it.")
     try:
@@ -89,6 +90,22 @@ def _prepare(tfds: Any, data_set: str, data_dir: str) -> Any:
     except Exception as error:  # A builder may raise anything.
         raise UserError(f"{missing}, and preparing it failed: {_gist(error)}") from error
     return builder
+
+
+def _beam_commands(builder: Any, data_dir: str) -> str:
+    has_extra = builder.name in importlib.metadata.metadata("tensorflow-datasets").get_all(
+        "Provides-Extra", []
+    )
+    packages = [f"tensorflow-datasets[{builder.name}]"] * has_extra + ["apache-beam", "importlib-resources"]
+    # Without a config, TFDS would build every one: hundreds, for Wikipedia.
+    build = [
+        "tfds",
+        "build",
+        builder.info.full_name.rpartition("/")[0],
+        f"--imports={type(builder).__module__}",
+    ]
+    build += [f"--data_dir={data_dir}", "--file_format=array_record"]
+    return f"  {shlex.join(['pip', 'install', 'tensorflow', *packages])}\n  {shlex.join(build)}"
 
 
 def _register(tfds: Any, name: str, missing: str) -> None:

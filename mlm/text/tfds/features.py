@@ -12,10 +12,19 @@ def make_decoder(features: Any, needed: Sequence[str] | None) -> Callable[[bytes
     """
     from tensorflow_datasets.core.example_parser import ExampleParserNp
 
-    wanted = {name: feature for name, feature in features.items() if needed is None or name in needed}
-    converters = _converters(wanted)
-    parser = ExampleParserNp({name: wanted[name].get_serialized_info() for name in converters})
+    converters = _converters({name: features[name] for name in needed or features})
+    # The parser passes over features that it is not told of, unless they are sequences of sequences.
+    specs = {
+        name: spec
+        for name, spec in features.get_serialized_info().items()
+        if name in converters or _is_ragged(spec)
+    }
+    parser = ExampleParserNp(specs)
     return lambda record: _convert(converters, parser.parse_example(record))
+
+
+def _is_ragged(spec: Any) -> bool:
+    return any(map(_is_ragged, spec.values())) if isinstance(spec, dict) else spec.sequence_rank > 1
 
 
 def _converters(feature: Any) -> Any:

@@ -58,7 +58,7 @@ class Shard:
                 record.fields.update(decode(serialised))
             except UnicodeDecodeError as error:
                 raise UserError(f"{record.place}: its text is not UTF-8 ({error}).") from error
-            except (DecodeError, LookupError, ValueError) as error:
+            except (DecodeError, LookupError, RuntimeError, ValueError) as error:
                 raise UserError(
                     f"{record.place} does not fit the data set's features ({error}); prepare it again."
                 ) from error

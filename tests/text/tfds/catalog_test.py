@@ -3,6 +3,7 @@ import importlib.machinery
 import importlib.util
 import io
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -60,8 +61,8 @@ class PreparingTest(CatalogTestCase):
         self.assertEqual(answers["q2"], {"text": [], "answer_start": []})
 
     @parameterized.parameters(
-        ("c4", "Apache Beam.*\n  pip install .*apache-beam.* && tfds build c4 --data_dir=.*=array_record$"),
-        ("wikipedia/20230601.en", "tfds build wikipedia/20230601.en "),
+        ("c4", r"Apache Beam.*\n  pip install .*apache-beam.*\n  tfds build c4/en .*--data_dir="),
+        ("wikipedia/20230601.en", r"pip install .*'tensorflow-datasets\[wikipedia\]'"),
         ("glu", "did you mean glue"),
         ("glue/sst3", "^cannot open tfds:glue/sst3: BuilderConfig sst3 not found"),
         ("glue/sst2:9.0.0", "cannot be loaded at version 9.0.0, only: 2.0.0"),
@@ -127,8 +128,20 @@ class IsolationTest(CatalogTestCase):
         )
 
 
-@absltest.skipUnless(HAS_TENSORFLOW, "only TensorFlow writes TFRecord data sets and nested sequences")
+@pytest.mark.slow
+@absltest.skipUnless(HAS_TENSORFLOW, "TFDS needs TensorFlow for its command line and to write TFRecord")
 class TensorFlowTest(CatalogTestCase):
+    def test_tfds_takes_the_command_that_is_given_to_mean_that_one_config(self):
+        with self.assertRaises(UserError) as raised:
+            self.fields("tfds:c4")
+        script = (
+            "from tensorflow_datasets.scripts.cli import build, main\n"
+            "build._download_and_prepare = lambda _, b: print(b.data_dir, b.info.file_format.value)\n"
+            "main.launch_cli()"
+        )
+        out = self.in_new_process(script, *shlex.split(str(raised.exception).splitlines()[-1])[1:])
+        self.assertRegex(out, f"^{self.folder}/data/c4/en/[\\d.]+ array_record\n$")
+
     def test_tfrecord_files_give_what_tensorflow_reads_from_them(self):
         features = {
             "text": tfds.features.Text(),
