@@ -1,6 +1,7 @@
 """Writing a token store, in a way that another process can carry on."""
 
 import dataclasses
+import io
 import json
 import os
 import shutil
@@ -63,7 +64,7 @@ class StoreWriter:
     def resume(self) -> tuple[Any, dict[str, np.ndarray]] | None:
         """Goes back to the last checkpoint and gives what was kept with it, or else empties the directory."""
         try:
-            with np.load(self._directory / CHECKPOINT) as saved:
+            with np.load(io.BytesIO((self._directory / CHECKPOINT).read_bytes())) as saved:
                 arrays = dict(saved)
             facts, counts = json.loads(arrays.pop("facts").item()), arrays.pop("counts")
             hashes = self._cut_back(int(counts.sum()), facts["documents"])
@@ -72,8 +73,8 @@ class StoreWriter:
                 self.counts, self._hashes = counts, hashes
                 self.documents, self.tokens = facts["documents"], int(counts.sum())
                 return facts["notes"], arrays
-        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
-            pass
+        except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+            pass  # Any other failure to read may pass, and is no reason to throw hours of work away.
         shutil.rmtree(self._directory, ignore_errors=True)
         self._directory.mkdir(parents=True)
         return None

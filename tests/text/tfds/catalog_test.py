@@ -72,6 +72,18 @@ class PreparingTest(CatalogTestCase):
         with self.assertRaisesRegex(UserError, message):
             self.fields(f"tfds:{name}")
 
+    @pytest.mark.slow
+    def test_tfds_takes_the_command_that_is_given_to_mean_that_one_config(self):
+        with self.assertRaises(UserError) as raised:
+            self.fields("tfds:c4")
+        script = (
+            "import simple_parsing; from tensorflow_datasets.scripts.cli import build\n"
+            "build._download_and_prepare = lambda _, b: print(b.data_dir, b.info.file_format.value)\n"
+            "simple_parsing.parse(build.Args).execute()"
+        )
+        out = self.in_new_process(script, *shlex.split(str(raised.exception).splitlines()[-1])[2:])
+        self.assertRegex(out, f"^{self.folder}/data/c4/en/[\\d.]+ array_record\n$")
+
     @absltest.skipIf(HAS_TENSORFLOW, "TensorFlow is installed")
     def test_a_builder_that_needs_tensorflow_has_it_named(self):
         def needy(*_):
@@ -129,19 +141,8 @@ class IsolationTest(CatalogTestCase):
 
 
 @pytest.mark.slow
-@absltest.skipUnless(HAS_TENSORFLOW, "TFDS needs TensorFlow for its command line and to write TFRecord")
+@absltest.skipUnless(HAS_TENSORFLOW, "only TensorFlow writes TFRecord data sets and nested sequences")
 class TensorFlowTest(CatalogTestCase):
-    def test_tfds_takes_the_command_that_is_given_to_mean_that_one_config(self):
-        with self.assertRaises(UserError) as raised:
-            self.fields("tfds:c4")
-        script = (
-            "from tensorflow_datasets.scripts.cli import build, main\n"
-            "build._download_and_prepare = lambda _, b: print(b.data_dir, b.info.file_format.value)\n"
-            "main.launch_cli()"
-        )
-        out = self.in_new_process(script, *shlex.split(str(raised.exception).splitlines()[-1])[1:])
-        self.assertRegex(out, f"^{self.folder}/data/c4/en/[\\d.]+ array_record\n$")
-
     def test_tfrecord_files_give_what_tensorflow_reads_from_them(self):
         features = {
             "text": tfds.features.Text(),
