@@ -18,7 +18,7 @@ from mlm.runtime.devices import Accelerator
 from mlm.runtime.mesh import Mesh
 
 TOLERANCE = 0.03  # Several times what bfloat16's rounding brings about.
-_FUSED_KERNEL = {"gpu": "pallas", "tpu": "splash"}
+FUSED_KERNEL = {"gpu": "pallas", "tpu": "splash"}
 _CPU_ACTIVATION_BYTES = 2 << 30
 _CPU_COMPILER_OPTIONS = {
     # Without it, XLA copies much of the training state before it updates that in place.
@@ -30,11 +30,11 @@ _CPU_COMPILER_OPTIONS = {
 def choose_compute(
     architecture: Architecture, length: int, device: Any, precision: str = "auto", attention: str = "auto"
 ) -> Compute:
-    compute = _arithmetic(precision, device)
-    if attention == "plain" or (attention == "auto" and device.platform not in _FUSED_KERNEL):
+    compute = choose_precision(precision, device)
+    if attention == "plain" or (attention == "auto" and device.platform not in FUSED_KERNEL):
         return compute
-    fused = dataclasses.replace(compute, attention=_FUSED_KERNEL.get(device.platform, "plain"))
-    obstacle = fusion_obstacle(architecture, fused)
+    fused = dataclasses.replace(compute, attention=FUSED_KERNEL.get(device.platform, "plain"))
+    obstacle = fusion_obstacle(architecture, device, fused)
     if not obstacle and not isinstance(device, Accelerator):  # That is only named, and can run nothing.
         obstacle = kernel_fault(architecture, length, fused)
     if obstacle and attention == "fused":
@@ -44,7 +44,7 @@ def choose_compute(
     return compute if obstacle else fused
 
 
-def _arithmetic(precision: str, device: Any) -> Compute:
+def choose_precision(precision: str, device: Any) -> Compute:
     if precision == "auto":
         precision = (
             "bfloat16" if has_bfloat16(device) else "float16" if device.platform == "gpu" else "float32"
@@ -65,12 +65,13 @@ def has_bfloat16(device: Any) -> bool:
     return device.platform == "tpu"
 
 
-def fusion_obstacle(architecture: Architecture, compute: Compute) -> str:
+def fusion_obstacle(architecture: Architecture, device: Any, compute: Compute) -> str:
     """Why these settings cannot use a fused kernel, or nothing."""
     obstacles = {
         "fused kernels need a GPU or a TPU": compute.attention == "plain",
         f"the fused kernels are for bfloat16, not {jnp.dtype(compute.dtype).name}": compute.dtype
         != jnp.bfloat16,
+        "splash attention needs a TPU v4 or later": device.device_kind in ("TPU v2", "TPU v3"),
         f"no fused kernel has {architecture.relative_positions} positions": (
             architecture.relative_positions in ("buckets", "disentangled")
         ),
@@ -94,7 +95,7 @@ def attention_error(compute: Compute, length: int, head_width: int, window: int)
     *inputs, gradient = np.random.default_rng(0).normal(0, 0.5, (4, 2, length, 2, head_width))
     segments = jnp.asarray(1 + (np.arange(length) > [[length // 3], [length]]), jnp.int32)
 
-    def results(compute: Compute) -> list[np.ndarray]:
+    def results(compute: Compute) -> tuple[jax.Array, ...]:
         def attend(*vectors: jax.Array) -> jax.Array:
             query, key, value = (x.astype(compute.result) for x in vectors)
             if compute.attention == "plain":
@@ -105,10 +106,18 @@ def attention_error(compute: Compute, length: int, head_width: int, window: int)
             mixed, backward = jax.vjp(attend, *vectors)
             return mixed, *backward(gradient.astype(mixed.dtype))
 
-        return [np.asarray(x, np.float32) for x in jax.jit(both_ways)(gradient, *inputs)]
+        return jax.jit(both_ways)(gradient, *inputs)
 
-    pairs = zip(results(compute), results(EXACT), strict=True)
-    return float(np.max([np.linalg.norm(got - exact) / np.linalg.norm(exact) for got, exact in pairs]))
+    return worst_error(results(compute), results(EXACT))
+
+
+def worst_error(found: Any, exact: Any) -> float:
+    """The largest relative error of an array in the tree `found`; NaN if any is."""
+
+    def error(found: jax.Array, exact: jax.Array) -> np.floating:
+        return np.linalg.norm(np.asarray(found, float) - np.asarray(exact)) / np.linalg.norm(exact)
+
+    return float(np.max(jax.tree.leaves(jax.tree.map(error, found, exact))))
 
 
 def compiler_options(device: Any) -> dict[str, Any]:

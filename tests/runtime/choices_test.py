@@ -24,12 +24,13 @@ ARCHITECTURE = Architecture(
     embedding_width=32,
     max_length=128,
 )
-CPU, TPU = types.SimpleNamespace(platform="cpu"), types.SimpleNamespace(platform="tpu")
+CPU = types.SimpleNamespace(platform="cpu", device_kind="cpu")
+TPU = types.SimpleNamespace(platform="tpu", device_kind="TPU v5 lite")
 BUCKETS = {"relative_positions": "buckets", "relative_buckets": 32, "relative_distance": 128}
 
 
 def gpu(capability="8.0"):
-    return types.SimpleNamespace(platform="gpu", compute_capability=capability)
+    return types.SimpleNamespace(platform="gpu", device_kind="any", compute_capability=capability)
 
 
 class ChooseComputeTest(parameterized.TestCase):
@@ -70,6 +71,7 @@ class ChooseComputeTest(parameterized.TestCase):
     @parameterized.parameters(
         ({}, 128, gpu("7.5"), "are for bfloat16, not float16"),
         ({"attention_dropout": 0.1}, 128, TPU, "model.attention_dropout"),
+        ({}, 128, find_accelerator("v3"), "TPU v4 or later"),
         (BUCKETS, 128, gpu(), "buckets positions"),
     )
     def test_an_obstacle_is_logged_or_refused(self, options, length, device, reason):
