@@ -1,0 +1,46 @@
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from absl.testing import absltest, parameterized
+
+from tests import toy_run
+
+pytestmark = pytest.mark.slow
+
+
+@functools.cache
+def seen():
+    out = toy_run.scratch() / "seen.json"
+    command = [sys.executable, "-m", "tests.training.lowering", out]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3_000:]
+    return json.loads(out.read_text())
+
+
+class LoweringTest(parameterized.TestCase):
+    """Like layers share a kernel. Pallas has three for a kind of layer, and splash two at this length."""
+
+    @parameterized.parameters(("cuda", 3, "64x512x12x64"), ("tpu", 2, "64x(1x)?12x512x64"))
+    def test_the_base_step_lowers_with_its_kernel(self, platform, count, shape):
+        self.assertRegex(" ".join(seen()[f"mlm_base {platform}"]), f"^({shape} ?){{{count}}}$")
+
+    @parameterized.parameters(("cuda", 6, "16x512x6x64"), ("tpu", 4, r"16x(\dx)?6x512x64"))
+    def test_with_local_layers_on_a_mesh_each_device_gets_its_rows_and_heads(self, platform, count, shape):
+        self.assertRegex(" ".join(seen()[f"modernbert {platform}"]), f"^({shape} ?){{{count}}}$")
+
+    @parameterized.parameters("pallas", "splash")
+    def test_a_kernel_on_a_mesh_gives_the_plain_gradients(self, kernel):
+        self.assertLess(seen()[kernel], 1e-5)
+
+    def test_the_chunked_loss_moves_no_rows_and_only_the_edge_of_the_vocabulary(self):
+        self.assertLess(seen()["loss"]["error"], 1e-5)
+        # 1,000 ids are padded to 1,024, so the second half starts 12 ids later.
+        self.assertContainsSubset(seen()["loss"]["moved"], ["12", "12,16"])
+
+
+if __name__ == "__main__":
+    absltest.main()
