@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlm.models.model import Blueprint
+from mlm.runtime.devices import peak_flops
+from mlm.training.flops import model_flops
 from mlm.training.setup import Setup
 
 
@@ -45,6 +48,16 @@ class Trainer:
                 product(matrix, matrix).block_until_ready()
                 best = max(best, 2 * size**3 / (time.perf_counter() - began))
         return best
+
+    def flops_and_peak(self) -> tuple[float, float]:
+        """Model FLOPs for a token, and all devices' FLOP/s: the maker's figure, or else a measured one."""
+        setup, rows = self._setup, self._setup.data.batches[0]
+        flops = model_flops(setup.objective, Blueprint.of(setup.start.architecture, setup.heads), rows)
+        peak = peak_flops(setup.mesh.device, setup.compute.dtype) or self.matmul_peak()
+        return flops / rows["tokens"].size, peak * len(setup.mesh.devices)
+
+    def arithmetic(self) -> str:
+        return self._setup.compute.describe()
 
     def describe(self) -> str:
         return self._setup.describe()

@@ -58,7 +58,10 @@ class Trainer:
         for _ in range(steps):
             rows = packed.take(self._order.integers(len(packed), size=self._setup.config.train.batch))
             corrupted = self._recipe.corrupt(torch.tensor(rows["tokens"]).long())
-            batch = [x.to(DEVICE, non_blocking=True) for x in corrupted]
+            # Only a copy from pinned memory lets the host run ahead of the GPU.
+            batch = [
+                (x.pin_memory() if DEVICE == "cuda" else x).to(DEVICE, non_blocking=True) for x in corrupted
+            ]
             with torch.autocast(DEVICE, torch.bfloat16, enabled="bf16" in self._tuning):
                 loss = self._loss(*batch)
             loss.backward()
