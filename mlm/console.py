@@ -53,13 +53,15 @@ class Progress:
             bar_format="{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}",
         )
 
-    def update(self, done: int, note: str = "") -> None:
-        """Records that `done` of the total are finished; `note` is shown beside the count."""
-        status = ", ".join(filter(None, [f"{done:,}/{self._total:,} {self._unit}".strip(), note]))
+    def update(self, done: int, note: str = "", extra: str = "") -> None:
+        """Records that `done` of the total are finished. A narrow bar drops the count, and then `extra`."""
+        count = f"{done:,}/{self._total:,} {self._unit}".strip()
+        status, shorter = (", ".join(filter(None, parts)) for parts in ([count, note, extra], [note, extra]))
         now = time.monotonic()
         if not self._bar.disable:
-            fits = len(self._label + status) + _BAR_AT_ITS_NARROWEST < (_terminal_columns() or 80)
-            self._bar.set_postfix_str(status if fits or not note else note, refresh=False)
+            room = (_terminal_columns() or 80) - len(self._label) - _BAR_AT_ITS_NARROWEST
+            fitting = (text for text in (status, shorter) if 0 < len(text) < room)
+            self._bar.set_postfix_str(next(fitting, note or status), refresh=False)
             self._bar.update(done - self._done)
         elif now - self._last_line >= SECONDS_BETWEEN_PLAIN_LINES and done > self._first:
             left = (now - self._started) * max(self._total - done, 0) / (done - self._first)

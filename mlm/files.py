@@ -45,6 +45,7 @@ def user_path(typed: str | os.PathLike[str]) -> Path:
         raise UserError(f"{typed} names no bucket; write {scheme}://BUCKET/PATH.")
     if not importlib.util.find_spec(client := _CLIENTS[scheme]):
         raise UserError(f"{typed} is in a bucket, which needs {client}; run `pip install {client}`.")
+    os.environ.setdefault("EPATH_USE_TF", "false")  # Or it goes through TensorFlow where that is installed.
     import fsspec
     from etils import epath
 

@@ -13,7 +13,6 @@ from mlm.cli.fill import print_candidates
 from mlm.config import is_demonstration, is_task
 from mlm.config.loading import split_size
 from mlm.console import log
-from mlm.errors import UserError
 from mlm.runtime.process import cache_compilations
 from mlm.training import run as training
 
@@ -28,17 +27,16 @@ BLANKS = (
 
 def add_arguments(parser: Parser) -> None:
     parser.add_config()
-    parser.add_argument("--workdir", help="where the run is kept; by default under runs/")
+    parser.add_argument(
+        "--workdir", help="where the run is kept, on disk or at gs://; by default under runs/"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     cache_compilations()
-    try:
-        workdir = training.run(arguments.config, arguments.workdir)
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise UserError("out of memory; lower train.micro_batch, data.length or the size.") from error
+    workdir = training.run(arguments.config, arguments.workdir)
+    if jax.process_index() != 0:
+        return
     if is_task(arguments.config):
         model = shlex.quote(str(workdir))
         use = "search" if arguments.config.objective == "embed" else "predict"

@@ -147,7 +147,8 @@ class EvaluationRows:
     ) -> Iterator[tuple[np.ndarray, Rows]]:
         """Each row once, with its index; or those at `places` of each batch. Padding fills the last one."""
         for start in range(0, len(self.indices), batch):
-            indices = np.full(batch, -1, np.int32)
+            indices = np.full(batch, -1, np.int64)
             present = self.indices[start : start + batch]
             indices[: len(present)] = present
-            yield indices[places], self.rows.take(indices[places])
+            # The indices only seed masks, so it does no harm if those of a vast corpus wrap.
+            yield indices[places].astype(np.int32), self.rows.take(indices[places])

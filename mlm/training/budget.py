@@ -55,11 +55,13 @@ def steps_by_the_clock(
     state: State,
     phases: Sequence[tuple[Batches, float]],
     overhead: Callable[[int], float],
+    agreed: Callable[[bool], bool] = bool,
 ) -> int:
     """Times some steps on a copy of `state`, so that the run itself depends on the count alone.
 
     Each of the `phases` is some batches and the share of the steps that have them.
     Compiling and timing come out of the `seconds`, as does `overhead(steps)`, which is measured in steps.
+    Several hosts must time the same steps, so whether to go on is `agreed`.
     """
     log.info("Timing the first steps.")
     began = time.monotonic()
@@ -67,7 +69,7 @@ def steps_by_the_clock(
     for batches, share in (phase for phase in phases if phase[1]):
         state, _ = jax.block_until_ready(step(state, batches[0], 0, 0.0))
         times: list[float] = []
-        while not times or sum(times) < share * min(0.02 * seconds, 20):
+        while not times or agreed(sum(times) < share * min(0.02 * seconds, 20)):
             before = time.monotonic()
             state, _ = jax.block_until_ready(step(state, batches[len(times)], len(times), 0.0))
             times.append(time.monotonic() - before)

@@ -8,25 +8,33 @@ import time
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mlm.config import Config, is_task
 from mlm.console import Progress, log
 from mlm.errors import Stopped, UserError
 from mlm.objectives import Objective
-from mlm.objectives.base import BASELINE
+from mlm.objectives.base import BASELINE, Batch
 from mlm.pipeline.batches import Batches
-from mlm.training.metrics import MetricsLog
+from mlm.pipeline.packing import Rows
+from mlm.runtime.hosts import Hosts
+from mlm.runtime.mesh import Mesh
+from mlm.training.metrics import Metrics
 from mlm.training.optimizer import learning_rate
+from mlm.training.profiling import Profile
 from mlm.training.setup import Measure
 from mlm.training.step import Outcome, State, Step
-from mlm.training.stopping import StopRequest
+from mlm.training.stopping import Poll, StopRequest
 from mlm.training.summary import headline
+from mlm.training.utilisation import Utilisation, describe_utilisation
 from mlm.workdir.checkpoints import Checkpoints
 from mlm.workdir.directory import shortfall
 
 MOST_SKIPS_IN_A_ROW = 10
 SAVES_IN_A_TASK = 6  # Each is a chance to be the best.
+
+_count_tokens = jax.jit(jnp.count_nonzero)  # On the devices, since no host has all the rows.
 
 
 def steps_between_saves(config: Config, steps: int) -> int:
@@ -44,38 +52,46 @@ class Window:
     def __init__(self) -> None:
         self.terms: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
         self.gradient_norm = math.nan
-        self.tokens = 0
+        self.tokens = self.flops = 0
         self.began = time.monotonic()
 
-    def add(self, outcome: Outcome, tokens: int) -> None:
-        self.tokens += tokens
+    def add(self, outcome: Outcome, tokens: int, flops: int) -> None:
+        self.tokens += int(tokens)
+        self.flops += flops
         if outcome.applied:
             self.gradient_norm = float(outcome.gradient_norm)
             for name, term in outcome.terms.items():
                 self.terms[name] += term
 
-    def figures(self, objective: Objective) -> dict[str, float]:
-        speed = self.tokens / (time.monotonic() - self.began)
+    def figures(self, objective: Objective, utilisation: Utilisation) -> dict[str, float]:
+        seconds = time.monotonic() - self.began
+        speed = {"tokens_per_s": self.tokens / seconds} | utilisation.figures(self.flops / seconds)
         means = {name: x for name, x in objective.means(self.terms).items() if not name.startswith(BASELINE)}
-        return means | {"tokens_per_s": speed, "gradient_norm": self.gradient_norm}
+        return means | speed | {"gradient_norm": self.gradient_norm}
 
 
 @dataclasses.dataclass
 class Loop:
+    """Every host runs it. They take the same turns, since none acts on a signal or a clock of its own."""
+
     config: Config
     steps: int
     objective: Objective
     step: Step
     batches: Batches
     evaluate: Measure
-    metrics: MetricsLog
+    metrics: Metrics
     checkpoints: Checkpoints
+    hosts: Hosts
+    mesh: Mesh
+    utilisation: Utilisation
+    profile: Profile
 
     def __post_init__(self) -> None:
         self._window = Window()
-        self._unread: collections.deque[tuple[Outcome, int]] = collections.deque()
+        self._unread: collections.deque[tuple[Outcome, jax.Array, int]] = collections.deque()
         self._skipped, self._skipped_in_a_row = self.metrics.latest("skipped_steps", 0), 0
-        self._last_save = time.monotonic()
+        self._last_save, self._saved_step, self._poll = time.monotonic(), 0, Poll()
         self._baselines = self.evaluate(None)  # Always those of the held-out text.
         self._warned: set[str] = set()
 
@@ -85,22 +101,20 @@ class Loop:
             self.metrics.write(0, self._measure(state, 0))
         save_every = steps_between_saves(self.config, self.steps)
         line_every = steps_between_lines(self.config, self.steps)
-        self.step.compile(state, self.batches[done])
-        self._window = Window()
+        self._get_ready(state, self.batches.part(done, self.mesh.local_rows))
         with (
             StopRequest() as stop,
+            self.profile,
             Progress("Training", self.steps, done=done, unit="steps") as progress,
-            contextlib.closing(self.batches.prefetch(done, self.steps)) as batches,
+            contextlib.closing(self.batches.prefetch(done, self.steps, self.mesh.local_rows)) as batches,
         ):
             for step, rows in enumerate(batches, done + 1):
                 rate = learning_rate(step - 1, self.steps, self.config.train)
-                state, outcome = self.step(state, rows, step - 1, rate, (step - 1) / max(self.steps - 1, 1))
-                self._unread.append((outcome, int(np.count_nonzero(rows["segments"]))))
+                state = self._update(state, self.mesh.split_local(rows), step, rate)
+                signal, overdue = self._interruptions(step, stop)
                 # The step before is read only now, so the devices always have one in hand.
                 self._read(leave=1)
                 scheduled = step % save_every == 0 or step == self.steps
-                overdue = time.monotonic() - self._last_save > 60 * self.config.checkpoint.minutes
-                signal = stop.signal if step < self.steps else None
                 if signal:
                     log.info(f"Stopping after step {step:,}; signal again to quit without saving.")
                 if scheduled or overdue or signal:
@@ -110,13 +124,35 @@ class Loop:
                     self.checkpoints.check()
                 if signal:
                     raise Stopped(signal, f"Saved step {step:,} of {self.steps:,}; the same command resumes.")
-                progress.update(step, self._note())
+                progress.update(step, *self._notes())
             self.checkpoints.wait()  # Here a signal cannot yet cut the last save short.
+
+    def _get_ready(self, state: State, own_rows: Rows) -> None:
+        """Does now what would count against the first steps' speed."""
+        rows = self.mesh.split_local(own_rows)
+        self.step.compile(state, rows)
+        self.utilisation.flops(rows)
+        self.hosts.wait()  # A first collective gives up on a host that is still compiling.
+        self._window = Window()
+
+    def _update(self, state: State, rows: Batch, step: int, rate: float) -> State:
+        self.profile.before(step, state)
+        with jax.profiler.StepTraceAnnotation("step", step_num=step):
+            state, outcome = self.step(state, rows, step - 1, rate, (step - 1) / max(self.steps - 1, 1))
+        self._unread.append((outcome, _count_tokens(rows["segments"]), self.utilisation.flops(rows)))
+        self.profile.after(step, state)
+        return state
+
+    def _interruptions(self, step: int, stop: StopRequest) -> tuple[int, bool]:
+        """The signal that any host has had, or 0, and whether by any host's clock it is time to save."""
+        late = time.monotonic() - self._last_save > 60 * self.config.checkpoint.minutes
+        signal, late_at = self._poll(stop.signal or 0, step if late else 0)
+        return signal if step < self.steps else 0, late_at > self._saved_step
 
     def _read(self, leave: int) -> None:
         while len(self._unread) > leave:
-            outcome, tokens = jax.device_get(self._unread.popleft())
-            self._window.add(outcome, tokens)
+            outcome, tokens, flops = jax.device_get(self._unread.popleft())
+            self._window.add(outcome, tokens, flops)
             self._skipped += not outcome.applied
             self._skipped_in_a_row = 0 if outcome.applied else self._skipped_in_a_row + 1
             if self._skipped_in_a_row == 1:
@@ -132,7 +168,7 @@ class Loop:
 
     def _close_window(self, rate: float) -> dict[str, float]:
         self._read(leave=0)
-        figures = self._window.figures(self.objective)
+        figures = self._window.figures(self.objective, self.utilisation)
         self._window = Window()
         return figures | {"learning_rate": rate, "skipped_steps": self._skipped} | self._baseline()
 
@@ -162,14 +198,16 @@ class Loop:
         if measure or self._skipped_in_a_row:  # After a skip the weights are in doubt until measured.
             figures |= self._measure(state, step)
         self.metrics.write(step, figures)
+        self.metrics.secure()
         self.checkpoints.save(step, state.weights, state.optimizer, shortfall(figures))
-        self._window, self._last_save = Window(), time.monotonic()
+        self._window, self._last_save, self._saved_step = Window(), time.monotonic(), step
 
     def _beside_baseline(self) -> str:
         return "".join(f" (baseline {value:.3f})" for value in self._baseline().values())
 
-    def _note(self) -> str:
+    def _notes(self) -> tuple[str, str]:
         line = self.metrics.lines[-1] if self.metrics.lines else {}
         if "loss" not in line:
-            return ""
-        return f"loss {line['loss']:.3f}{self._beside_baseline()}, {line['tokens_per_s']:,.0f} tokens/s"
+            return "", ""
+        note = f"loss {line['loss']:.3f}{self._beside_baseline()}, {line['tokens_per_s']:,.0f} tokens/s"
+        return note, describe_utilisation(line)

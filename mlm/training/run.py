@@ -1,6 +1,8 @@
 """A run from start to end: begin or resume, train, and say how it went."""
 
+import contextlib
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -8,19 +10,24 @@ from mlm.config import Config, is_demonstration, resolve
 from mlm.config.checks import check
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.files import user_path
+from mlm.files import cache_root, is_remote, user_path
 from mlm.hub.load import tensors_to_carry
 from mlm.hub.snapshot import Snapshot
+from mlm.runtime.cluster import Cluster
+from mlm.runtime.hosts import Hosts, joined
 from mlm.runtime.mesh import Mesh
-from mlm.training import budget
+from mlm.training import agreement, budget
 from mlm.training.data import Texts
 from mlm.training.loop import Loop, steps_between_saves
-from mlm.training.metrics import MetricsLog
+from mlm.training.metrics import open_metrics
+from mlm.training.out_of_memory import explain_out_of_memory
+from mlm.training.profiling import Profile
 from mlm.training.resuming import differences
 from mlm.training.setup import Setup
 from mlm.training.step import State, Step
 from mlm.training.summary import sum_up
 from mlm.training.tuning import setup_for
+from mlm.training.utilisation import Utilisation
 from mlm.workdir.checkpoints import Checkpoints, restore
 from mlm.workdir.directory import Record, Workdir
 
@@ -32,16 +39,23 @@ def run(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
     check(config)
     if not config.init:
         resolve(config)
-    texts = setup_for(config).read(config)
-    directory = Workdir(user_path(workdir) if workdir else default_workdir(config))
-    with directory.locked():
-        record = _same_run(directory, config, texts)
-        if record and directory.saved_steps():
-            _resume(directory, record, config, texts)
-        else:
-            _begin(directory, setup_for(config).of(config, texts), record.steps if record else None)
-        sum_up(directory)
+    directory = Workdir(_named_workdir(workdir) if workdir else default_workdir(config))
+    with joined(Cluster(**config.hosts)) as hosts:
+        agreement.check_settings(hosts, config)
+        texts = setup_for(config).read(config)
+        agreement.check_text(hosts, texts)
+        with directory.locked() if hosts.is_first else contextlib.nullcontext():
+            agreement.check_workdir(hosts, directory)
+            _finish(hosts, directory, config, texts)
+            if hosts.is_first:
+                sum_up(directory)
     return directory.path
+
+
+def _named_workdir(typed: str | os.PathLike[str]) -> Path:
+    if re.match(r"(?!gs:)\w+://", os.fspath(typed)):
+        raise UserError(f"--workdir={typed}: checkpoints can go only to a directory or a gs:// bucket.")
+    return user_path(typed)
 
 
 def default_workdir(config: Config) -> Path:
@@ -69,11 +83,40 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts) -> Record | None:
     return None if changed else record
 
 
-def _begin(workdir: Workdir, setup: Setup, steps: int | None) -> None:
-    config, start = setup.config, setup.start
-    log.info(setup.data.describe())
+def _finish(hosts: Hosts, workdir: Workdir, config: Config, texts: Texts) -> None:
+    """Does whatever steps the run has not done yet."""
+    record, done = _same_run(workdir, config, texts), max(workdir.saved_steps(), default=0)
+    if record and done >= record.steps:
+        log.info(f"{workdir.path} has finished its {record.steps:,} steps already.")
+        return
+    with hosts.filling(cache_root()):
+        setup = (
+            _setup_again(workdir, record, config, texts)
+            if record and done
+            else setup_for(config).of(config, texts)
+        )
+        log.info(setup.data.describe())
+    agreement.settle(hosts, setup)
     log.info(setup.describe())
-    _check_room(workdir, setup)
+    with explain_out_of_memory(setup):
+        if record and done:
+            _resume(hosts, workdir, setup, done, record.steps)
+        else:
+            _begin(hosts, workdir, setup, record.steps if record else None)
+
+
+def _setup_again(workdir: Workdir, record: Record, config: Config, texts: Texts) -> Setup:
+    start = Snapshot(
+        architecture=record.architecture, heads=record.heads, weights={}, tokenizer=workdir.tokenizer()
+    )
+    config = resolve(config, record.architecture if config.init else None)
+    return setup_for(config)(config, texts, start, Mesh())
+
+
+def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> None:
+    config, start = setup.config, setup.start
+    if hosts.is_first and not is_remote(workdir.path):
+        _check_room(workdir, setup)
     if config.init:
         _say_what_is_new(setup)
     carried = tensors_to_carry(start, set(setup.blueprint.shapes))
@@ -82,53 +125,58 @@ def _begin(workdir: Workdir, setup: Setup, steps: int | None) -> None:
     start.weights.clear()  # The state has them now, and the first update reuses their memory.
     record = Record(
         config=config.to_dict(),
-        steps=steps or _count_steps(setup, step, state),
+        steps=steps or hosts.agreed(_count_steps(hosts, setup, step, state)),
         architecture=start.architecture,
         heads=start.heads | setup.heads,
         data=setup.texts.fingerprints() | setup.data.sizes,
         origin=start.origin,
     )
-    workdir.begin(record, start.tokenizer, carried)
+    if hosts.is_first:
+        workdir.begin(record, start.tokenizer, carried)
     epochs = record.steps * config.train.batch / setup.data.batches.rows_per_epoch
     log.info(
         f"Training for {record.steps:,} steps ({epochs:,.3g} epochs) at a peak rate of "
         f"{config.train.learning_rate:g}, in {workdir.path}."
     )
-    _train(workdir, setup, step, state, 0, record.steps)
+    _train(hosts, workdir, setup, step, state, 0, record.steps)
 
 
-def _resume(workdir: Workdir, record: Record, config: Config, texts: Texts) -> None:
-    done = workdir.saved_steps()[-1]
-    if done >= record.steps:
-        log.info(f"{workdir.path} has finished its {record.steps:,} steps already.")
-        return
-    start = Snapshot(
-        architecture=record.architecture, heads=record.heads, weights={}, tokenizer=workdir.tokenizer()
-    )
-    config = resolve(config, record.architecture if config.init else None)
-    setup = setup_for(config)(config, texts, start, Mesh())
-    log.info(setup.data.describe())
-    log.info(setup.describe())
-    log.info(f"Resuming {workdir.path} after step {done:,} of {record.steps:,}.")
+def _resume(hosts: Hosts, workdir: Workdir, setup: Setup, done: int, steps: int) -> None:
+    log.info(f"Resuming {workdir.path} after step {done:,} of {steps:,}.")
     step = setup.step()
     checkpoint = workdir.checkpoints / str(done)
     state = State(
         *(restore(checkpoint, item, like) for item, like in step.abstract_state()._asdict().items())
     )
-    _train(workdir, setup, step, state, done, record.steps)
+    _train(hosts, workdir, setup, step, state, done, steps)
 
 
-def _train(workdir: Workdir, setup: Setup, step: Step, state: State, done: int, steps: int) -> None:
+def _train(
+    hosts: Hosts, workdir: Workdir, setup: Setup, step: Step, state: State, done: int, steps: int
+) -> None:
     config, evaluate = setup.config, setup.evaluation()
     saves = Checkpoints(
         workdir.checkpoints, keep=config.checkpoint.keep, keep_best=config.checkpoint.keep_best
     )
-    with saves, MetricsLog(workdir, done) as metrics:
-        loop = Loop(config, steps, setup.objective, step, setup.batches(steps), evaluate, metrics, saves)
+    with saves, open_metrics(workdir, done, written=hosts.is_first) as metrics:
+        loop = Loop(
+            config=config,
+            steps=steps,
+            objective=setup.objective,
+            step=step,
+            batches=setup.batches(steps),
+            evaluate=evaluate,
+            metrics=metrics,
+            checkpoints=saves,
+            hosts=hosts,
+            mesh=setup.mesh,
+            utilisation=Utilisation(setup),
+            profile=Profile(workdir.profiles, config.log.profile if hosts.is_first else 0, done, steps),
+        )
         loop.run(state, done)
 
 
-def _count_steps(setup: Setup, step: Step, state: State) -> int:
+def _count_steps(hosts: Hosts, setup: Setup, step: Step, state: State) -> int:
     config, data = setup.config, setup.data
 
     def measuring(steps: int) -> float:
@@ -141,7 +189,7 @@ def _count_steps(setup: Setup, step: Step, state: State) -> int:
     return budget.count_steps(
         config,
         data.batches.rows_per_epoch,
-        lambda seconds: budget.steps_by_the_clock(seconds, step, state, phases, measuring),
+        lambda seconds: budget.steps_by_the_clock(seconds, step, state, phases, measuring, hosts.agreed),
     )
 
 

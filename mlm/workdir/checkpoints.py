@@ -13,12 +13,15 @@ from orbax.checkpoint import checkpoint_managers as policies
 
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.files import read_json
+from mlm.files import absolute, read_json
 from mlm.models.model import Weights
 
 
 class Checkpoints:
-    """Saves in the background. Keeps the newest few and, if asked, the one with the least held-out loss."""
+    """Saves in the background. Keeps the newest few and, if asked, the one with the least held-out loss.
+
+    All hosts make the same calls, and each writes a share of the arrays.
+    """
 
     def __init__(self, directory: Path, *, keep: int, keep_best: bool) -> None:
         self._directory = directory
@@ -35,8 +38,9 @@ class Checkpoints:
             cleanup_tmp_directories=True,
         )
         with self._saving():
-            _drop_unreadable_scores(directory)
-            self._manager = ocp.CheckpointManager(directory.absolute(), options=options)
+            if jax.process_index() == 0:
+                _drop_unreadable_scores(directory)
+            self._manager = ocp.CheckpointManager(absolute(directory), options=options)
 
     def save(self, step: int, weights: Weights, optimizer: Any, valid_loss: float | None = None) -> None:
         """Returns once the arrays are copied, so the next step may overwrite them."""
@@ -77,12 +81,17 @@ class Checkpoints:
 
 
 def restore(checkpoint: Path, item: str, like: Any) -> Any:
-    """Reads `weights` or `optimizer` into the shapes and shardings of `like`, whatever mesh saved them."""
+    """Reads `weights` or `optimizer` into the shapes and shardings of `like`, whatever mesh saved them.
+
+    Hosts read on their own, so one may open a model that the others never ask for.
+    """
+    here = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
     try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(), multiprocessing_options=alone) as reader:
             layout = ocp.checkpoint_utils.construct_restore_args(like)
             wanted = ocp.args.PyTreeRestore(like, restore_args=layout, partial_restore=True)
-            return jax.block_until_ready(reader.restore(checkpoint.absolute() / item, args=wanted))
+            return jax.block_until_ready(reader.restore(absolute(checkpoint) / item, args=wanted))
     except Exception as error:  # Orbax has no one type for a damaged file.
         raise UserError(
             f"cannot read the checkpoint {checkpoint}: {_cause(error)}. If it is damaged, move it away, and "

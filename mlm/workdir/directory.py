@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,21 @@ import numpy as np
 import safetensors.numpy
 
 from mlm.errors import UserError
-from mlm.files import atomically, read_json, write_json, writing
+from mlm.files import (
+    atomically,
+    is_remote,
+    on_disk,
+    read_json,
+    reading,
+    remove_directory,
+    write_json,
+    writing,
+)
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
+_COMMITTED = "commit_success.txt"  # Orbax writes it into a checkpoint last.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,17 +51,23 @@ class Workdir:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
-        self.tensorboard = path / "tensorboard"
+        self.tensorboard, self.profiles = path / "tensorboard", path / "profiles"
         self._config, self._run = path / "config.json", path / "run.json"
         self._tokenizer, self._carried = path / "tokenizer", path / "carried.safetensors"
         self._lock = path / ".lock"
 
     def has_run(self) -> bool:
-        return self._run.is_file()
+        with reading(self.path):
+            return self._run.is_file()
 
     def saved_steps(self) -> list[int]:
-        """The complete checkpoints, oldest first: Orbax gives one its bare number only once it is whole."""
-        return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
+        """The complete checkpoints, oldest first."""
+        if is_remote(self.path):  # Nothing is renamed there. On a disk a bare number means that it is whole.
+            with reading(self.checkpoints):
+                found = [mark.parent for mark in self.checkpoints.glob(f"*/{_COMMITTED}")]
+        else:
+            found = list(self.checkpoints.glob("*"))
+        return sorted(int(path.name) for path in found if path.name.isdecimal())
 
     def step_to_use(self) -> int:
         """The checkpoint that the directory stands for: a task's best, and otherwise the newest."""
@@ -64,7 +79,10 @@ class Workdir:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other runs out. The system lets go of the lock however the process ends."""
+        """Keeps other runs out. The system lets go of the lock however the process ends.
+
+        A bucket has no locks, and there the lock's file only marks the directory as ours.
+        """
         ours = (
             self._config,
             self._tokenizer,
@@ -77,24 +95,29 @@ class Workdir:
             raise UserError(
                 f"{self.path} holds {found[0]} but is no work directory; choose another --workdir."
             )
-        lock, is_new = filelock.FileLock(self._lock, blocking=False), not self.path.exists()
+        is_new = not self.path.exists()
+        with self._take_lock():
+            try:
+                yield
+            finally:
+                if not any(path.exists() for path in (*ours, self._run)):  # A refused run leaves nothing.
+                    with contextlib.suppress(OSError):
+                        self._lock.unlink()
+                        if is_new:
+                            self.path.rmdir()
+
+    def _take_lock(self) -> contextlib.AbstractContextManager[Any]:
         with writing(self.path):
+            if is_remote(self.path):
+                self._lock.write_bytes(b"")
+                return contextlib.nullcontext()
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire()
+                return filelock.FileLock(self._lock, blocking=False).acquire()
             except filelock.Timeout:
                 raise UserError(
                     f"another run is using {self.path}; stop it, or choose another --workdir."
                 ) from None
-        try:
-            yield
-        finally:
-            if not any(path.exists() for path in (*ours, self._run)):  # A refused run leaves nothing behind.
-                with contextlib.suppress(OSError):
-                    self._lock.unlink()
-                    if is_new:
-                        self.path.rmdir()
-            lock.release()
 
     def begin(self, record: Record, tokenizer: Tokenizer, carried: dict[str, np.ndarray]) -> None:
         """Writes a new run's files, over those of one that never reached a checkpoint."""
@@ -102,7 +125,7 @@ class Workdir:
             self._run.unlink(missing_ok=True)
             self._carried.unlink(missing_ok=True)
             for directory in (self._tokenizer, self.tensorboard):
-                shutil.rmtree(directory, ignore_errors=True)
+                remove_directory(directory)
         with atomically(self._tokenizer) as draft:
             tokenizer.save(draft)
         if carried:
@@ -132,12 +155,16 @@ class Workdir:
         raise UserError(f"{self._config} is damaged: it does not hold a run's settings.")
 
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._tokenizer)
+        with on_disk(self._tokenizer) as directory:
+            return load_tokenizer(directory)
 
     def carried(self) -> dict[str, np.ndarray]:
         """The tensors that came with `init` and are not trained."""
+        if not self._carried.exists():
+            return {}
         try:
-            return safetensors.numpy.load_file(self._carried) if self._carried.exists() else {}
+            with on_disk(self._carried) as file:
+                return safetensors.numpy.load_file(file)
         except safetensors.SafetensorError as error:
             raise UserError(f"{self._carried} is damaged: {error}.") from error
 

@@ -1,3 +1,5 @@
+import gzip
+import json
 import math
 import struct
 from unittest import mock
@@ -11,6 +13,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 import mlm
 from mlm import console
 from mlm.objectives.evaluation import Evaluation
+from mlm.training import utilisation
 from tests import toy_run
 
 POISONED = "encoder.final_norm.scale"
@@ -67,7 +70,7 @@ class ReportTest(absltest.TestCase):
         self.assertCountEqual([e.step for e in logged if e.session_log.status == SessionLog.START], [0, 17])
         self.assertRegex(
             result.err,
-            r"\nTraining: 20/24 steps, loss [\d.]+ \(baseline [\d.]+\), [\d,]+ tokens/s, \S+ left\n",
+            r"\nTraining: 20/24 steps, loss [\d.]+ \(baseline [\d.]+\), [\d,]+ tokens/s, \S+ GFLOP/s, \S+ left\n",
         )
         self.assertNotIn("\r", result.err)
         self.assertEqual(result.out, "")
@@ -86,6 +89,36 @@ class ReportTest(absltest.TestCase):
         result = toy_run.train(toy_run.scratch(), {"train.steps": 1, "train.learning_rate": 1e-9})
         self.assertIn("warning: the model does little better than word frequencies", result.err)
         self.assertRegex(result.err, r"warning: 9\d% of the text repeats")
+
+
+class SpeedTest(absltest.TestCase):
+    def test_the_arithmetic_is_about_six_times_the_weights_for_each_token(self):
+        last = toy_run.metrics(toy_run.unbroken()[0])[-1]
+        self.assertNotIn("utilisation", last)
+        layers = 2 * 12 * 128**2  # Kaplan et al. 2020, table 1. Padding adds, and the last layer takes away.
+        self.assertBetween(last["flops_per_s"] / last["tokens_per_s"] / (6 * layers), 0.6, 1.4)
+
+    def test_a_known_peak_gives_a_utilisation_and_a_trace_holds_the_steps_asked_for(self):
+        workdir = toy_run.copy(up_to=16)
+        with (
+            mock.patch.object(utilisation, "peak_flops", return_value=1e12),
+            mock.patch.object(console, "SECONDS_BETWEEN_PLAIN_LINES", 0),
+        ):
+            result = toy_run.train(workdir, {"log.profile": 2})
+        for line in toy_run.metrics(workdir)[16:]:
+            self.assertAlmostEqual(line["utilisation"], line["flops_per_s"] / 1e12)
+        self.assertRegex(result.err, r"tokens/s, [\d.]+% utilisation")
+        self.assertRegex(result.err, f"Traced steps 22 to 23.*xprof --logdir={workdir}/profiles/22")
+        (trace,) = workdir.glob("profiles/22/**/*.trace.json.gz")
+        traced = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+        self.assertLen([event for event in traced if event.get("name") == "step"], 2)
+
+    def test_running_out_of_memory_names_the_settings_that_would_help_in_python_too(self):
+        def exhausted(*_):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+
+        with toy_run.on_each_step(exhausted), self.assertRaisesRegex(mlm.UserError, "train.micro_batch=8"):
+            mlm.train(toy_run.config(), toy_run.copy(up_to=16))
 
 
 class NotFiniteTest(absltest.TestCase):
