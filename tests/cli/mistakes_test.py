@@ -110,7 +110,9 @@ class MistakesTest(parameterized.TestCase):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 80 GB")
 
         with toy_run.on_each_step(exhaust):
-            self.assert_refused(toy_run.train("run"), "train.micro_batch")
+            result = toy_run.train("run")
+        self.assertEqual(result.status, 2)
+        self.assertRegex(result.err, r"error: out of memory.*\n  --config.train.micro_batch=8")
 
     def test_output_to_a_full_disk_is_reported(self):
         with mock.patch("json.dumps", side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))):

@@ -70,7 +70,8 @@ class ReportTest(absltest.TestCase):
         self.assertCountEqual([e.step for e in logged if e.session_log.status == SessionLog.START], [0, 17])
         self.assertRegex(
             result.err,
-            r"\nTraining: 20/24 steps, loss [\d.]+ \(baseline [\d.]+\), [\d,]+ tokens/s, \S+ GFLOP/s, \S+ left\n",
+            r"\nTraining: 20/24 steps, loss [\d.]+ \(baseline [\d.]+\), [\d,]+ tokens/s, "
+            r"\S+ GFLOP/s, \S+ left\n",
         )
         self.assertNotIn("\r", result.err)
         self.assertEqual(result.out, "")
