@@ -8,7 +8,7 @@ import numpy as np
 
 from mlm.config import Config, flatten, longest_row
 from mlm.errors import UserError
-from mlm.files import user_path
+from mlm.files import absolute, is_remote, on_disk, user_path
 from mlm.hub.contents import LastRun
 from mlm.hub.download import is_hub_name, locate
 from mlm.hub.importing import import_model
@@ -21,14 +21,20 @@ _UNUSED = "unused/"
 _MAY_LACK_WEIGHTS = {"embed": "embed", "text_to_text": "generate", "span_corruption": "generate"}
 
 
-def load_snapshot(source: str) -> Snapshot:
-    """`source` is a work directory, one of its `checkpoints/STEP`, a Hugging Face directory or a hub name."""
+def load_snapshot(source: str, *, on_host: bool = False) -> Snapshot:
+    """`source` is a work directory, one of its `checkpoints/STEP`, a Hugging Face directory or a hub name.
+
+    `on_host` leaves the weights as NumPy arrays, for a caller that will spread them over devices.
+    """
     workdir, step = _find_run(source)
+    if workdir is None and is_remote(source):
+        with on_disk(user_path(source)) as local:
+            return import_model(str(local), on_host=on_host)
     if workdir is None:
-        return import_model(source)
+        return import_model(source, on_host=on_host)
     if not workdir.saved_steps():
         raise UserError(f"{source} has no checkpoint yet; run its training command until it saves one.")
-    return _read_run(workdir, workdir.step_to_use() if step is None else step)
+    return _read_run(workdir, workdir.step_to_use() if step is None else step, on_host)
 
 
 def find_tokenizer(source: str) -> Tokenizer:
@@ -36,7 +42,10 @@ def find_tokenizer(source: str) -> Tokenizer:
     workdir, _ = _find_run(source)
     if workdir is not None:
         return workdir.tokenizer()
-    return load_tokenizer(locate(source, weights=False) if is_hub_name(source) else user_path(source))
+    if is_hub_name(source):
+        return load_tokenizer(locate(source, weights=False))
+    with on_disk(user_path(source)) as local:
+        return load_tokenizer(local)
 
 
 def tensors_to_carry(snapshot: Snapshot, trained: set[str]) -> dict[str, np.ndarray]:
@@ -50,19 +59,19 @@ def _find_run(source: str) -> tuple[Workdir | None, int | None]:
     path = user_path(source)
     if Workdir(path).has_run():
         return Workdir(path), None
-    above = Workdir(path.absolute().parent.parent)
-    if path.name.isdecimal() and path.absolute().parent == above.checkpoints and above.has_run():
+    above = Workdir(absolute(path).parent.parent)
+    if path.name.isdecimal() and absolute(path).parent == above.checkpoints and above.has_run():
         if int(path.name) not in above.saved_steps():
             raise UserError(f"there is no checkpoint {source}; the saved steps are {above.saved_steps()}.")
         return above, int(path.name)
     return None, None
 
 
-def _read_run(workdir: Workdir, step: int) -> Snapshot:
+def _read_run(workdir: Workdir, step: int, on_host: bool) -> Snapshot:
     from mlm.workdir.checkpoints import restore  # Orbax is slow to import, and hub models do without.
 
     record, carried = workdir.record(), workdir.carried()
-    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    here = None if on_host else jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     shapes = Blueprint.of(record.architecture, record.heads).shapes
     trained = {
         name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=here)
@@ -70,7 +79,8 @@ def _read_run(workdir: Workdir, step: int) -> Snapshot:
         if name not in carried
     }
     weights = restore(workdir.checkpoints / str(step), "weights", trained)
-    weights |= {name: jnp.asarray(carried[name]) for name in shapes.keys() - trained.keys()}
+    place = np.array if on_host else jnp.asarray
+    weights |= {name: place(carried[name]) for name in shapes.keys() - trained.keys()}
     tokenizer = workdir.tokenizer()
     record.architecture.check_vocabulary(tokenizer.size)
     measured = [line for line in workdir.metrics_until(step) if shortfall(line) is not None]

@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from mlm.models.compute import DATA_AXIS, SHARD_AXIS, TENSOR_AXIS
+from mlm.models.stacking import is_stack
 
 AXES = DATA_AXIS, SHARD_AXIS, TENSOR_AXIS
 BY_ROW = jax.P((DATA_AXIS, SHARD_AXIS))
@@ -105,5 +106,4 @@ def by_row(x: Array) -> Array:
 def _role(name: str, shape: Sequence[int]) -> tuple[str | None, ...]:
     """An axis for each of the last sides. Small arrays, such as norms and Adafactor's factors, have none."""
     role = next((role for pattern, role in _ROLES.items() if re.search(f"({pattern})$", name)), ())
-    stacked = ":" in name  # A first side that counts layers; see `stacking`.
-    return role if len(role) + stacked == len(shape) else ()
+    return role if len(role) + is_stack(name) == len(shape) else ()

@@ -19,7 +19,7 @@ from mlm.models.layers import Draw, Parts, draw_normal
 from mlm.models.layout import gathered
 from mlm.models.output_loss import Scores
 from mlm.models.pretraining_heads import make_head
-from mlm.models.stacking import members, stack
+from mlm.models.stacking import is_stack, members, stack
 
 Weights = dict[str, Array]
 """Arrays by dotted name, such as `encoder.blocks.0.ffn.up.kernel`."""
@@ -102,7 +102,7 @@ class Blueprint:
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Of the weights as they are saved and exchanged, a layer at a time."""
         for name, shape in self.stacked_shapes.items():
-            self.shapes |= dict.fromkeys(members(name), shape[1:]) or {name: shape}
+            self.shapes |= dict.fromkeys(members(name), shape[1:] if is_stack(name) else shape)
 
     @classmethod
     def of(

@@ -16,30 +16,27 @@ def label(layers: range) -> str:
     return f"{layers.start}:{layers.stop}:{layers.step}" if len(layers) > 1 else str(layers.start)
 
 
+def is_stack(name: str) -> bool:
+    return ":" in name
+
+
 def members(name: str) -> list[str]:
-    """The names of the weights in a stack, or none if it is not one.
+    """The names of the weights in a stack. Any other weight is its own one member.
 
     >>> members("encoder.blocks.1:4:2.ffn_norm.scale")
     ['encoder.blocks.1.ffn_norm.scale', 'encoder.blocks.3.ffn_norm.scale']
     """
     found = _SLICE.search(name)
-    return [name.replace(found[0], str(n)) for n in range(*map(int, found.groups()))] if found else []
+    return [name.replace(found[0], str(n)) for n in range(*map(int, found.groups()))] if found else [name]
 
 
 def stack(weights: Mapping[str, Array], names: Iterable[str]) -> dict[str, Array]:
     """The arrays of these `names`: each as it is in `weights`, or else stacked from its members there."""
-    return {
-        name: weights[name]
-        if name in weights
-        else jnp.stack([weights[member] for member in members(name) or [name]])
-        for name in names
-    }
+    return {n: weights[n] if n in weights else jnp.stack([weights[m] for m in members(n)]) for n in names}
 
 
 def unstack(weights: Mapping[str, Array]) -> dict[str, Array]:
     apart: dict[str, Array] = {}
     for name, array in weights.items():
-        apart |= (
-            dict(zip(names, jnp.unstack(array), strict=True)) if (names := members(name)) else {name: array}
-        )
+        apart.update(zip(members(name), jnp.unstack(array) if is_stack(name) else [array], strict=True))
     return apart

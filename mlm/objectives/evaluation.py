@@ -52,23 +52,25 @@ class Evaluation:
     def __call__(self, weights: Weights | None) -> dict[str, float]:
         """The objective's means, and its baselines on the very same targets; without weights, only those.
 
-        It is empty if the rows are so few that nothing in them was chosen.
+        It is empty if the rows are so few that nothing in them was chosen. Each host reads its own rows,
+        and all get the figures.
         """
         overall: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
         by_source: dict[str, float] = {}
         done, total = 0, sum(len(source.rows.indices) for source in self._sources)
         with self._mesh.active(), Progress("Evaluating", total, unit="rows") as progress:
-            weights = self._mesh.replicate(weights)
+            weights, places = self._mesh.place(weights), self._mesh.local_rows(self._batch)
             for source in self._sources:
                 sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
                 table = self._mesh.replicate(source.log_frequencies)
-                for indices, rows in source.rows.batches(self._batch):
-                    batch, terms = self._corrupt(*self._mesh.split((indices, rows)), table)
+                for number, part in enumerate(source.rows.batches(self._batch, places), 1):
+                    batch, terms = self._corrupt(*self._mesh.split_local(part), table)
                     terms |= {} if weights is None else self._terms(weights, batch)
-                    for name, term in jax.device_get(terms).items():
+                    for name, term in self._mesh.fetch(terms).items():
                         sums[name] += term
                         overall[name] += term
-                    progress.update(done := done + int((indices >= 0).sum()))
+                    progress.update(done + min(number * self._batch, len(source.rows.indices)))
+                done += len(source.rows.indices)
                 means = self._objective.means(sums) if source.name else {}
                 by_source |= {
                     f"{n}/{source.name}": means[n] for n in ("loss", BASELINE + "loss") if n in means

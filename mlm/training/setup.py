@@ -10,14 +10,14 @@ from mlm.config import Config, architecture_of, is_task, longest_row, resolve
 from mlm.errors import UserError
 from mlm.hub.load import load_snapshot
 from mlm.hub.snapshot import Snapshot
-from mlm.models.architecture import generator_architecture
+from mlm.models.architecture import Architecture, generator_architecture
 from mlm.models.compute import Compute
 from mlm.models.model import Blueprint, Weights
 from mlm.objectives import Objective, find_objective, make_objective
 from mlm.objectives.evaluation import Evaluation
 from mlm.pipeline.batches import Batches, TwoPhases
 from mlm.runtime.choices import choose_compute, rows_that_fit
-from mlm.runtime.mesh import Mesh
+from mlm.runtime.mesh import Mesh, check_tensor
 from mlm.training.data import Data, Texts
 from mlm.training.start import adapt, added_words, check_heads, first_weights
 from mlm.training.step import Step
@@ -31,7 +31,7 @@ class Setup:
     config: Config  # Resolved.
     texts: Texts
     start: Snapshot  # Its weights and heads are those of `init`, or none.
-    mesh: Mesh
+    mesh: Mesh  # Only its devices count; the config and the model's size lay them out.
 
     @staticmethod
     def read(config: Config) -> Texts:
@@ -40,11 +40,11 @@ class Setup:
     @classmethod
     def of(cls, config: Config, texts: Texts | None = None, mesh: Mesh | None = None) -> Self:
         """Checks what it can before the slow parts: loading `init`, and training a tokenizer."""
-        mesh = mesh or Mesh()
+        mesh = (mesh or Mesh()).laid_out(0, config.mesh.shards, config.mesh.tensor)
         objective = find_objective(config.objective)
         if config.init:
             texts = texts or cls.read(config)
-            pretrained = load_snapshot(config.init)
+            pretrained = load_snapshot(config.init, on_host=True)
             config = resolve(config, pretrained.architecture)
             return cls(config, texts, adapt(pretrained, config), mesh)
         config = resolve(config)
@@ -61,8 +61,10 @@ class Setup:
         )
 
     def __post_init__(self) -> None:
-        check_batches(self.config, self.mesh)
         self._choose_heads()
+        self.mesh = self.mesh.laid_out(self.parameters, self.config.mesh.shards, self.config.mesh.tensor)
+        check_tensor(self.mesh.layout, self.stacks)
+        check_batches(self.config, self.mesh)
 
     def _choose_heads(self) -> None:
         self._objective = make_objective(self.config, self.start.tokenizer)
@@ -99,13 +101,20 @@ class Setup:
     @functools.cached_property
     def compute(self) -> Compute:
         length, asked = self.config.data.length, self.config.compute
-        return choose_compute(
+        chosen = choose_compute(
             self.start.architecture, length, self.mesh.device, asked.precision, asked.attention
         )
+        return dataclasses.replace(chosen, scan=asked.scan, remat=asked.remat)
 
     @functools.cached_property
     def blueprint(self) -> Blueprint:
         return Blueprint.of(self.start.architecture, self.heads, self.compute)
+
+    @property
+    def stacks(self) -> list[Architecture]:
+        """The model's architecture, and then any generator's."""
+        own = self.start.architecture
+        return [own, *(generator_architecture(own, h) for h in self.heads.values() if h.kind == "generator")]
 
     @property
     def parameters(self) -> int:
@@ -117,10 +126,8 @@ class Setup:
         train, length = self.config.train, longest_row(self.config)
         if train.micro_batch:
             return min(train.micro_batch, train.batch)
-        stacks = [self.start.architecture]
-        stacks += [generator_architecture(stacks[0], h) for h in self.heads.values() if h.kind == "generator"]
         rate = self._objective.highest_rate * (2 if "span_boundary" in self.heads else 1)
-        fit = rows_that_fit(stacks, length, rate, self.parameters, self.compute, self.mesh)
+        fit = rows_that_fit(self.stacks, length, rate, self.parameters, self.compute, self.mesh)
         fit *= length // self.config.data.length  # Short rows that hold as many tokens as the long ones.
         per_device = train.batch // self.mesh.size
         return self.mesh.size * max(n for n in range(1, min(fit, per_device) + 1) if per_device % n == 0)
@@ -139,7 +146,7 @@ class Setup:
 
     def first_weights(self) -> Weights:
         return first_weights(
-            self.blueprint, self.config.seed, self.objective.head_start(), self.start.weights
+            self.blueprint, self.config.seed, self.objective.head_start(), self.start.weights, self.mesh
         )
 
     def describe(self) -> str:

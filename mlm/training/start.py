@@ -14,6 +14,7 @@ from mlm.hub.family import TOKEN_TABLE
 from mlm.hub.snapshot import Snapshot
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Blueprint, Weights, followed_tables
+from mlm.runtime.mesh import Mesh
 from mlm.text.tokenizers import Tokenizer
 from mlm.text.tokenizers.word_list import read_words
 
@@ -82,11 +83,11 @@ def grow_vocabulary(snapshot: Snapshot, words: list[str]) -> Snapshot:
         *(f"heads.{name}.{leaf}" for name in heads for leaf in ("bias", "output.embedding")),
     }
 
-    def grown(array: jax.Array) -> jax.Array:
+    def grown(array: jax.Array) -> Any:
         table = np.pad(array, [(0, vocab_size - rows)] + [(0, 0)] * (array.ndim - 1))
         for token, former in enumerate(pieces, old.size):
             table[token] = table[former].mean(axis=0)
-        return jnp.asarray(table)
+        return table
 
     return dataclasses.replace(
         snapshot,
@@ -103,12 +104,17 @@ def _former_pieces(old: Tokenizer, new: Tokenizer, token: int) -> list[int]:
     return pieces
 
 
-def first_weights(blueprint: Blueprint, seed: int, head_start: Weights, pretrained: Weights) -> Weights:
+def first_weights(
+    blueprint: Blueprint, seed: int, head_start: Weights, pretrained: Weights, mesh: Mesh
+) -> Weights:
     """Pretrained weights where there are any, else the objective's head start, else random ones."""
-    known = head_start | pretrained
-    if blueprint.shapes.keys() - known.keys():
-        known = blueprint.initialise(jax.random.key(seed)) | known
-    for table, leader in followed_tables(blueprint.shapes).items():
-        known[leader] = pretrained[leader] if leader in pretrained else jnp.copy(known[table])
+    given, shapes = head_start | pretrained, blueprint.shapes
     # A weakly typed head start would change its type in the first step, which would then compile again.
-    return {name: jnp.asarray(known[name], jnp.float32) for name in blueprint.shapes}
+    known = {name: given[name].astype(np.float32, copy=False) for name in shapes if name in given}
+    if lacking := {name: mesh.sharding(name, shape) for name, shape in shapes.items() if name not in known}:
+        known |= blueprint.initialise(jax.random.key(seed), lacking)
+    weights = mesh.place(known)
+    for table, leader in followed_tables(shapes).items():
+        if leader not in pretrained:
+            weights[leader] = jnp.copy(weights[table])
+    return weights

@@ -1,7 +1,7 @@
 """One update, as one sharded program: corrupt, predict, differentiate, apply."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -12,14 +12,18 @@ from jax import Array
 
 from mlm.config import Config
 from mlm.models.model import Blueprint, Weights
+from mlm.models.stacking import members, stack, unstack
 from mlm.objectives.base import Batch, Objective, Term, row_keys
 from mlm.pipeline.packing import Rows
 from mlm.runtime.choices import compiler_options
 from mlm.runtime.mesh import Mesh
 from mlm.training.optimizer import make_optimizer, rate_factors
+from mlm.training.stacked import layer_by_layer, map_by_name
 
 
 class State(NamedTuple):
+    """With `compute.scan`, its arrays are stacked as the blueprint's are."""
+
     weights: Weights
     optimizer: Any
 
@@ -38,24 +42,34 @@ class Step:
     ) -> None:
         self._objective, self._blueprint, self._mesh = objective, blueprint, mesh
         self._seed, self._clip, self._micro_batches = config.seed, config.optimizer.clip, micro_batches
-        self._optimizer = make_optimizer(config.optimizer)
+        self._optimizer = layer_by_layer(make_optimizer(config.optimizer))
         self._rates = rate_factors(blueprint.shapes, blueprint.architecture.layers, config.train)
-        options = compiler_options(mesh.device)
+        self._shardings = mesh.shardings(self._outline(blueprint.stacked_shapes))
         self.program = jax.jit(
-            self._update, donate_argnums=0, out_shardings=mesh.everywhere, compiler_options=options
+            self._update,
+            donate_argnums=0,
+            out_shardings=(self._shardings, mesh.everywhere),
+            compiler_options=compiler_options(mesh.device),
         )
 
     def start(self, weights: Weights) -> State:
-        weights = self._mesh.replicate(weights)
-        return State(weights, jax.jit(self._new_moments, out_shardings=self._mesh.everywhere)(weights))
+        weights = self._mesh.place(self._stacked(self._mesh.place(weights)))
+        return State(weights, jax.jit(self._new_moments, out_shardings=self._shardings.optimizer)(weights))
+
+    def to_save(self, state: State) -> State:
+        """With each layer's arrays apart, so that a checkpoint is the same under every setting."""
+        return self._mesh.place(map_by_name(unstack, state))
+
+    def restored(self, read: Callable[[str, Any], Any]) -> State:
+        """The state that `to_save` gave. `read(item, like)` fetches one of its two items into shards."""
+        saved = self._with_shardings(self._outline(self._blueprint.shapes))
+        # An item at a time, since stacking makes a copy.
+        items = (map_by_name(self._stacked, read(item, like)) for item, like in saved._asdict().items())
+        return self._mesh.place(State(*items))
 
     def abstract_state(self) -> State:
         """The shapes and shardings of a state, with no memory behind them."""
-        weights = {name: jax.ShapeDtypeStruct(s, jnp.float32) for name, s in self._blueprint.shapes.items()}
-        state = State(cast(Weights, weights), jax.eval_shape(self._new_moments, weights))
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._mesh.everywhere), state
-        )
+        return self._with_shardings(self._outline(self._blueprint.stacked_shapes))
 
     def compile(self, state: State, rows: Rows) -> jax.stages.Compiled:
         """Compiles now what the first call would."""
@@ -69,8 +83,22 @@ class Step:
         with self._mesh.active():
             return self.program(state, *self._arguments(rows, step, learning_rate, progress))
 
+    def _outline(self, shapes: Mapping[str, tuple[int, ...]]) -> State:
+        weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+        return State(cast(Weights, weights), jax.eval_shape(self._new_moments, weights))
+
+    def _with_shardings(self, outline: State) -> State:
+        return jax.tree.map(lambda x, where: x.update(sharding=where), outline, self._mesh.shardings(outline))
+
+    def _stacked(self, arrays: Weights) -> Weights:
+        return stack(arrays, [name for name in self._blueprint.stacked_shapes if members(name)[0] in arrays])
+
     def _trained(self, weights: Weights) -> Weights:
-        return {name: weights[name] for name in self._rates}
+        return {name: x for name, x in weights.items() if members(name)[0] in self._rates}
+
+    def _rate(self, name: str, update: Array) -> np.ndarray:
+        shares = np.array([self._rates[member] for member in members(name)], np.float32)
+        return shares.reshape(-1, *[1] * (update.ndim - 1))
 
     def _new_moments(self, weights: Weights) -> Any:
         return self._optimizer.init(self._trained(weights))
@@ -93,7 +121,7 @@ class Step:
         if self._clip:
             gradients = optax.tree.scale(jnp.minimum(1, self._clip / norm), gradients)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, self._trained(state.weights))
-        moved = {n: state.weights[n] + learning_rate * share * updates[n] for n, share in self._rates.items()}
+        moved = {n: state.weights[n] + learning_rate * self._rate(n, x) * x for n, x in updates.items()}
         updated = State(state.weights | moved, optimizer)
         finite = jnp.isfinite(norm + sum(terms[name].total for name in self._objective.loss_weights))
         return optax.tree.where(finite, updated, state), Outcome(terms, norm, finite)
