@@ -199,7 +199,7 @@ class Loop:
             figures |= self._measure(state, step)
         self.metrics.write(step, figures)
         self.metrics.secure()
-        self.checkpoints.save(step, state.weights, state.optimizer, shortfall(figures))
+        self.checkpoints.save(step, *self.step.to_save(state), shortfall(figures))
         self._window, self._last_save, self._saved_step = Window(), time.monotonic(), step
 
     def _beside_baseline(self) -> str:

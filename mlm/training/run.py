@@ -145,9 +145,7 @@ def _resume(hosts: Hosts, workdir: Workdir, setup: Setup, done: int, steps: int)
     log.info(f"Resuming {workdir.path} after step {done:,} of {steps:,}.")
     step = setup.step()
     checkpoint = workdir.checkpoints / str(done)
-    state = State(
-        *(restore(checkpoint, item, like) for item, like in step.abstract_state()._asdict().items())
-    )
+    state = step.restored(lambda item, like: restore(checkpoint, item, like))
     _train(hosts, workdir, setup, step, state, done, steps)
 
 
