@@ -77,8 +77,16 @@ def _labelled(table: Table, reading: Reading, pair: bool | None) -> Iterator[Lab
     labels = labels or _unnamed_labels(table)
     table.announce(reading)
     names = [] if reading.labels or reading.label_kind == "number" else table.origin.class_names(labels[0])
+    empty, first = 0, ""
     for record, label in with_labels(table, texts, labels, reading, names):
-        yield Labelled(table.texts(record, texts), label, record.place)
+        example = Labelled(table.texts(record, texts), label, record.place)
+        if not all(map(str.strip, example.texts)):
+            empty, first = empty + 1, first or record.place
+        yield example
+    if empty:
+        table.origin.say(
+            f"{empty:,} examples have an empty text, and are kept; the first is {first}.", warn=True
+        )
 
 
 def _unnamed_labels(table: Table) -> list[str]:

@@ -48,6 +48,7 @@ class Labels:
             rows = _classes_of(examples, kind, given)
             labels = cls(kind, given or _sorted_names(name for row in rows for name in row))
             _check_count(labels, examples[0].place)
+            _warn_of_twins(() if given else labels.names)
         if reading.label_kind == "auto" or not (given or kind == "number"):
             names = "" if kind == "number" else f" of these {len(labels.names):,}: {listed(labels.names)}"
             log.info(f"Each example has {KINDS[kind]}{names} (--config.data.label_kind={kind}).")
@@ -204,6 +205,14 @@ def _sorted_names(found: Iterable[str]) -> tuple[str, ...]:
         return number is None, number or 0.0, name.casefold()
 
     return tuple(sorted(spellings.values(), key=order))
+
+
+def _warn_of_twins(names: Sequence[str]) -> None:
+    known = set(names)
+    if twins := [name for name in names if name[-1] in ".,;!" and name[:-1] in known]:
+        log.warning(
+            f"{listed([twins[0][:-1], twins[0]])} are taken as two classes; mend the file if they are one."
+        )
 
 
 def _check_count(labels: Labels, place: str) -> None:

@@ -1,5 +1,6 @@
 """Matching the labels in a file to those of a model, which may spell or number them otherwise."""
 
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 
 from mlm.console import log
@@ -10,7 +11,7 @@ from mlm.text.tasks.cells import as_whole, listed
 def key_of(label: str) -> str:
     """What two spellings of one label share."""
     whole = as_whole(label)
-    return label.casefold() if whole is None else str(whole)
+    return unicodedata.normalize("NFKC", label).casefold() if whole is None else str(whole)
 
 
 def match_labels(places: Mapping[str, str], names: Sequence[str], given: Sequence[str]) -> dict[str, int]:

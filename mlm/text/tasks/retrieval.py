@@ -8,9 +8,9 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import absolute, user_path
 from mlm.text.streams import DECOMPRESSORS
-from mlm.text.tasks.cells import as_text, as_whole, listed
+from mlm.text.tasks.cells import as_text, as_whole, listed, text_in
 from mlm.text.tasks.examples import Collection, Document, Reading
-from mlm.text.tasks.inputs import find_inputs
+from mlm.text.tasks.names import plain_name
 from mlm.text.tasks.tables import id_in, read_tables
 
 MAX_DOCUMENTS = 10_000_000
@@ -119,20 +119,26 @@ def _by_id(path: Path, encoding: str) -> dict[str, Document]:
     return documents
 
 
-def _judgements(path: Path, encoding: str, queries: dict[str, Document]) -> dict[str, dict[str, int]]:
-    (origin,) = find_inputs(str(path), encoding)
-    rows = ((number, line.strip().split("\t")) for number, line in origin.whole_lines() if line.strip())
-    relevance: dict[str, dict[str, int]] = {}
-    for index, (number, cells) in enumerate(rows):
-        grade = as_whole(cells[-1].strip())
-        if index == 0 and grade is None and cells[0] not in queries:  # The header.
-            continue
-        place = f"{path}, line {number}"
-        if len(cells) != 3 or grade is None:
+def _judgement_rows(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
+    for table in read_tables(str(path), Reading(encoding=encoding), needs_columns=True):
+        by_name = {plain_name(column): column for column in table.columns}
+        wanted = (
+            ("1", "2", "3") if len(by_name) == 3 and table.is_headerless else ("queryid", "corpusid", "score")
+        )
+        if not by_name.keys() >= set(wanted):
             raise UserError(
-                f"{place}: expected a query's id, a document's id and a whole number, with tabs between."
+                f"{path} starts with {listed(table.columns)}; give it the header query-id, corpus-id, score."
             )
-        query, document = cells[0].strip(), cells[1].strip()
+        for record in table:
+            yield record.place, [text_in(record, by_name[name]).strip() for name in wanted]
+
+
+def _judgements(path: Path, encoding: str, queries: dict[str, Document]) -> dict[str, dict[str, int]]:
+    relevance: dict[str, dict[str, int]] = {}
+    for place, (query, document, score) in _judgement_rows(path, encoding):
+        grade = as_whole(score)
+        if grade is None or not document:
+            raise UserError(f"{place}: a judgement needs a document's id and a score in digits, such as 1.")
         if query not in queries:
             raise UserError(f"{place}: no query has the id {listed([query])}; add it to queries.jsonl.")
         if relevance.setdefault(query, {}).setdefault(document, grade) != grade:

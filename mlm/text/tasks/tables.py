@@ -136,7 +136,9 @@ class Table:
         if found:
             choices = (f"{listed(self.taken[setting])} as data.{setting}" for setting in found)
             self.origin.say(f"reading {', '.join(choices)}.")
-        if any(len(name.split()) > 2 for name in self.columns) and not any(map(is_usual_name, self.columns)):
+        most_words = 2 if len(self.columns) > 1 else 1
+        is_wordy = any(len(name.split()) > most_words for name in self.columns)
+        if is_wordy and not any(map(is_usual_name, self.columns)):
             self.origin.say("the first row is taken as a header; if it is not one, add one.", warn=True)
 
     def unclear(self, setting: str, problem: str) -> UserError:

@@ -71,8 +71,8 @@ def _sentences(origin: Input, reading: Reading) -> Iterator[Sentence]:
     tags = tags or table.require("label_column", "the tags", "", _lists(table), table.free)
     if len(table.sample) > 10 and all(len(_items(record, tags)) == 1 for record in table.sample):
         raise UserError(
-            f"{origin.path} has one tag in each record. Give each sentence as lists of words "
-            "and tags, or as CoNLL columns: a word on each line, an empty line after a sentence."
+            f"{origin.path} has one tag in each record. Give each sentence as lists of words and tags, "
+            "or as CoNLL columns: a word on each line, and an empty line after the last."
         )
     table.announce(reading)
     names = given or origin.class_names(tags)

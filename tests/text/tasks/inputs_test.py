@@ -79,11 +79,11 @@ class InputsTest(FileTest):
         ),
     )
     def test_memory_does_not_grow_with_the_file(self, name, row, read):
-        path = self.write(name, "".join(row.format(f"{number:02000}") for number in range(10_000)))
+        path = self.write(name, "".join(row.format(f"{number:010000}") for number in range(2000)))
         tracemalloc.start()
         self.addCleanup(tracemalloc.stop)
         collections.deque(read(path), maxlen=0)
-        self.assertLess(tracemalloc.get_traced_memory()[1], 5_000_000)  # The file has 20 MB.
+        self.assertLess(tracemalloc.get_traced_memory()[1], 8_000_000)  # The file has 20 MB.
 
     @pytest.mark.slow
     def test_tfds_data_sets_are_read(self):

@@ -97,6 +97,14 @@ class LayoutTest(FileTest):
         self.assertLen(read(path, labels="-1,-,0"), 3)
         self.assertEqual(read(self.write("a.tsv", tsv("text|label", f"{A}|-1"))), [(A, "-1")])
 
+    def test_empty_texts_are_kept_and_counted(self):
+        with self.says("WARNING.*1 examples have an empty text.*line 3"):
+            self.assertLen(read(self.write("a.tsv", tsv("text1|text2|score", f"{A}|{B}|1", "Total||1"))), 2)
+
+    def test_a_doubtful_header_is_pointed_out(self):
+        with self.says("WARNING.*taken as a header"):
+            self.assertLen(read(self.write("a.csv", "great film\ndull film\n"), labelled=False), 1)
+
     def test_plain_lines_give_an_example_each(self):
         path = self.write("a.txt", "one\ttwo\n\nthree\tfour")
         self.assertEqual(

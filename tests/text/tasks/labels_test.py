@@ -14,6 +14,7 @@ def examples(labels):
 class LabelsTest(FileTest):
     @parameterized.parameters(
         (["b", "A", "b", "B"], "single", ["A", "b"]),
+        (["é", "e\u0301", "no", "no", "ｎｏ"], "single", ["no", "é"]),
         (["10", "9.0", "-1"], "single", ["-1", "9", "10"]),
         (["Food, Drink", "Toys"], "single", ["Food, Drink", "Toys"]),
         ([str(index) for index in range(77)], "single", [str(index) for index in range(77)]),
@@ -40,6 +41,10 @@ class LabelsTest(FileTest):
     def test_doubtful_labels_are_refused(self, labels, message):
         with self.assertRaisesRegex(UserError, message):
             Labels.found_in(examples(labels), Reading()).encode(examples(labels), Reading())
+
+    def test_classes_that_differ_by_a_full_stop_are_pointed_out(self):
+        with self.says("WARNING.*'bad', 'bad.'"):
+            Labels.found_in(examples(["good", "bad", "bad."]), Reading())
 
     def test_settings_give_the_kind_and_the_order(self):
         self.assertEqual(Labels.found_in(examples("12"), Reading(label_kind="number")).kind, "number")

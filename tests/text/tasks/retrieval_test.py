@@ -29,7 +29,7 @@ class RetrievalTest(FileTest):
         self.write("beir/corpus.jsonl.gz", gzip.compress(corpus.encode()))
         self.write("beir/queries.jsonl", jsonl({"_id": "a", "text": "tea?"}, {"_id": "b", "text": "ice?"}))
         self.write("beir/qrels/train.tsv", tsv("query-id|corpus-id|score", "a|d1|2", "a|7|0"))
-        self.dev = self.write("beir/qrels/dev.tsv", tsv("b|7|1"))
+        self.dev = self.write("beir/qrels/dev.tsv", tsv("score|query-id|corpus-id", "1|b|7"))
         self.beir = str(self.folder / "beir")
 
     def test_a_split_is_chosen_by_name_or_by_its_file(self):
@@ -49,7 +49,9 @@ class RetrievalTest(FileTest):
         with buckets.fake() as root:
             shutil.copytree(self.beir, root / "bucket/beir")
             self.assertEqual(read_collection("gs://bucket/beir", "dev"), read_collection(self.beir, "dev"))
-            self.assertEqual(fingerprint("gs://bucket/beir", Reading()), fingerprint(self.beir, Reading()))
+            before = fingerprint("gs://bucket/beir", Reading())
+            (root / "bucket/beir/qrels/dev.tsv").write_text("changed")
+            self.assertNotEqual(fingerprint("gs://bucket/beir", Reading()), before)
 
     def test_judgements_make_training_pairs(self):
         self.assertEqual(
@@ -57,11 +59,16 @@ class RetrievalTest(FileTest):
         )
 
     @parameterized.parameters(
-        ("c|7|1", "no query has the id 'c'"), ("b|7", "expected a query's id"), ("b|7|2", "another score")
+        ("c|7|1", "no query has the id 'c'"),
+        ("b|7", "expected 3 cells"),
+        ("b|7|2", "another score"),
+        ("b|d1|high", "a score in digits"),
     )
     def test_a_faulty_judgement_is_located(self, row, message):
-        with self.assertRaisesRegex(UserError, f"dev.tsv, line 2: .*{message}"):
-            read_collection(self.write("beir/qrels/dev.tsv", tsv("b|7|1", row)), "")
+        with self.assertRaisesRegex(UserError, f"dev.tsv, line 3: .*{message}"):
+            read_collection(
+                self.write("beir/qrels/dev.tsv", tsv("query-id|corpus-id|score", "b|7|1", row)), ""
+            )
 
     def test_documents_keep_their_ids_or_are_numbered(self):
         for source, expected in (
