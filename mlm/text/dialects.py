@@ -35,6 +35,7 @@ class Dialect:
 def split_rows(
     lines: Iterable[str], separator: str, quoted: bool, *, strict: bool = False
 ) -> Iterator[list[str]]:
+    csv.field_size_limit(2**31 - 1)  # Callers limit whole rows.
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     # Spaces may come between a separator and an opening quote.
     return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)

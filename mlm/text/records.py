@@ -83,7 +83,6 @@ def jsonl_records(lines: Lines, path: Path, tally: Tally) -> Iterator[Record]:
 
 
 def table_records(lines: Lines, path: Path, dialect: Dialect, tally: Tally) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     header = None
     names = [str(position + 1) for position in range(dialect.width)]
     fewest = dialect.width

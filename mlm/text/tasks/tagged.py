@@ -79,9 +79,8 @@ def _sentences(origin: Input, reading: Reading) -> Iterator[Sentence]:
     for record in table:
         sentence = Sentence(_items(record, words), _items(record, tags), record.place)
         if len(sentence.tags) != len(sentence.words):
-            raise UserError(
-                f"{record.place}: {len(sentence.words)} words have {len(sentence.tags)} tags; give one to each."
-            )
+            counts = f"{len(sentence.words)} words have {len(sentence.tags)} tags"
+            raise UserError(f"{record.place}: {counts}; give one to each.")
         if sentence.words:
             yield _with_names(sentence, names)
         else:
