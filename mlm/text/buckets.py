@@ -33,8 +33,9 @@ def list_objects(url: str) -> dict[Path, int]:
     scheme, _, place = url.removesuffix("/**").partition("://")
     fixed = list(itertools.takewhile(lambda name: glob.escape(name) == name, place.rstrip("/").split("/")))
     root = user_path(f"{scheme}://{'/'.join(fixed)}")
+    found: dict[str, int] = {}
     with reading(root):
-        system, found = _file_system(root), {}
+        system = _file_system(root)
         for match, facts in sorted(system.glob(f"{scheme}://{place}", detail=True).items()):
             below = {match: facts} if facts["type"] == "file" else system.find(match, detail=True)
             found |= {name: below[name]["size"] for name in sorted(below, key=lambda name: name.split("/"))}
