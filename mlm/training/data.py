@@ -43,10 +43,8 @@ class Texts:
         texts = cls(
             Corpus.find(data.train, **options), Corpus.find(data.valid, **options) if data.valid else None
         )
-        if texts.valid and (
-            both := {p.resolve() for p in texts.valid.files} & {p.resolve() for p in texts.train.files}
-        ):
-            log.warning(f"{min(both)} is in both data.train and data.valid, so the held-out loss flatters.")
+        if texts.valid and (both := texts.train.shared_with(texts.valid)):
+            log.warning(f"{both} is in both data.train and data.valid, so the held-out loss flatters.")
         return dataclasses.replace(texts, mixture=_mixture_of(config, texts.train))
 
     def tokenizer(self, config: Config) -> Tokenizer:

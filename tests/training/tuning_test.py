@@ -1,0 +1,152 @@
+import functools
+import json
+import shutil
+
+import numpy as np
+import pytest
+from absl.testing import absltest, parameterized
+
+import mlm
+from mlm.config import TASK_LENGTHS, override
+from mlm.errors import UserError
+from mlm.training.examples import SAMPLES
+from mlm.training.tuning import TaskSetup
+from mlm.workdir.directory import Workdir
+from tests import task_models, toy_run
+from tests.hub import peer
+from tests.hub.references import torch, transformers
+
+MOODS = {"glad": "aaa", "sad": "zzz", "calm": "mmm"}
+
+
+def table(labels, count=24):
+    rows = (f"{MOODS.get(label, label)} is {n} of them,{label}\n" for n in range(count) for label in labels)
+    (path := toy_run.scratch() / "rows.csv").write_text("text,label\n" + "".join(rows))
+    return path
+
+
+def settings(changes):
+    usual = {"init": task_models.saved("single")[0], "data.train": table(MOODS), "train.batch": 8}
+    usual |= {"compute.precision": "float32", "train.steps": 12, "train.learning_rate": 0.01}
+    return {key: str(value) for key, value in (usual | changes).items() if value is not None}
+
+
+def train(workdir, changes=None):
+    flags = (f"--config.{key}={text}" for key, text in settings(changes or {}).items())
+    return toy_run.command("--config=classify", f"--workdir={workdir}", *flags)
+
+
+def setup_of(changes):
+    override(config := mlm.load_config("classify"), settings(changes))
+    return TaskSetup.of(config)
+
+
+@functools.cache
+def finished():
+    result = train(workdir := toy_run.scratch(), {"checkpoint.keep": 9, "checkpoint.every": 6})
+    assert result.status == 0, result.err
+    return workdir
+
+
+def moved_by_one_step(changes):
+    setup = setup_of(changes | {"optimizer.weight_decay": 0, "optimizer.epsilon": 1e-12})
+    before, step = {name: np.array(x) for name, x in setup.first_weights().items()}, setup.step()
+    state, _ = step(step.start(setup.first_weights()), setup.data.batches[0], 0, 1.0)
+    return {name: abs(np.asarray(state.weights[name]) - x).max() for name, x in before.items()}
+
+
+class HeadTest(absltest.TestCase):
+    def test_a_head_keeps_its_weights_and_order_for_labels_of_the_same_names(self):
+        setup = setup_of({})
+        self.assertEqual(setup.heads["classify"].labels, ("Sad", "Calm", "Glad"))
+        theirs = task_models.saved("single")[1].classifier.weight.detach()
+        np.testing.assert_array_equal(setup.first_weights()["heads.classify.output.embedding"], theirs)
+
+    def test_a_head_for_other_labels_is_replaced_with_a_notice(self):
+        with self.assertLogs("mlm", "WARNING") as logs:
+            setup = setup_of({"data.train": table(["yes", "no"])})
+        self.assertIn(
+            "replacing the classify head: it has Sad, Calm, Glad, and the data no, yes", logs.output[0]
+        )
+        self.assertEqual(setup.first_weights()["heads.classify.output.embedding"].shape, (2, 16))
+
+    def test_the_same_examples_are_held_out_for_every_seed_and_no_copy_is_trained_on(self):
+        (path := table(MOODS)).write_text(path.read_text() + path.read_text().partition("\n")[2])
+        first, second = (setup_of({"seed": seed, "data.train": path}).texts for seed in (0, 1))
+        self.assertEqual(first.valid, second.valid)
+        self.assertLen(first.train + first.valid, 144)
+        self.assertNoCommonElements(
+            [each.texts for each in first.train], [each.texts for each in first.valid]
+        )
+
+    def test_one_example_is_too_few(self):
+        with self.assertRaisesRegex(UserError, "too few different examples"):
+            setup_of({"data.train": table(["yes"], count=1)})
+
+
+class UpdateTest(absltest.TestCase):
+    def test_each_layer_down_learns_more_slowly(self):
+        moved = moved_by_one_step({"train.layer_decay": 0.5})  # Adam's first step has the size of the rate.
+        names = "heads.classify.bias", "encoder.blocks.0.ffn.up.kernel", "encoder.embeddings.norm.scale"
+        np.testing.assert_allclose([moved[name] for name in names], [1, 0.25, 0.125], rtol=1e-3)
+
+    def test_a_frozen_body_stays_as_it_was(self):
+        moved = moved_by_one_step({"train.freeze_body": True})
+        self.assertEqual(
+            {name for name in moved if moved[name]}, {name for name in moved if "heads." in name}
+        )
+
+
+class RunTest(absltest.TestCase):
+    def test_a_resumed_run_equals_an_unbroken_one(self):
+        shutil.copytree(finished(), workdir := toy_run.scratch() / "run")
+        shutil.rmtree(workdir / "checkpoints" / "12")
+        self.assertIn("Resuming", train(workdir).err)
+        last = (toy_run.weight_bytes(each / "checkpoints" / "12") for each in (workdir, finished()))
+        self.assertEqual(*last)
+        self.assertIn("is not what it was", train(workdir, {"data.train": table(MOODS, 25)}).err)
+
+    def test_the_work_directory_stands_for_its_best_checkpoint(self):
+        shutil.copytree(finished(), workdir := toy_run.scratch() / "run")
+        lines = [line | {"valid_score": -line["step"]} for line in toy_run.metrics(workdir)]
+        Workdir(workdir).metrics.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        self.assertEqual(toy_run.weight_bytes(workdir), toy_run.weight_bytes(workdir / "checkpoints" / "6"))
+
+    def test_the_export_predicts_the_same_in_transformers(self):
+        (model := mlm.load(finished())).export(out := toy_run.scratch())
+        theirs = peer.load_strictly(transformers.AutoModelForSequenceClassification, out)
+        with torch.no_grad():
+            logits = theirs(
+                **transformers.AutoTokenizer.from_pretrained(out)("aaa is 3", return_tensors="pt")
+            ).logits
+        for name, score in next(model.predict(["aaa is 3"])).scores.items():
+            self.assertAlmostEqual(
+                score, logits[0].softmax(0)[theirs.config.label2id[name]].item(), delta=1e-5
+            )
+
+
+@pytest.mark.slow
+class SampleTest(parameterized.TestCase):
+    @parameterized.parameters(*TASK_LENGTHS)
+    def test_each_config_learns_its_sample_and_exports(self, name):
+        config, valid = mlm.load_config(name), next((SAMPLES / name).glob("valid.*"))
+        override(
+            config, {"train.steps": "90", "model.width": "64", "model.layers": "2", "checkpoint.every": "45"}
+        )
+        trained = mlm.train(config, toy_run.scratch())
+        trained.export(out := toy_run.scratch())
+        figure, least = {
+            "classify": ("accuracy", 0.75),
+            "tag": ("f1", 0.8),
+            "answer": ("f1", 0.3),
+            "text_to_text": ("exact_match", 0.3),
+            "embed": ("ndcg_at_10", 0.6),
+        }[name]
+        figures = (model := mlm.load(out)).evaluate(valid)
+        self.assertGreater(figures[figure], least)
+        self.assertAlmostEqual(figures[figure], trained.metrics[f"valid_{figure}"], delta=0.04)
+        self.assertLen(list(model.predict_file(valid)), figures["examples"])
+
+
+if __name__ == "__main__":
+    absltest.main()
