@@ -118,8 +118,8 @@ def _rewrites(table: Table, reading: Reading, labelled: bool) -> Iterator[Labell
     texts = table.choose_texts(reading, None, names)
     table.announce(reading)
     for record in table:
-        written = None if target is None else text_in(record, target)
-        if written is not None and not written.strip():
+        written = None if target is None else text_in(record, target).strip()
+        if written == "":
             raise UserError(f"{record.place}: the target, {target!r}, is empty; fill it or remove the row.")
         yield Labelled(table.texts(record, texts), written, record.place)
 
