@@ -5,8 +5,9 @@ import dataclasses
 import json
 
 from mlm.cli.arguments import Parser
+from mlm.config import is_task
 from mlm.console import log
-from mlm.training.setup import Setup
+from mlm.training.tuning import setup_for
 
 
 def add_arguments(parser: Parser) -> None:
@@ -16,8 +17,12 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    data = Setup.of(arguments.config).data
+    data = setup_for(arguments.config).of(arguments.config).data
     log.info(data.describe())
+    if is_task(arguments.config):  # Its examples have now been checked, and need no store.
+        if arguments.json:
+            print(json.dumps(data.sizes))
+        return
     for source in data.sources if arguments.json else []:
         facts = {"rows": len(source.rows), "store": str(source.rows.store.directory)}
         name = {"source": source.name} if source.name else {}

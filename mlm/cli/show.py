@@ -8,7 +8,7 @@ import numpy as np
 
 from mlm.cli.arguments import Parser
 from mlm.cli.terminal import paint, printable
-from mlm.config import Config
+from mlm.config import Config, is_task
 from mlm.errors import UserError
 from mlm.models.model import Weights
 from mlm.objectives import Batch, ReplacedTokens
@@ -33,6 +33,8 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not 0 <= arguments.rows <= 1_000:
         raise UserError(f"--rows={arguments.rows} must be between 0 and 1,000.")
+    if is_task(arguments.config):
+        raise UserError(f"objective={arguments.config.objective} corrupts nothing; `prepare` checks its examples.")
     setup = Setup.of(arguments.config)
     tokenizer = setup.start.tokenizer
     rows = _first_rows(setup, max(arguments.rows, MEASURED_TOKENS // setup.config.data.length))

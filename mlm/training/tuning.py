@@ -60,10 +60,11 @@ class TaskSetup(Setup):
         if not (had := self.start.heads.get(name)) or not labels:
             return had
         if had.multi_label == options.get("multi_label", False):
-            by_name = {label.casefold() for label in labels} <= {label.casefold() for label in had.labels}
-            if by_name:
+            numbered = all(map(str.isdecimal, labels))
+            ours, theirs = ({label.casefold() for label in each} for each in (labels, had.labels))
+            if ours == theirs or (ours < theirs and not numbered):
                 return had
-            if len(labels) == had.outputs and (had.outputs == 1 or all(map(str.isdecimal, labels))):
+            if len(labels) == had.outputs and (had.outputs == 1 or numbered):
                 log.info(f"Continuing the {name} head, with {_listed(labels)} for its {_listed(had.labels)}.")
                 return dataclasses.replace(had, labels=labels)
         log.warning(
