@@ -66,11 +66,18 @@ class GeneratorHead(Head):
             for name in ("tokens", "positions", "types", "norm"):
                 setattr(self.encoder.embeddings, name, getattr(embeddings, name))
 
-    def logits(self, tokens: Array, segments: Array, at: Array, dropout_keys: Array | None) -> Array:
-        """Returns [B, T, V]. The keys may be the discriminator's."""
+    @property
+    def token_table(self) -> Array:
+        return self.encoder.embeddings.tokens.embedding[...]
+
+    def states(self, tokens: Array, segments: Array, at: Array, dropout_keys: Array | None) -> Array:
+        """Returns [B, T, D]. The keys may be the discriminator's."""
         keys = other_keys(dropout_keys)
-        hidden = self.encoder(tokens, segments, at=at, dropout_keys=keys, decoding=self.positions)
-        return self(hidden, self.encoder.embeddings.tokens.embedding[...])
+        return self.encoder(tokens, segments, at=at, dropout_keys=keys, decoding=self.positions)
+
+    def logits(self, tokens: Array, segments: Array, at: Array, dropout_keys: Array | None) -> Array:
+        """Returns [B, T, V]."""
+        return self(self.states(tokens, segments, at, dropout_keys), self.token_table)
 
 
 def make_head(parts: Parts, spec: HeadSpec, encoder: Encoder) -> nnx.Module:

@@ -15,6 +15,8 @@ from mlm.config import Config
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Model, Weights
+from mlm.models.output_loss import chunk_size
+from mlm.models.pretraining_heads import GeneratorHead
 from mlm.objectives.base import BASELINE, Batch, Term, refuse_further_losses
 from mlm.objectives.losses import cross_entropy
 from mlm.objectives.masks import MaskingObjective
@@ -57,17 +59,35 @@ class ReplacedTokens(MaskingObjective):
 
     def replace(self, logits: Array, batch: Batch) -> Array:
         """The original rows, [B, L], with a sample from the generator's `logits` at each chosen position."""
+        return _inserted(self._sample(logits, batch["draws"]), batch)
+
+    def _sample(self, logits: Array, draws: Array) -> Array:
         allowed = np.pad(self.tokenizer.is_text, (0, logits.shape[-1] - self.tokenizer.size))
-        samples = masking.sample_tokens(batch["draws"], jax.lax.stop_gradient(logits), allowed)
-        slot = jnp.maximum(jnp.cumsum(batch["chosen"], axis=1) - 1, 0)
-        return jnp.where(batch["chosen"], jnp.take_along_axis(samples, slot, axis=1), batch["tokens"])
+        return masking.sample_tokens(draws, jax.lax.stop_gradient(logits), allowed)
+
+    def _generate(self, generator: GeneratorHead, batch: Batch, keys: Array | None) -> tuple[Array, ...]:
+        """The generator's losses, whether it was right, and its samples: all [B, T]."""
+        states = generator.states(batch["inputs"], batch["segments"], batch["at"], keys)
+        if (share := chunk_size(generator.spec.outputs) / generator.spec.outputs) == 1:
+            logits = generator(states, generator.token_table)
+            return *cross_entropy(logits, batch["targets"]), self._sample(logits, batch["draws"])
+        losses, _, right = generator.score(states, generator.token_table, batch["targets"])
+        # A sample needs all of its logits, so here it is the positions that take turns.
+        fixed, by_position = jax.lax.stop_gradient(
+            (generator, (states.swapaxes(0, 1), batch["draws"].swapaxes(0, 1)))
+        )
+        samples = jax.lax.map(
+            lambda at: self._sample(fixed(at[0], fixed.token_table), at[1]),
+            by_position,
+            batch_size=math.ceil(share * states.shape[1]),
+        )
+        return losses, right, samples.T
 
     def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
         segments, real = batch["segments"], batch["segments"] > 0
-        logits = model.heads["generator"].logits(batch["inputs"], segments, batch["at"], dropout_keys)
-        losses, right = cross_entropy(logits, batch["targets"])
+        losses, right, samples = self._generate(model.heads["generator"], batch, dropout_keys)
 
-        shown = self.replace(logits, batch)
+        shown = _inserted(samples, batch)
         replaced = shown != batch["tokens"]  # A sample that hits the original counts as original.
         hidden = model.encoder(shown, segments, dropout_keys=dropout_keys)
         scores = model.logits("replaced", hidden, segments)[..., 0]
@@ -109,3 +129,8 @@ class ReplacedTokens(MaskingObjective):
                 "text by heart. Add text, or lower generator.width_share."
             )
         return signs
+
+
+def _inserted(samples: Array, batch: Batch) -> Array:
+    slot = jnp.maximum(jnp.cumsum(batch["chosen"], axis=1) - 1, 0)
+    return jnp.where(batch["chosen"], jnp.take_along_axis(samples, slot, axis=1), batch["tokens"])

@@ -4,11 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
+from jax.flatten_util import ravel_pytree
 
 from mlm.models import output_loss
 from mlm.models.compute import EXACT, Compute
 from mlm.models.output_loss import score_targets
+from mlm.runtime.choices import worst_error
+from tests import recipes
 
 
 class OutputLossTest(parameterized.TestCase):
@@ -74,3 +78,24 @@ class OutputLossTest(parameterized.TestCase):
 
         program = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(*weights).compile()
         self.assertLess(program.memory_analysis().temp_size_in_bytes, 4 * count * vocabulary / 3)
+
+    @pytest.mark.slow
+    def test_electra_learns_and_samples_the_same_in_chunks(self):
+        setup = recipes.new_setup("electra", {"tokenizer.kind": "bpe", "tokenizer.size": 285})
+        weights, batch = setup.first_weights(), recipes.corrupt(setup.objective, setup.data.batches[0])
+        all_logits = f"{batch['targets'].size}x285xf32"
+
+        def lowered():
+            def loss(weights):
+                terms = setup.objective.terms(setup.blueprint.bind(weights), batch, None)
+                return terms["generator_loss"].total + terms["detection_loss"].total
+
+            return jax.jit(jax.value_and_grad(loss)).lower(weights)
+
+        whole = lowered()
+        with mock.patch.multiple(output_loss, _LARGEST_WHOLE=128, _CHUNK=128):
+            chunked = lowered()
+        self.assertIn(all_logits, whole.as_text())
+        self.assertNotIn(all_logits, chunked.as_text())
+        found, exact = (ravel_pytree(each.compile()(weights))[0] for each in (chunked, whole))
+        self.assertLess(worst_error((found[0], found[1:]), (exact[0], exact[1:])), 1e-5)
