@@ -1,0 +1,74 @@
+import json
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import nbformat
+import pytest
+from absl.testing import absltest
+from jupyter_client import AsyncKernelManager
+from nbclient import NotebookClient
+
+from tests import toy_run
+
+NOTEBOOK = toy_run.ROOT / "notebooks/mlm.ipynb"
+
+
+def run_all(directory, **form):
+    """Fills in the form as Colab does, runs every cell in a new kernel, and returns all that they showed."""
+    notebook = nbformat.read(NOTEBOOK, as_version=4)
+    for cell in notebook.cells:
+        for field, value in form.items():
+            cell.source = re.sub(rf"(?m)^{field} = .*(?=  # @param)", f"{field} = {value!r}", cell.source)
+    # Without an index, pip can only confirm that the requirements are met.
+    environment = {"PIP_NO_INDEX": "1", "IPYTHONDIR": str(directory / "ipython")}
+    with tempfile.TemporaryDirectory() as sockets, mock.patch.dict(os.environ, environment):
+        kernels = AsyncKernelManager(transport="ipc", ip=f"{sockets}/kernel")
+        NotebookClient(notebook, km=kernels, timeout=900).execute(cwd=directory, cleanup_kc=True)
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def printed(outputs):
+    return "".join(output.get("text", "") for output in outputs)
+
+
+def losses(workdir):
+    lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return [(line["step"], line["loss"]) for line in lines if "loss" in line]
+
+
+class NotebookTest(absltest.TestCase):
+    def test_it_is_valid_and_stores_no_outputs(self):
+        nbformat.validate(notebook := nbformat.read(NOTEBOOK, as_version=4))
+        self.assertFalse(
+            [cell for cell in notebook.cells if cell.get("outputs") or cell.get("execution_count")]
+        )
+
+    @pytest.mark.slow
+    def test_it_runs_to_the_end_and_resumes_after_a_disconnect(self):
+        directory = toy_run.scratch()
+        folder = directory / "my runs"
+        form = {
+            "SOURCE": str(toy_run.ROOT),
+            "FOLDER": folder.name,
+            "TEXT": str(toy_run.texts()[0]),
+            "STEPS": 104,  # A checkpoint comes after 100.
+            "FINE_TUNING_STEPS": 2,
+            "BLANK": "the cat [MASK] on green grass .",
+        }
+        outputs = run_all(directory, **form)
+        self.assertLen([output for output in outputs if "image/png" in output.get("data", {})], 2)
+        self.assertIn("meows", printed(outputs))
+        unbroken, weights = (
+            losses(folder / "pretrained"),
+            Path(folder, "exported/model.safetensors").read_bytes(),
+        )
+
+        for lost in ("pretrained/checkpoints/104", "classifier", "exported"):
+            shutil.rmtree(folder / lost)
+        self.assertIn("after step 100 of 104", printed(run_all(directory, **form)))
+        self.assertEqual(losses(folder / "pretrained"), unbroken)
+        self.assertLen(Path(folder, "exported/model.safetensors").read_bytes(), len(weights))
