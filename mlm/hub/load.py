@@ -10,9 +10,10 @@ from mlm.config import Config, flatten, longest_row
 from mlm.errors import UserError
 from mlm.files import absolute, is_remote, on_disk, user_path
 from mlm.hub.contents import LastRun
-from mlm.hub.download import is_hub_name, locate
-from mlm.hub.importing import import_model
+from mlm.hub.download import CONFIG, is_hub_name, locate
+from mlm.hub.importing import import_model, read_config
 from mlm.hub.snapshot import Snapshot
+from mlm.models.architecture import Architecture
 from mlm.models.model import Blueprint
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
 from mlm.workdir.directory import Record, Workdir, shortfall
@@ -35,6 +36,15 @@ def load_snapshot(source: str, *, on_host: bool = False) -> Snapshot:
     if not workdir.saved_steps():
         raise UserError(f"{source} has no checkpoint yet; run its training command until it saves one.")
     return _read_run(workdir, workdir.step_to_use() if step is None else step, on_host)
+
+
+def find_architecture(source: str) -> Architecture:
+    """That of any model, without reading its weights."""
+    workdir, _ = _find_run(source)
+    if workdir is not None:
+        return workdir.record().architecture
+    directory = user_path(source) if is_remote(source) else locate(source, weights=False)
+    return read_config(directory / CONFIG)[2]
 
 
 def find_tokenizer(source: str) -> Tokenizer:

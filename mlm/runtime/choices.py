@@ -1,7 +1,6 @@
-"""Precision, attention kernel, compiler options and rows at a time, chosen for the device."""
+"""Precision, attention kernel and compiler options, chosen for the device."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,9 @@ from mlm.models import kernels
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
 from mlm.runtime.devices import Accelerator
-from mlm.runtime.mesh import Mesh
 
 TOLERANCE = 0.03  # Several times what bfloat16's rounding brings about.
 FUSED_KERNEL = {"gpu": "pallas", "tpu": "splash"}
-_CPU_ACTIVATION_BYTES = 2 << 30
 _CPU_COMPILER_OPTIONS = {
     # Without it, XLA copies much of the training state before it updates that in place.
     "xla_cpu_copy_insertion_use_region_analysis": True,
@@ -129,19 +126,3 @@ def compiler_options(device: Any) -> dict[str, Any]:
     except jax.errors.JaxRuntimeError:  # XLA's options come and go, and only speed is lost.
         return {}
     return _CPU_COMPILER_OPTIONS
-
-
-def rows_that_fit(
-    stacks: Sequence[Architecture], length: int, rate: float, parameters: int, compute: Compute, mesh: Mesh
-) -> int:
-    """A cautious guess at the rows whose activations one device can hold for a backward pass."""
-    per_token = round(3 * rate * stacks[0].vocab_size)
-    for arch in stacks:
-        copies = 7 if arch.relative_positions == "disentangled" else 3
-        scores = copies * arch.heads * length if compute.attention == "plain" else 0
-        layers = arch.layers + (arch.decoder_layers + 1) // 2  # Targets are short, but attend to inputs.
-        per_token += layers * (16 * arch.width + 5 * arch.ffn_width + scores)
-    limit = (mesh.device.memory_stats() or {}).get("bytes_limit")
-    # Five copies: the weights, Adam's two moments, a micro-batch's gradients and their running sum.
-    room = limit - 5 * 4 * parameters if limit else _CPU_ACTIVATION_BYTES
-    return max(1, room // (4 * per_token * length))

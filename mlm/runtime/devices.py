@@ -1,13 +1,17 @@
 """The makers' figures for accelerators, for one that is at hand or one that is only named."""
 
 import dataclasses
+import functools
 import re
+import timeit
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from mlm.errors import UserError, suggest
+from mlm.models.compute import Compute
 
 GIB = 1 << 30
 # JAX takes three quarters of a GPU unless told otherwise; a TPU's runtime keeps a few hundredths back.
@@ -32,6 +36,11 @@ class Accelerator:
 
     def memory_stats(self) -> dict[str, int]:
         return {"bytes_limit": int(_USABLE[self.platform] * self.gibibytes * GIB)}
+
+    def per_host(self, devices: int) -> int:
+        """How many of so many `devices` usually share a machine."""
+        has_four = self.device_kind in ("TPU v4", "TPU v5") or ("lite" in self.device_kind and devices > 8)
+        return min(devices, 4 if has_four else 8)
 
 
 def _tpu(kind: str, gibibytes: float, teraflops: float, other_kinds: str = "") -> Accelerator:
@@ -97,3 +106,11 @@ def peak_flops(device: Any, dtype: DTypeLike) -> float | None:
                 known.float32_teraflops if dtype == jnp.float32 or emulated else known.half_teraflops
             )
     return None
+
+
+def measure_flops(device: jax.Device, compute: Compute) -> float:
+    """The FLOP/s of one large product, for a device that is at hand but not in the table."""
+    side = 1_024 if device.platform == "cpu" else 4_096
+    matrix = jnp.ones((side, side), compute.dtype, device=device)
+    multiply = jax.jit(functools.partial(compute.einsum, "ni,io->no"))
+    return 2 * side**3 / min(timeit.repeat(lambda: multiply(matrix, matrix).block_until_ready(), number=1))

@@ -26,7 +26,7 @@ class Mesh:
         """The ways in which rows are split."""
         # Explicit axes, the default, refuse a table lookup with sharded ids.
         self._mesh = jax.sharding.Mesh(_grid(self.devices, self.layout), AXES, (AxisType.Auto,) * len(AXES))
-        self.device = self._mesh.local_devices[0]
+        self.device, self.per_host = self._mesh.local_devices[0], len(self._mesh.local_devices)
         self.by_row = NamedSharding(self._mesh, BY_ROW)
         self.everywhere = NamedSharding(self._mesh, jax.P())
 
@@ -35,13 +35,13 @@ class Mesh:
         memory = (self.device.memory_stats() or {}).get("bytes_limit")
         layout = choose_layout(
             len(self.devices),
-            per_host=len(self._mesh.local_devices),
+            per_host=self.per_host,
             memory=memory and memory >> 30 << 30,  # Hosts must agree, and their limits may differ a little.
             parameters=parameters,
             shards=shards,
             tensor=tensor,
         )
-        return Mesh(self.devices, layout)
+        return type(self)(self.devices, layout)
 
     def active(self) -> Any:
         """A context in which traced code can see the mesh."""

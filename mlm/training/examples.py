@@ -39,7 +39,7 @@ class Examples:
             log.info(
                 "No examples were named (--config.data.train=FILE), so this is a demonstration on a sample."
             )
-            sources = {part: str(next((SAMPLES / config.objective).glob(f"{part}.*"))) for part in sources}
+            sources = {part: sample_file(config, part) for part in sources}
 
         def read(source: str) -> list[Any]:
             examples = list(itertools.islice(task.read(source, reading), MOST_EXAMPLES + 1))
@@ -74,6 +74,10 @@ class Examples:
 
     def documents(self) -> Iterator[str]:
         return (text for example in self.train for text in self.task.texts(example))
+
+
+def sample_file(config: Config, part: str) -> str:
+    return str(next((SAMPLES / config.objective).glob(f"{part}.*")))
 
 
 def _hold_out(task: type[Task[Any]], examples: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -10,6 +10,7 @@ from jax.extend import core
 
 from mlm.models.model import Blueprint, Weights
 from mlm.objectives.base import Batch, Objective, row_keys
+from mlm.training.optimizer import rate_factors
 
 
 def model_flops(objective: Objective, blueprint: Blueprint, rows: Mapping[str, Any]) -> int:
@@ -19,9 +20,9 @@ def model_flops(objective: Objective, blueprint: Blueprint, rows: Mapping[str, A
     computed again to save memory does not count (Chowdhery et al. 2022, appendix B). `blueprint` should have
     the default `Compute`, so that the figure is the model's and not a kernel's.
     """
-    frozen = objective.config.train.freeze_body
     weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in blueprint.shapes.items()}
-    trained = {name: like for name, like in weights.items() if name.startswith("heads.") or not frozen}
+    learning = rate_factors(weights, blueprint.architecture.layers, objective.config.train)
+    trained = {name: weights[name] for name in learning}
 
     def forward(trained: Weights, weights: Weights, rows: Batch) -> Any:
         keys, _ = row_keys(0, 0, jnp.arange(len(rows["tokens"])))

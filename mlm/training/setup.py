@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Self
 
+import numpy as np
+
 from mlm.config import Config, architecture_of, is_task, longest_row, resolve
 from mlm.errors import UserError
 from mlm.hub.load import load_snapshot
@@ -16,9 +18,11 @@ from mlm.models.model import Blueprint, Weights
 from mlm.objectives import Objective, find_objective, make_objective
 from mlm.objectives.evaluation import Evaluation
 from mlm.pipeline.batches import Batches, TwoPhases
-from mlm.runtime.choices import choose_compute, rows_that_fit
+from mlm.pipeline.packing import Rows
+from mlm.runtime.choices import choose_compute
 from mlm.runtime.mesh import Mesh, check_tensor
 from mlm.training.data import Data, Texts
+from mlm.training.memory import MemoryModel
 from mlm.training.start import adapt, added_words, check_heads, first_weights
 from mlm.training.step import Step
 
@@ -87,8 +91,19 @@ class Setup:
         """Those of the second phase, if there is one: fewer rows, which hold about as many tokens."""
         if (length := longest_row(self.config)) == self.config.data.length:
             return None
-        rows = -(-self.config.train.batch // self.config.train.long_factor)
+        rows = self.long_rows
         return self.data.batches_of(length, rows, filler=self.mesh.round_up(rows) - rows)
+
+    @property
+    def long_rows(self) -> int:
+        """In a batch of the longest rows."""
+        return -(-self.config.train.batch * self.config.data.length // longest_row(self.config))
+
+    def sample_rows(self, length: int) -> Rows:
+        """One or more, for their shapes."""
+        batches = self.data.batches if length == self.config.data.length else self.long_batches
+        assert batches is not None
+        return batches.part(0, lambda _: np.arange(1))
 
     def batches(self, steps: int) -> Batches:
         switch = steps - math.ceil(round(self.config.train.long_share * steps, 6))
@@ -121,16 +136,19 @@ class Setup:
         return sum(map(math.prod, self.blueprint.shapes.values()))
 
     @functools.cached_property
+    def memory(self) -> MemoryModel:
+        return MemoryModel(self.objective, self.start.architecture, self.heads, self.compute, self.mesh)
+
+    @functools.cached_property
     def micro_batch(self) -> int:
         """Rows at a time over all devices: as set, or the largest part of the batch that should fit."""
         train, length = self.config.train, longest_row(self.config)
         if train.micro_batch:
             return min(train.micro_batch, train.batch)
-        rate = self._objective.highest_rate * (2 if "span_boundary" in self.heads else 1)
-        fit = rows_that_fit(self.stacks, length, rate, self.parameters, self.compute, self.mesh)
+        long_rows = self.mesh.round_up(self.long_rows) // self.mesh.size
+        fit = self.memory.most_rows(self.sample_rows(length), divisors(long_rows))
         fit *= length // self.config.data.length  # Short rows that hold as many tokens as the long ones.
-        per_device = train.batch // self.mesh.size
-        return self.mesh.size * max(n for n in range(1, min(fit, per_device) + 1) if per_device % n == 0)
+        return self.mesh.size * max(n for n in divisors(train.batch // self.mesh.size) if n <= fit)
 
     def step(self) -> Step:
         return Step(
@@ -157,6 +175,11 @@ class Setup:
             f"{arch.vocab_size:,} pieces; batches of {batch} rows{at_a_time} on {self.mesh.describe()}, "
             f"{self.compute.describe()}."
         )
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 def check_batches(config: Config, mesh: Mesh) -> None:

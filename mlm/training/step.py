@@ -140,9 +140,7 @@ class Step:
 
         trained = self._trained(weights)
         gradients = functools.partial(jax.grad(loss, has_aux=True), trained)
-        # A phase of longer rows has fewer of them, which may not divide as the first phase's do.
-        rows = len(keys) // self._mesh.size
-        count = next(n for n in range(min(self._micro_batches, rows), rows + 1) if rows % n == 0)
+        count = count_parts(len(keys) // self._mesh.size, self._micro_batches)
         if count == 1:
             return gradients((batch, keys), None)
         # Every n-th row, so that each micro-batch has rows on every device and none has to move.
@@ -151,6 +149,11 @@ class Step:
         # so the compiler drops the model from it.
         whole = jax.tree.map(jnp.sum, jax.lax.map(functools.partial(terms_of, trained), parts))
         return _add_up(lambda part: gradients(part, whole), parts, like=(trained, whole))
+
+
+def count_parts(rows: int, wanted: int) -> int:
+    """A phase of longer rows has fewer of them, which may not divide as the first phase's do."""
+    return next(n for n in range(min(wanted, rows), rows + 1) if rows % n == 0)
 
 
 def _add_up(function: Callable[[Any], Any], parts: Any, like: Any) -> Any:

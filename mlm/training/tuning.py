@@ -15,7 +15,6 @@ from mlm.objectives.span_corruption import writing_head
 from mlm.objectives.tasks import Task
 from mlm.objectives.tasks.embed import MEAN_POOLED
 from mlm.pipeline.task_batches import TaskBatches
-from mlm.runtime.choices import rows_that_fit
 from mlm.text.tasks import Collection
 from mlm.training.examples import Examples, TaskData
 from mlm.training.setup import Measure, Setup
@@ -116,8 +115,8 @@ class TaskSetup(Setup):
         batch, shape = self.config.train.batch, self.data.batches.shape
         if self.config.train.micro_batch:
             return min(batch, self.config.train.micro_batch)
-        arch, share = self.start.architecture, shape.target_length / shape.length
-        fit = rows_that_fit([arch], shape.length, share, self.parameters, self.compute, self.mesh)
+        rows = self.mesh.round_up(shape.rows) // self.mesh.size
+        fit = self.memory.most_rows(self.sample_rows(self.config.data.length), range(1, rows + 1))
         return -(-batch // -(-shape.rows // (fit * self.mesh.size)))
 
     def step(self) -> Step:

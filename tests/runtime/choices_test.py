@@ -138,23 +138,5 @@ class CompilerOptionsTest(absltest.TestCase):
             self.assertEmpty(choices.compiler_options(CPU))
 
 
-class RowsThatFitTest(absltest.TestCase):
-    def rows(self, memory, compute=EXACT):
-        device = types.SimpleNamespace(memory_stats=lambda: memory and {"bytes_limit": memory})
-        return choices.rows_that_fit(
-            [ARCHITECTURE], 512, 0.15, 10**6, compute, types.SimpleNamespace(device=device)
-        )
-
-    def test_more_rows_fit_in_more_memory_and_with_a_fused_kernel(self):
-        self.assertGreater(self.rows(2**31), self.rows(2**30))
-        self.assertGreater(self.rows(2**30, Compute(attention="pallas")), self.rows(2**30))
-
-    def test_one_row_is_always_tried(self):
-        self.assertEqual(self.rows(1_000), 1)
-
-    def test_a_device_need_not_report_its_memory(self):
-        self.assertGreater(self.rows(None), 1)
-
-
 if __name__ == "__main__":
     absltest.main()

@@ -1,0 +1,119 @@
+"""What one device must hold during an update, and how many rows it can therefore take at a time."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mlm.models.architecture import Architecture, HeadSpec
+from mlm.models.compute import Compute
+from mlm.models.model import Blueprint, Weights
+from mlm.models.stacking import members
+from mlm.objectives.base import Batch, Objective, row_keys
+from mlm.pipeline.packing import Rows
+from mlm.runtime.liveness import peak_bytes
+from mlm.runtime.mesh import Mesh
+from mlm.training.optimizer import make_optimizer, rate_factors
+
+HEADROOM = 0.15  # Of a device's memory, for the estimate's error.
+CPU_ACTIVATION_BYTES = 2 << 30  # A CPU has no limit to read, and gains nothing from more at a time.
+_SURELY_FITS = 1 << 27  # Weights times tokens. A token's activations are fewer than the weights.
+
+
+class Memory(NamedTuple):
+    """In bytes, on one device."""
+
+    weights: int
+    optimizer: int
+    gradients: int
+    activations: int  # All else at the fullest moment, such as narrowed and gathered copies of weights.
+
+
+@dataclasses.dataclass(eq=False)
+class MemoryModel:
+    """Traces one device's part of the backward pass, so it follows any objective, kernel and setting."""
+
+    objective: Objective
+    architecture: Architecture
+    heads: Mapping[str, HeadSpec]
+    compute: Compute
+    mesh: Mesh
+    _known: dict[Any, Memory] = dataclasses.field(default_factory=dict, init=False)
+
+    def most_rows(self, sample: Rows, choices: Sequence[int]) -> int:
+        """The largest of the ascending `choices` that should fit; the last is a device's whole batch."""
+        rows, tokens = choices[-1], sample["tokens"].shape[1]
+        if rows * tokens * sum(map(math.prod, self._shapes.values())) < _SURELY_FITS:
+            return rows
+        while rows > choices[0]:
+            memory = self.estimate(sample, rows, rows < choices[-1])
+            if (room := self._room(memory)) >= memory.activations:
+                break
+            rows = max([choices[0], *(n for n in choices if n * memory.activations <= rows * room)])
+        return rows
+
+    def estimate(self, sample: Rows, rows: int, accumulates: bool) -> Memory:
+        """For so many `rows` like `sample` at a time, whose gradients may be added to those of others."""
+        batch = resized(sample, rows)
+        if (key := (*batch.items(), accumulates)) not in self._known:
+            self._known[key] = self._estimate(batch, accumulates)
+        return self._known[key]
+
+    def _estimate(self, batch: Mapping[str, Any], accumulates: bool) -> Memory:
+        config = self.objective.config
+        weights = _abstract(self._shapes)
+        trained = {
+            name: weights[name] for name in rate_factors(weights, self.architecture.layers, config.train)
+        }
+        moments = jax.eval_shape(make_optimizer(config.optimizer).init, trained)
+        gradients = self._stored(trained)
+        jaxpr = self._backward_pass(batch, trained)
+        peak = peak_bytes(jaxpr, self.mesh.device.platform, result_share=1 / self.mesh.layout.shards)
+        # The peak has this pass's gradients, but not a running sum of them.
+        rest = peak if accumulates else max(0, peak - gradients)
+        return Memory(self._stored(weights), self._stored(moments), gradients, rest)
+
+    @property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return Blueprint.of(self.architecture, self.heads, self.compute).shapes
+
+    def _room(self, memory: Memory) -> float:
+        """For activations."""
+        if not (limit := (self.mesh.device.memory_stats() or {}).get("bytes_limit")):
+            return CPU_ACTIVATION_BYTES
+        return (1 - HEADROOM) * limit - (sum(memory) - memory.activations)
+
+    def _stored(self, tree: Any) -> int:
+        return sum(
+            x.dtype.itemsize * self.mesh.layout.share(getattr(path[-1], "key", ""), x.shape)
+            for path, x in jax.tree.leaves_with_path(tree)
+        )
+
+    def _backward_pass(self, batch: Mapping[str, Any], learning: Mapping[str, Any]) -> Any:
+        objective, arch, ways = self.objective, self.architecture, self.mesh.layout.tensor
+        # A device has its part of each layer. The vocabulary's logits are counted whole.
+        own_part = dataclasses.replace(arch, heads=arch.heads // ways, ffn_width=arch.ffn_width // ways)
+        blueprint = Blueprint.of(own_part, self.heads, self.compute)
+
+        def loss(trained: Weights, weights: Weights, rows: Batch) -> Array:
+            corruption_keys, dropout_keys = row_keys(0, 0, jnp.arange(len(rows["tokens"])))
+            corrupted = objective.corrupt_batch(corruption_keys, rows, 0.0)
+            terms = objective.terms(blueprint.bind(weights | trained), corrupted, dropout_keys)
+            return jnp.asarray(sum(terms[name].total for name in objective.loss_weights))
+
+        weights = _abstract(blueprint.stacked_shapes)
+        trained = {name: x for name, x in weights.items() if members(name)[0] in learning}
+        return jax.make_jaxpr(jax.grad(loss))(trained, weights, batch).jaxpr
+
+
+def resized(sample: Rows, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shapes of so many `rows` like those in `sample`."""
+    return {name: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for name, x in sample.items()}
+
+
+def _abstract(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    return {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}

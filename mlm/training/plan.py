@@ -1,0 +1,138 @@
+"""What a config would cost on some devices, worked out from shapes alone."""
+
+import copy
+import dataclasses
+from typing import Any, NamedTuple, cast
+
+from mlm.config import Config, architecture_of, is_task, longest_row, resolve, scale_of
+from mlm.hub.load import find_architecture, find_tokenizer
+from mlm.hub.snapshot import Snapshot
+from mlm.models.model import Blueprint
+from mlm.objectives import find_objective
+from mlm.pipeline.packing import Rows
+from mlm.runtime.devices import measure_flops, peak_flops
+from mlm.runtime.mesh import Mesh
+from mlm.training.budget import MOST_STEPS, count_steps
+from mlm.training.examples import sample_file
+from mlm.training.flops import model_flops
+from mlm.training.memory import Memory, resized
+from mlm.training.setup import Setup
+from mlm.training.stand_ins import TextlessSetup, word_tokenizer
+from mlm.training.start import adapt, added_words
+from mlm.training.step import count_parts
+from mlm.training.tuning import TaskSetup
+
+UTILISATION = 0.4
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    setup: Setup
+    memory: Memory  # In the phase that needs the most.
+    memory_limit: int | None  # A CPU has none to read.
+    tokens_per_step: int
+    flops_per_step: int  # The mean, if there are two phases.
+    peak_flops: float  # Of one device.
+    utilisation: float
+    seconds_per_step: float
+    steps: int | None  # None if it depends on how much text there is.
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.memory_limit is None else sum(self.memory) <= self.memory_limit
+
+
+class _Phase(NamedTuple):
+    share: float  # Of the steps.
+    rows: int  # For each device.
+    sample: Rows
+
+
+def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> Plan:
+    """Nothing is trained or compiled, and no weights or corpus are read. A task's examples are."""
+    setup = planned_setup(config, mesh)
+    config, mesh, phases = setup.config, setup.mesh, _phases(setup)
+    plain = Blueprint.of(setup.start.architecture, setup.heads)
+    flops = sum(
+        phase.share * model_flops(setup.objective, plain, resized(phase.sample, phase.rows * mesh.size))
+        for phase in phases
+    )
+    peak = peak_flops(mesh.device, setup.compute.dtype) or measure_flops(mesh.device, setup.compute)
+    seconds = flops / (utilisation * peak * len(mesh.devices))
+    return Plan(
+        setup,
+        memory=max((_memory(setup, phase) for phase in phases), key=sum),
+        memory_limit=(mesh.device.memory_stats() or {}).get("bytes_limit"),
+        tokens_per_step=_tokens_per_step(setup),
+        flops_per_step=round(flops),
+        peak_flops=peak,
+        utilisation=utilisation,
+        seconds_per_step=seconds,
+        steps=_count_steps(setup, seconds),
+    )
+
+
+def planned_setup(config: Config, mesh: Mesh) -> Setup:
+    """As `Setup.of`, but never of a demonstration, and with stand-ins for all that is slow to come by."""
+    config = copy.deepcopy(config)
+    config.data.train = config.data.train or (
+        sample_file(config, "train") if is_task(config) else "some text"
+    )
+    pretrained = find_architecture(config.init) if config.init else None
+    config = resolve(config, pretrained)
+    # A task's rows follow the lengths of its examples, so there the real tokenizer matters.
+    source = config.tokenizer.path or (config.init if is_task(config) else "")
+    found = find_tokenizer(source) if source else word_tokenizer()
+    tokenizer = find_objective(config.objective).fit_tokenizer(found)
+    pieces = found.size if source else config.tokenizer.size or scale_of(config).vocabulary
+    added = len(added_words(config))
+    if pretrained:
+        architecture = dataclasses.replace(pretrained, vocab_size=pretrained.vocab_size + added)
+    else:
+        architecture = architecture_of(
+            config, pieces + tokenizer.size - found.size + added, tokenizer.special.pad
+        )
+    start = Snapshot(architecture=architecture, heads={}, weights={}, tokenizer=tokenizer)
+    config.tokenizer.add_words = ""  # They are counted, and there are no weights to grow.
+    start = adapt(start, config) if pretrained else start
+    if is_task(config):
+        return TaskSetup(config, TaskSetup.read(config), start, mesh)
+    return TextlessSetup(config, cast(Any, None), start, mesh)
+
+
+def _phases(setup: Setup) -> list[_Phase]:
+    config, mesh = setup.config, setup.mesh
+
+    def phase(share: float, rows: int, length: int) -> _Phase:
+        return _Phase(share, mesh.round_up(rows) // mesh.size, setup.sample_rows(length))
+
+    if isinstance(setup, TaskSetup):
+        return [phase(1, setup.data.batches.shape.rows, config.data.length)]
+    phases = [phase(1 - config.train.long_share, config.train.batch, config.data.length)]
+    if config.train.long_share:
+        phases.append(phase(config.train.long_share, setup.long_rows, longest_row(config)))
+    return phases
+
+
+def _memory(setup: Setup, phase: _Phase) -> Memory:
+    parts = -(-setup.config.train.batch // setup.micro_batch)
+    if not isinstance(setup, TaskSetup):  # Which pads its rows to suit.
+        parts = count_parts(phase.rows, parts)
+    return setup.memory.estimate(phase.sample, -(-phase.rows // parts), parts > 1)
+
+
+def _tokens_per_step(setup: Setup) -> int:
+    if isinstance(setup, TaskSetup):
+        return setup.data.batches.shape.rows * setup.data.batches.shape.length
+    return setup.config.train.batch * setup.config.data.length
+
+
+def _count_steps(setup: Setup, seconds_per_step: float) -> int | None:
+    config, train = setup.config, setup.config.train
+    if isinstance(setup, TaskSetup):
+        rows_per_epoch = setup.data.batches.rows_per_epoch
+    elif train.epochs or (config.init and not (train.steps or train.tokens or train.minutes)):
+        return None
+    else:
+        rows_per_epoch = MOST_STEPS * train.batch  # Text enough for any budget.
+    return count_steps(config, rows_per_epoch, lambda seconds: int(seconds / seconds_per_step))

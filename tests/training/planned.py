@@ -1,0 +1,18 @@
+"""Setups of any size that need no text."""
+
+import mlm
+from mlm.config import override
+from mlm.runtime.devices import find_accelerator
+from mlm.runtime.mesh import Mesh
+from mlm.training.plan import planned_setup
+from mlm.training.stand_ins import NamedMesh
+
+
+def named(device, count=1):
+    return NamedMesh([find_accelerator(device)] * count)
+
+
+def planned(name, changes, mesh=None):
+    config = mlm.load_config(name)
+    override(config, {key: str(value) for key, value in changes.items()})
+    return planned_setup(config, mesh or Mesh())
