@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+from mlm.config import TASK_LENGTHS
 from mlm.hub.fitting import Fit, main_head
 from mlm.hub.snapshot import Snapshot
 from mlm.models.architecture import HeadSpec
@@ -55,7 +56,6 @@ _FINE_TUNING = (
     ("Held-out nDCG@10", "metrics.valid_ndcg_at_10", ".3f"),
     ("Held-out recall@100", "metrics.valid_recall_at_100", ".1%"),
 )
-_TASK_OBJECTIVES = ("classify", "tag", "answer", "text_to_text", "embed")
 _PATH = 'path = "."  # This directory, or its name on the hub.'
 
 
@@ -139,7 +139,7 @@ def _descent(snapshot: Snapshot) -> str:
 
 def _training_rows(history: Mapping[str, Any]) -> list[str]:
     rows = []
-    fine_tuned = history.get("config", {}).get("objective") in _TASK_OBJECTIVES
+    fine_tuned = history.get("config", {}).get("objective") in TASK_LENGTHS
     for title, place, style in _FINE_TUNING if fine_tuned else _PRETRAINING:
         value: Any = history
         for key in place.split("."):

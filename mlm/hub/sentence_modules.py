@@ -4,7 +4,7 @@ Releases before 6 and since spell them differently. Both are read; the older way
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -158,7 +158,7 @@ def _read_pooling(file: Path, prefix: str) -> str:
 def _read_query_prompt(file: Path, normalised: bool) -> str:
     config = _settings(file)
     with blaming(file, _CURE):
-        prompts: Mapping[str, Any] = config.get("prompts") or {}
+        prompts = config.get("prompts") or {}
         for name in ("document", "passage", "corpus", config.get("default_prompt_name")):
             if prompts.get(name):
                 raise UserError(

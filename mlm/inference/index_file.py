@@ -39,7 +39,7 @@ def write_index(
         pyarrow.ipc.new_file(file, schema) as writer,
     ):
         for documents, vectors in blocks:
-            starts = np.arange(0, vectors.size + 1, vectors.shape[1], np.int32)
+            starts = np.arange(0, vectors.size + 1, vectors.shape[1], dtype=np.int32)
             column = pyarrow.ListArray.from_arrays(starts, vectors.astype(np.float32).ravel())
             writer.write_batch(pyarrow.record_batch([*zip(*documents, strict=True), column], schema=schema))
 

@@ -1,8 +1,8 @@
 """Figures for one label a text, several, or a number."""
 
 import re
+import statistics
 from collections.abc import Sequence
-from statistics import fmean
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -56,10 +56,7 @@ def correlation(gold: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
     both = np.array([gold, predicted], np.float64)
     if not both.size or not np.isfinite(both).all() or not np.ptp(both, axis=1).all():
         return {}
-    return {
-        "pearson": float(np.corrcoef(both)[0, 1]),
-        "spearman": float(np.corrcoef(rankdata(both, axis=1))[0, 1]),
-    }
+    return {"pearson": _pearson(*both), "spearman": _pearson(*map(rankdata, both))}
 
 
 def positive_class(names: Sequence[str]) -> int:
@@ -81,7 +78,11 @@ def _by_class(
     for name, *counts in zip(names, right, guessed, present, strict=True):
         figures |= Counts(*counts).figures(name)
     scores = [value for key, value in figures.items() if key.startswith("f1/")]
-    return {"macro_f1": fmean(scores), **figures} if scores else {}
+    return {"macro_f1": statistics.fmean(scores), **figures} if scores else {}
+
+
+def _pearson(one: np.ndarray, other: np.ndarray) -> float:
+    return statistics.correlation(one.tolist(), other.tolist())
 
 
 def _matthews(right: np.ndarray, guessed: np.ndarray, present: np.ndarray) -> float:
