@@ -92,7 +92,9 @@ def gathered(name: str, weight: Array) -> Array:
     if layout.devices == layout.data:
         return weight
     used = [axis if axis == TENSOR_AXIS else None for axis in _role(name, weight.shape)]
-    for spec in (layout.stored(name, weight.shape), jax.P(*used)):
+    # One axis at a time: where both must move at once, the compiler puts the whole weight on every device.
+    joined = dataclasses.replace(layout, shards=1).stored(name, weight.shape)
+    for spec in dict.fromkeys([layout.stored(name, weight.shape), joined, jax.P(*used)]):
         weight = jax.lax.with_sharding_constraint(weight, spec)
     return weight
 

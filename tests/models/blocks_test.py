@@ -2,6 +2,7 @@ import dataclasses
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.models.architecture import Architecture
@@ -51,6 +52,7 @@ def random_weights(blueprint):
 
 
 class BlocksTest(parameterized.TestCase):
+    @pytest.mark.slow
     @parameterized.parameters(*KINDS)
     def test_a_loop_gives_the_loss_and_gradients_of_single_layers_with_the_same_dropout(self, kind):
         architecture = dataclasses.replace(SMALL, **KINDS[kind])
