@@ -2,7 +2,7 @@
 
     python benchmarks/memory.py [CASE ...]
 
-Nothing is run, so the models may be larger than this machine. The estimate's rules were not made on these.
+Nothing is run, so the models may be larger than this machine.
 """
 
 import sys

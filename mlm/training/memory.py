@@ -75,7 +75,14 @@ class MemoryModel:
         peak = peak_bytes(jaxpr, self.mesh.device.platform, result_share=1 / self.mesh.layout.shards)
         # The peak has this pass's gradients, but not a running sum of them.
         rest = peak if accumulates else max(0, peak - gradients)
-        return Memory(self._stored(weights), self._stored(moments), gradients, rest)
+        return Memory(self._stored(weights), self._stored(moments), gradients, rest + self._gathered())
+
+    def _gathered(self) -> int:
+        """Sharded weights that are held whole. A layer's are not if it narrows them or gathers them again."""
+        layout = self.mesh.layout
+        keeps_layers = self.compute.dtype == jnp.float32 and not self.compute.remat
+        held = [shape for name, shape in self._shapes.items() if keeps_layers or ".blocks." not in name]
+        return 4 * sum(map(math.prod, held)) // layout.tensor if layout.shards > 1 else 0
 
     @property
     def _shapes(self) -> dict[str, tuple[int, ...]]:

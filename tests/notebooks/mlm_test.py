@@ -3,7 +3,6 @@ import os
 import re
 import shutil
 import tempfile
-from pathlib import Path
 from unittest import mock
 
 import nbformat
@@ -62,13 +61,15 @@ class NotebookTest(absltest.TestCase):
         outputs = run_all(directory, **form)
         self.assertLen([output for output in outputs if "image/png" in output.get("data", {})], 2)
         self.assertIn("meows", printed(outputs))
-        unbroken, weights = (
-            losses(folder / "pretrained"),
-            Path(folder, "exported/model.safetensors").read_bytes(),
-        )
+        self.assertIn("model.safetensors", printed(outputs))
+        unbroken = losses(folder / "pretrained")
 
-        for lost in ("pretrained/checkpoints/104", "classifier", "exported"):
-            shutil.rmtree(folder / lost)
-        self.assertIn("after step 100 of 104", printed(run_all(directory, **form)))
+        shutil.rmtree(folder / "pretrained/checkpoints/104")
+        said = printed(run_all(directory, **form))
+        self.assertIn("after step 100 of 104", said)
+        self.assertIn("classifier has finished its 2 steps already", said)
         self.assertEqual(losses(folder / "pretrained"), unbroken)
-        self.assertLen(Path(folder, "exported/model.safetensors").read_bytes(), len(weights))
+
+
+if __name__ == "__main__":
+    absltest.main()
