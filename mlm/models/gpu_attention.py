@@ -50,7 +50,7 @@ def layout_of(segments: Array, window: int) -> Layout:
     return Layout(segments, meet.argmax(axis=-1), len(index) - meet[..., ::-1].argmax(axis=-1))
 
 
-def _tile(index: Array) -> pl.Slice:
+def _tile(index: Array) -> pl.Slice | slice:
     return pl.ds(index * TILE, TILE)
 
 

@@ -6,7 +6,7 @@ Queries come already scaled. Padding is a document of its own, so no row of scor
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -130,7 +130,7 @@ def _splash(query: Array, key: Array, value: Array, segments: Array, window: int
     _, length, heads, _ = query.shape
     # Large blocks keep a TPU busy, but little of one lies within a window.
     block = math.gcd(length, 256 if window else 512)
-    sizes = dict.fromkeys(["block_q", "block_kv", "block_q_dkv", "block_kv_dkv"], block)
+    sizes: dict[str, Any] = dict.fromkeys(["block_q", "block_kv", "block_q_dkv", "block_kv_dkv"], block)
     if length <= 4 * block:
         blocks = splash.BlockSizes(**sizes, use_fused_bwd_kernel=True)
     else:  # A single backward kernel holds a copy of the queries' gradient for each block of keys.

@@ -73,6 +73,7 @@ class LongRowTest(parameterized.TestCase):
         program = long_row_gradients(dataclasses.replace(SMALL, **options), compute).lower().compile()
         self.assertLess(program.memory_analysis().temp_size_in_bytes, LONG**2)
 
+    @pytest.mark.slow
     @parameterized.parameters(("pallas", "cuda"), ("splash", "tpu"), ("plain", "cuda"))
     def test_no_array_grows_with_the_square_of_the_length(self, attention, platform):
         architecture = dataclasses.replace(SMALL, head_width=64, window=64)

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.models.architecture import Architecture, masked_lm_head
@@ -133,6 +134,7 @@ class ModelTest(parameterized.TestCase):
     def test_bfloat16_gradients_are_close_to_float32_and_finite_on_rows_of_padding(self, **options):
         self.assertBetween(self.error(ON_CPUS, options), 1e-5, 0.03)
 
+    @pytest.mark.slow
     @parameterized.parameters({"loss_size": 1e-12}, {"ffn_size": 1e3})
     def test_float16_gradients_are_close_when_tiny_or_when_activations_pass_a_million(self, **sizes):
         self.assertBetween(self.error(FLOAT16, {}, **sizes), 1e-5, 0.003)

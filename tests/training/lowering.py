@@ -36,9 +36,13 @@ def base_step(recipe, layout, device):
     settings = {"data.train": recipes.corpus(), "tokenizer.size": 290, "train.micro_batch": 64}
     settings |= {"mesh.shards": layout.shards, "mesh.tensor": layout.tensor}
     override(config, {key: str(value) for key, value in settings.items()})
-    setup = Setup.of(config, mesh=Mesh(jax.devices()[: layout.devices], layout))
-    setup.compute = choose_compute(setup.start.architecture, 512, find_accelerator(device))
-    step, scalars = setup.step(), (np.int32(0), np.int32(0), np.float32(0), np.float32(0))
+
+    def for_device(architecture, length, _, *settings):
+        return choose_compute(architecture, length, find_accelerator(device), *settings)
+
+    with mock.patch("mlm.training.setup.choose_compute", for_device):
+        setup = Setup.of(config, mesh=Mesh(jax.devices()[: layout.devices], layout))
+        step, scalars = setup.step(), (np.int32(0), np.int32(0), np.float32(0), np.float32(0))
     with setup.mesh.active():
         return step.program.trace(step.abstract_state(), setup.mesh.split(setup.data.batches[0]), *scalars)
 
