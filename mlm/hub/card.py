@@ -25,8 +25,6 @@ _USES = {
 # Each row's title, its place in `Snapshot.history`, and the format of a number there.
 _OBJECTIVE = ("Objective", "config.objective", "")
 _RECIPE = (
-    ("Tokens in a row", "config.data.length", ","),
-    ("Rows in a batch", "config.train.batch", ","),
     ("Peak learning rate", "config.train.learning_rate", "g"),
     ("Steps done", "step", ","),
     ("Steps planned", "steps", ","),
@@ -34,6 +32,8 @@ _RECIPE = (
 _PRETRAINING = (
     _OBJECTIVE,
     ("Share of tokens masked", "config.masking.rate", ".0%"),
+    ("Tokens in a row", "config.data.length", ","),
+    ("Rows in a batch", "config.train.batch", ","),
     *_RECIPE,
     ("Tokens seen", "tokens_seen", ",.0f"),
     ("Documents in the data", "data.documents", ","),
@@ -44,6 +44,7 @@ _PRETRAINING = (
 )
 _FINE_TUNING = (
     _OBJECTIVE,
+    ("Examples in a batch", "config.train.batch", ","),
     *_RECIPE,
     ("Examples in the data", "data.documents", ","),
     ("Held-out loss", "metrics.valid_loss", ".3f"),
