@@ -6,7 +6,7 @@ import pytest
 from absl.testing import absltest, parameterized
 
 import mlm
-from mlm.models.stacking import stack, unstack
+from mlm.models.stacking import members, stack, unstack
 from mlm.training.optimizer import make_optimizer
 from mlm.training.stacked import layer_by_layer, map_by_name
 from tests import recipes, toy_run
@@ -58,7 +58,7 @@ class StackedTest(parameterized.TestCase):
         setup = recipes.new_setup(name, SCANNED)
         setup.config.optimizer.weight_decay = 0.5
         optimizer, blueprint = layer_by_layer(make_optimizer(setup.config.optimizer)), setup.blueprint
-        ones = {name: np.ones((2, 2), np.float32) for name in blueprint.stacked_shapes}
+        ones = {name: np.ones((len(members(name)), 2), np.float32) for name in blueprint.stacked_shapes}
         updates, _ = optimizer.update(jax.tree.map(np.zeros_like, ones), optimizer.init(ones), ones)
         self.assertIn("encoder.blocks.1:3:1.ffn_norm.scale", updates)
         for weight, update in unstack(updates).items():
