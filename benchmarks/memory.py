@@ -28,7 +28,11 @@ CASES = {
     "vocabulary": ("multilingual:mini", 1, "tokenizer.size=250000 train.batch=64"),
     "bfloat16": ("bert:base", 1, "train.batch=32 compute.scan=true compute.precision=bfloat16"),
     "task": ("classify:small", 1, ""),
-    "frugal": ("mlm_base:base", 2, "train.batch=2 data.length=64 compute.scan=true optimizer.kind=adafactor"),
+    "adafactor": (
+        "mlm_base:base",
+        2,
+        "train.batch=2 data.length=64 compute.scan=true optimizer.kind=adafactor",
+    ),
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ def product_flops(equation: core.JaxprEqn) -> int:
     """A multiplication and an addition for each term of each product in `equation`, however deep."""
     if equation.primitive.name == "dot_general":
         (summed, _), _ = equation.params["dimension_numbers"]
-        left, result = equation.invars[0].aval, equation.outvars[0].aval
+        left, result = (cast(Any, side[0].aval) for side in (equation.invars, equation.outvars))
         return 2 * result.size * math.prod(left.shape[axis] for axis in summed)
     inner = sum(
         product_flops(each) for jaxpr in core.jaxprs_in_params(equation.params) for each in jaxpr.eqns

@@ -75,6 +75,8 @@ class MemoryModel:
         peak = peak_bytes(jaxpr, self.mesh.device.platform, result_share=1 / self.mesh.layout.shards)
         # The peak has this pass's gradients, but not a running sum of them.
         rest = peak if accumulates else max(0, peak - gradients)
+        if config.optimizer.kind == "adafactor":  # It measures its updates before it applies them.
+            rest = max(rest, gradients)
         return Memory(self._stored(weights), self._stored(moments), gradients, rest + self._gathered())
 
     def _gathered(self) -> int:
