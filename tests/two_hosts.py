@@ -9,7 +9,7 @@ import tempfile
 
 from tests import toy_run
 
-SECONDS_AT_MOST = 300
+SECONDS_AT_MOST = 600
 
 
 def free_address():

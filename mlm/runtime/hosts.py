@@ -44,8 +44,12 @@ class Hosts:
             return [value]
         folder, began = f"{self._prefix}/{next(self._rounds)}", time.monotonic()
         self._store.key_value_set(f"{folder}/{self.index}", json.dumps(value))
+        failure = ""
         while len(values := self._read(folder)) < self.count:
-            time.sleep(min(0.001 + (time.monotonic() - began) / 10, 1))
+            if failure:  # Heard before the last reading, so the host failed before this round and not in it.
+                raise UserError(failure)
+            time.sleep(min(0.001 + (time.monotonic() - began) / 10, 0.5))
+            failure = self.failure()
         return [values[index] for index in range(self.count)]
 
     def agreed(self, value: _T) -> _T:
@@ -95,7 +99,8 @@ class Hosts:
         self.wait()
 
     def announce_failure(self, reason: str) -> None:
-        self._store.key_value_set(f"{self._prefix}/failed/{self.index}", json.dumps(reason))
+        if not self.failure():  # Those that follow from the first would only hide it.
+            self._store.key_value_set(f"{self._prefix}/failed/{self.index}", json.dumps(reason))
 
     def failure(self) -> str:
         """What another host has announced, if any has."""

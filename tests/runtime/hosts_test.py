@@ -57,6 +57,14 @@ class AgreementTest(absltest.TestCase):
             with self.assertRaisesRegex(UserError, "b is 0 on host 0 and 1 on host 2; mend."):
                 host.result()
 
+    def test_hosts_that_wait_for_one_that_fails_hear_why(self):
+        def work(hosts):
+            return hosts.announce_failure("no text.") if hosts.index == 1 else hosts.wait()
+
+        for host in on_three_hosts(work)[::2]:
+            with self.assertRaisesRegex(UserError, "host 1 has failed: no text."):
+                host.result()
+
     def test_a_cache_is_filled_once_on_each_disk(self):
         shared, apart, fillers = Path(self.create_tempdir()), Path(self.create_tempdir()), []
 

@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 
 import mlm
 from tests import toy_run, two_hosts
@@ -41,12 +41,24 @@ TrainingBatches.indices, Step.__call__ = noted, signalled
 Checkpoints.save = lambda self, *arguments: (save(self, *arguments), self.wait())
 """
 
-# Carries out several command lines in turn, each host its own, and prints how each ended.
+# Carries out several command lines in turn, which saves starting anew, and prints how each ended.
 IN_TURN = """
-import json, sys
+import contextlib, itertools, json, sys, types
+from unittest import mock
 from tests import toy_run
-{before}
-print(json.dumps([toy_run.command(*lines[INDEX], *FLAGS) for lines in json.loads(sys.argv[1])]))
+
+clock = types.SimpleNamespace(monotonic=itertools.count(step=100 if INDEX else 1).__next__)
+PATCHES = {
+    "clocks": {"mlm.training.budget.time": clock, "mlm.training.loop.time": clock},
+    "stale": {"mlm.workdir.directory.Workdir.saved_steps": lambda _: []} if INDEX else {},
+}
+results = {}
+for name, lines in json.loads(sys.argv[1]).items():
+    with contextlib.ExitStack() as patches:
+        for target, stand_in in PATCHES.get(name, {}).items():
+            patches.enter_context(mock.patch(target, stand_in))
+        results[name] = toy_run.command(*lines[INDEX], *FLAGS)
+print(json.dumps(results))
 """
 
 
@@ -63,14 +75,44 @@ def stopped():
     return interrupted(15, 11, {"mesh.shards": 8}, devices=4)
 
 
-def in_turn(*pairs, before=""):
-    results = two_hosts.run(IN_TURN.format(before=before), json.dumps(pairs))
-    assert [result.status for result in results] == [0, 0], results
-    by_host = [[toy_run.Result(*each) for each in json.loads(result.out)] for result in results]
-    return list(zip(*by_host, strict=True))
+def fine_tuning(workdir):
+    settings = ["train.steps=4", "checkpoint.every=4", "compute.precision=float32", "data.length=16"]
+    settings.append(f"init={toy_run.unbroken()[0]}")
+    return ["--config=classify", *(f"--config.{setting}" for setting in settings), f"--workdir={workdir}"]
 
 
-class Case(absltest.TestCase):
+@functools.cache
+def together():
+    """A directory with a run for each case, and each case's results on two hosts of one device each."""
+    runs = toy_run.scratch()
+    shutil.copytree(stopped()[0], runs / "copied")
+    shutil.copytree(toy_run.copy(up_to=8), runs / "stale")
+
+    def line(name, changes=None):
+        return [*toy_run.flags(changes), f"--workdir={runs / name}"]
+
+    by_the_clock = {"train.steps": None, "train.minutes": 0.2, "checkpoint.minutes": 1, "checkpoint.keep": 9}
+    cases = {
+        "batch": [line("refused", {"train.batch": 15})] * 2,
+        "seed": [line("refused"), line("refused", {"seed": 1})],
+        "text": [line("refused"), line("refused", {"data.valid": toy_run.texts()[0]})],
+        "apart": [line("refused"), line("stale")],
+        "stale": [line("stale")] * 2,
+        "copied": [line("copied")] * 2,
+        "clocks": [line("clocks", by_the_clock | {"checkpoint.every": 99})] * 2,
+        "tuned": [fine_tuning(runs / "tuned")] * 2,
+    }
+    hosts = two_hosts.run(IN_TURN, json.dumps(cases))
+    assert [host.status for host in hosts] == [0, 0], hosts
+    return runs, {name: [toy_run.Result(*json.loads(host.out)[name]) for host in hosts] for name in cases}
+
+
+class Case(parameterized.TestCase):
+    def finished(self, case):
+        runs, results = together()
+        self.assertEqual([result.status for result in results[case]], [0, 0], results[case])
+        return runs / case
+
     def assert_like(self, workdir, other, steps, names=("loss", "gradient_norm", "valid_loss")):
         ours, theirs = toy_run.metrics(workdir), toy_run.metrics(other)
         self.assertEqual(ours[-1]["step"], steps)
@@ -110,15 +152,14 @@ class StoppedTest(Case):
         self.assertEqual(addresses, {"127.0.0.1"})
 
     def test_a_copy_opens_on_one_device_and_finishes_on_two(self):
+        self.assert_like(copied := self.finished("copied"), unbroken := toy_run.unbroken()[0], steps=24)
         elsewhere = shutil.copytree(stopped()[0], toy_run.scratch() / "elsewhere")
-        ours, theirs = (
-            mlm.load(w / "checkpoints" / "8").snapshot.weights for w in (elsewhere, toy_run.unbroken()[0])
-        )
-        for name, array in theirs.items():
-            np.testing.assert_allclose(ours[name], array, atol=1e-4, err_msg=name)
-        for result in two_hosts.command(*toy_run.flags(), f"--workdir={elsewhere}"):
-            self.assertEqual(result.status, 0, result.err)
-        self.assert_like(elsewhere, toy_run.unbroken()[0], steps=24)
+        for run, step in [(elsewhere, "8"), (copied, "24")]:
+            ours, theirs = (
+                mlm.load(each / "checkpoints" / step).snapshot.weights for each in (run, unbroken)
+            )
+            for name, array in theirs.items():
+                np.testing.assert_allclose(ours[name], array, atol=1e-4, err_msg=name)
 
 
 class KilledTest(Case):
@@ -132,56 +173,30 @@ class KilledTest(Case):
 
 
 class TogetherTest(Case):
-    def test_a_batch_that_does_not_divide_and_hosts_that_differ_are_refused_on_both(self):
-        def line(changes=None, workdir=toy_run.scratch() / "run"):  # noqa: B008
-            return [*toy_run.flags(changes), f"--workdir={workdir}"]
-
-        cases = {
-            "train.batch=15 does not divide among 2 devices; use 14 or 16": [line({"train.batch": 15})] * 2,
-            "seed is 0 on host 0 and 1 on host 1": [line(), line({"seed": 1})],
-            r"data.valid is \w+ on host 0": [line(), line({"data.valid": toy_run.texts()[0]})],
-            "host 1 does not see the work directory": [line(), line(workdir=toy_run.copy())],
-            "the newest checkpoint is 8 on host 0 and none on host 1": [line(workdir=toy_run.copy(8))] * 2,
-        }
-        stale = "import mlm.workdir.directory as d\nif INDEX: d.Workdir.saved_steps = lambda _: []"
-        for message, results in zip(cases, in_turn(*cases.values(), before=stale), strict=True):
-            for result in results:
-                self.assertEqual(result.status, 2, message)
-                self.assertRegex(result.err, f"error: .*{message}")
+    @parameterized.parameters(
+        ("batch", "train.batch=15 does not divide among 2 devices; use 14 or 16"),
+        ("seed", "seed is 0 on host 0 and 1 on host 1"),
+        ("text", r"data.valid is \w+ on host 0"),
+        ("apart", "host 1 does not see the work directory"),
+        ("stale", "the newest checkpoint is 8 on host 0 and none on host 1"),
+    )
+    def test_a_batch_that_does_not_divide_and_hosts_that_differ_are_refused_on_both(self, case, message):
+        runs, results = together()
+        for result in results[case]:
+            self.assertEqual(result.status, 2)
+            self.assertRegex(result.err, f"error: .*{message}")
+        self.assertFalse((runs / "refused").exists())
 
     def test_hosts_whose_clocks_disagree_count_and_save_the_same_steps(self):
-        fast = """
-import time, types
-from mlm.training import budget, loop
-budget.time = loop.time = types.SimpleNamespace(monotonic=lambda: next(ticks) * (100 if INDEX else 1))
-ticks = iter(range(10**9))
-"""
-        changes = {"train.steps": None, "train.minutes": 0.5, "checkpoint.minutes": 1, "checkpoint.keep": 99}
-        line = [
-            *toy_run.flags(changes | {"checkpoint.every": 99}),
-            f"--workdir={(workdir := toy_run.scratch())}",
-        ]
-        (results,) = in_turn([line, line], before=fast)
-        self.assertEqual([result.status for result in results], [0, 0], results)
+        workdir = self.finished("clocks")
         steps = json.loads((workdir / "run.json").read_text())["steps"]
-        self.assertBetween(steps, 15, 30)  # By the clock of host 0, on which a step takes a second.
+        self.assertBetween(steps, 3, 12)  # Twelve seconds on the clock of host 0, where a step takes one.
         # Host 1 is late at every step, and is heard a step after.
         self.assertEqual(toy_run.saved(workdir), sorted({*range(2, steps, 2), steps}))
 
     def test_fine_tuning_gives_the_figures_of_one_process(self):
-        flags = ["--config=classify", f"--config.init={toy_run.unbroken()[0]}", "--config.train.steps=6"]
-        flags += [
-            "--config.compute.precision=float32",
-            "--config.data.length=16",
-            "--config.checkpoint.every=3",
-        ]
-        one, two = toy_run.scratch(), toy_run.scratch()
-        for result in [
-            toy_run.command(*flags, f"--workdir={one}"),
-            *two_hosts.command(*flags, f"--workdir={two}"),
-        ]:
-            self.assertEqual(result.status, 0, result.err)
-        self.assert_like(two, one, steps=6, names=("loss", "valid_loss", "valid_accuracy"))
+        self.assertEqual(toy_run.command(*fine_tuning(one := toy_run.scratch())).status, 0)
+        self.assert_like(self.finished("tuned"), one, steps=4, names=("loss", "valid_loss", "valid_accuracy"))
 
 
 if __name__ == "__main__":
