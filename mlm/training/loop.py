@@ -15,7 +15,7 @@ from mlm.config import Config, is_task
 from mlm.console import Progress, log
 from mlm.errors import Stopped, UserError
 from mlm.objectives import Objective
-from mlm.objectives.base import BASELINE, Batch
+from mlm.objectives.base import BASELINE
 from mlm.pipeline.batches import Batches
 from mlm.pipeline.packing import Rows
 from mlm.runtime.hosts import Hosts
@@ -135,7 +135,7 @@ class Loop:
         self.hosts.wait()  # A first collective gives up on a host that is still compiling.
         self._window = Window()
 
-    def _update(self, state: State, rows: Batch, step: int, rate: float) -> State:
+    def _update(self, state: State, rows: Any, step: int, rate: float) -> State:
         self.profile.before(step, state)
         with jax.profiler.StepTraceAnnotation("step", step_num=step):
             state, outcome = self.step(state, rows, step - 1, rate, (step - 1) / max(self.steps - 1, 1))
