@@ -71,13 +71,13 @@ class Step:
         """The shapes and shardings of a state, with no memory behind them."""
         return self._with_shardings(self._outline(self._blueprint.stacked_shapes))
 
-    def compile(self, state: State, rows: Rows) -> jax.stages.Compiled:
+    def compile(self, state: State, rows: Rows | Batch) -> jax.stages.Compiled:
         """Compiles now what the first call would."""
         with self._mesh.active():
             return self.program.lower(state, *self._arguments(rows, 0, 0.0)).compile()
 
     def __call__(
-        self, state: State, rows: Rows, step: int, learning_rate: float, progress: float = 0.0
+        self, state: State, rows: Rows | Batch, step: int, learning_rate: float, progress: float = 0.0
     ) -> tuple[State, Outcome]:
         """`progress` is the share of the run that is done, for a masking rate that follows it."""
         with self._mesh.active():
@@ -104,7 +104,7 @@ class Step:
         return self._optimizer.init(self._trained(weights))
 
     def _arguments(
-        self, rows: Rows, step: int, learning_rate: float, progress: float = 0.0
+        self, rows: Rows | Batch, step: int, learning_rate: float, progress: float = 0.0
     ) -> tuple[Any, ...]:
         scalars = np.int32(self._seed), np.int32(step), np.float32(learning_rate), np.float32(progress)
         return self._mesh.split(rows), *self._mesh.replicate(scalars)
