@@ -31,6 +31,7 @@ VERBS = {
 def main() -> None:
     process.keep_freed_memory()
     process.allow_many_files()
+    process.collect_garbage_seldom()
     # Orbax logs tracebacks for faults that we report in a line.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.unraisablehook = _hide_late_callbacks

@@ -1,7 +1,7 @@
 """From a task's texts to items that fit the model: by truncating with a count, or by windows."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -29,7 +29,8 @@ class Framer:
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             some = [valid_unicode(text) for text in texts[start : start + _TEXTS_AT_ONCE]]
             tokens, lengths = self._tokenizer.encode_batch(some)
-            encoded += np.split(tokens, np.cumsum(lengths)[:-1])
+            edges = itertools.pairwise([0, *np.cumsum(lengths).tolist()])
+            encoded += [tokens[first:after] for first, after in edges]
         return encoded
 
     def room(self, *, pair: bool = False) -> int:
@@ -61,8 +62,8 @@ class Framer:
         self._seen = self._truncated = 0
 
 
-def _joined(*parts: Iterable[int]) -> np.ndarray:
-    return np.concatenate([np.asarray(part, np.int32) for part in parts])
+def _joined(*parts: Ids) -> np.ndarray:
+    return np.concatenate(parts, dtype=np.int32, casting="unsafe")
 
 
 def windows(size: int, room: int, stride: int) -> list[range]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 
@@ -18,6 +19,11 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
         mallopt(_M_ARENA_MAX, 1)  # Other threads' arenas map large blocks afresh whatever the above say.
+
+
+def collect_garbage_seldom() -> None:
+    """Importing, tracing and reading examples make objects by the million, which each collection searches."""
+    gc.set_threshold(100_000)
 
 
 def allow_many_files() -> None:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Self
 
+import numpy as np
 import xxhash
 
 from mlm.config import Config, is_demonstration
@@ -100,6 +101,7 @@ class TaskData:
     batches: TaskBatches
     sizes: dict[str, int]
     valid_rows: int
+    token_ids: np.ndarray  # All that occur in the batches.
 
     def describe(self) -> str:
         shape = self.batches.shape

@@ -18,6 +18,7 @@ from mlm.pipeline.packing import Rows
 from mlm.runtime.choices import compiler_options
 from mlm.runtime.mesh import Mesh
 from mlm.training.optimizer import make_optimizer, rate_factors
+from mlm.training.reach import WHOLE_TABLE, Reach
 from mlm.training.stacked import layer_by_layer, map_by_name
 
 
@@ -38,10 +39,17 @@ class Step:
     """Calling it dispatches an update and returns at once. The state that is passed in is used up."""
 
     def __init__(
-        self, config: Config, objective: Objective, blueprint: Blueprint, mesh: Mesh, micro_batches: int = 1
+        self,
+        config: Config,
+        objective: Objective,
+        blueprint: Blueprint,
+        mesh: Mesh,
+        micro_batches: int = 1,
+        reach: Reach = WHOLE_TABLE,
     ) -> None:
         self._objective, self._blueprint, self._mesh = objective, blueprint, mesh
         self._seed, self._clip, self._micro_batches = config.seed, config.optimizer.clip, micro_batches
+        self._reach = reach
         self._optimizer = layer_by_layer(make_optimizer(config.optimizer))
         self._rates = rate_factors(blueprint.shapes, blueprint.architecture.layers, config.train)
         self._shardings = mesh.shardings(self._outline(blueprint.stacked_shapes))
@@ -101,7 +109,7 @@ class Step:
         return shares.reshape(-1, *[1] * (update.ndim - 1))
 
     def _new_moments(self, weights: Weights) -> Any:
-        return self._optimizer.init(self._trained(weights))
+        return self._optimizer.init(self._trained(self._reach.narrowed(weights)))
 
     def _arguments(
         self, rows: Rows | Batch, step: int, learning_rate: float, progress: float = 0.0
@@ -109,7 +117,12 @@ class Step:
         scalars = np.int32(self._seed), np.int32(step), np.float32(learning_rate), np.float32(progress)
         return self._mesh.split(rows), *self._mesh.replicate(scalars)
 
-    def _update(
+    def _update(self, state: State, rows: Batch, *scalars: Array) -> tuple[State, Outcome]:
+        narrow = state._replace(weights=self._reach.narrowed(state.weights))
+        narrow, outcome = self._update_reached(narrow, self._reach.renumbered(rows), *scalars)
+        return narrow._replace(weights=self._reach.widened(narrow.weights, state.weights)), outcome
+
+    def _update_reached(
         self, state: State, rows: Batch, seed: Array, step: Array, learning_rate: Array, progress: Array
     ) -> tuple[State, Outcome]:
         numbers = jax.lax.with_sharding_constraint(jnp.arange(len(rows["tokens"])), self._mesh.by_row)

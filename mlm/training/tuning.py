@@ -4,6 +4,8 @@ import dataclasses
 import functools
 from typing import Any
 
+import numpy as np
+
 from mlm.config import Config, is_task
 from mlm.console import log
 from mlm.errors import UserError
@@ -17,6 +19,7 @@ from mlm.objectives.tasks.embed import MEAN_POOLED
 from mlm.pipeline.task_batches import TaskBatches
 from mlm.text.tasks import Collection
 from mlm.training.examples import Examples, TaskData
+from mlm.training.reach import WHOLE_TABLE, Reach
 from mlm.training.setup import Measure, Setup
 from mlm.training.step import Step
 
@@ -105,9 +108,12 @@ class TaskSetup(Setup):
             width=arch.width,
         )
         valid = self.texts.valid
-        tokens = sum(len(item.tokens) for items in units for item in items)
-        sizes = {"documents": len(self.texts.train), "tokens": tokens}
-        return TaskData(batches, sizes, len(valid.queries if isinstance(valid, Collection) else valid))
+        tokens = np.concatenate([item.tokens for items in units for item in items])
+        token_ids = np.union1d(np.flatnonzero(np.bincount(tokens)), [self.start.tokenizer.special.pad])
+        sizes = {"documents": len(self.texts.train), "tokens": len(tokens)}
+        return TaskData(
+            batches, sizes, len(valid.queries if isinstance(valid, Collection) else valid), token_ids
+        )
 
     @functools.cached_property
     def micro_batch(self) -> int:
@@ -125,7 +131,12 @@ class TaskSetup(Setup):
         self.data.batches.row_multiple = parts * self.mesh.size
         if not self.objective.adds_up:
             self.objective.parts, parts = parts, 1
-        return Step(self.config, self.objective, self.blueprint, self.mesh, parts)
+        return Step(self.config, self.objective, self.blueprint, self.mesh, parts, self._reach())
+
+    def _reach(self) -> Reach:
+        if self.config.train.freeze_body or "generate" in self.heads:  # A decoder reads the table too.
+            return WHOLE_TABLE
+        return Reach(self.data.token_ids)
 
     def evaluation(self) -> Measure:
         runner = Runner(self.objective, self.blueprint, self.mesh)
