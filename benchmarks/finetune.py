@@ -119,7 +119,7 @@ class Trial:
             "batch": train.batch,
             "steps": steps,
             "warmup_steps": round(train.warmup * steps),
-            "rates": _rates(train, architecture.layers),
+            "rates": _rates(config, architecture.layers),
             "betas": [optimizer.beta1, optimizer.beta2],
             "epsilon": optimizer.epsilon,
             "weight_decay": optimizer.weight_decay,
@@ -145,11 +145,11 @@ def _read(task: Task, sources: dict[str, str]) -> tuple[tuple[str, ...], dict[st
     return labels.names, {part: list(map(plain, each, encode(each, reading))) for part, each in parts.items()}
 
 
-def _rates(train: Config, layers: int) -> dict[str, float]:
+def _rates(config: Config, layers: int) -> dict[str, float]:
     parts = {"embeddings": "encoder.embeddings.", "head": "heads."}
     parts |= {str(layer): f"encoder.blocks.{layer}." for layer in range(layers)}
-    factors = rate_factors(parts.values(), layers, train)
-    return {part: train.learning_rate * factors[name] for part, name in parts.items()}
+    factors = rate_factors(parts.values(), layers, config)
+    return {part: config.train.learning_rate * factors[name] for part, name in parts.items()}
 
 
 def _timed(module_and_flags: list[str], scratch: Path) -> float:

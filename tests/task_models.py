@@ -61,7 +61,9 @@ def loaded(kind):
 
 
 def task_of(snapshot, **use):
-    return open_predictor(snapshot, Use(**use), Reading(), "float32").task
+    task = open_predictor(snapshot, Use(**use), Reading(), "float32").task
+    task.config.train.batch = 4
+    return task
 
 
 def packed(task, examples, rows=1):

@@ -62,6 +62,7 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(*_spellings(name), f"--config.data.{name}", help=purpose)
         for name, (kind, purpose) in _USE.items():
             self.add_argument(*_spellings(name), type=kind, help=purpose)
+        self.add_argument("--abstains", action=argparse.BooleanOptionalAction, help="allow no answer")
         self.add_precision()
 
     def add_precision(self) -> None:
@@ -118,7 +119,7 @@ def reading_options(arguments: argparse.Namespace) -> dict[str, str]:
 
 def task_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those that were typed, for `Pretrained.evaluate` and `Pretrained.predict_file`."""
-    typed = {name: getattr(arguments, name) for name in (*_TASK_READING, *_USE)}
+    typed = {name: getattr(arguments, name) for name in (*_TASK_READING, *_USE, "abstains")}
     return reading_options(arguments) | {name: value for name, value in typed.items() if value is not None}
 
 

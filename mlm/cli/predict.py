@@ -23,9 +23,6 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("text", nargs="*", help="one input in place of --data: a text, or two for a pair")
     parser.add_data(required=False)
     parser.add_task_options()
-    parser.add_argument(
-        "--abstains", action=argparse.BooleanOptionalAction, help='whether "no answer" is a choice'
-    )
     parser.add_json()
 
 
@@ -35,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("give either a text or --data; --data=- reads standard input.")
     cache_compilations()
     model = mlm.load(arguments.model, precision=arguments.precision)
-    options = task_options(arguments) | {"abstains": arguments.abstains}
+    options = task_options(arguments)
     source = arguments.data or "-"
     if arguments.text:
         predictions = model.predict([_one_input(model, arguments.text, arguments.task)], **options)

@@ -17,6 +17,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    arguments.config.mesh.shards = arguments.config.mesh.tensor = None  # This may be a smaller machine.
     data = setup_for(arguments.config).of(arguments.config).data
     log.info(data.describe())
     if is_task(arguments.config):  # Its examples have now been checked, and need no store.

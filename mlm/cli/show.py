@@ -34,7 +34,10 @@ def run(arguments: argparse.Namespace) -> None:
     if not 0 <= arguments.rows <= 1_000:
         raise UserError(f"--rows={arguments.rows} must be between 0 and 1,000.")
     if is_task(arguments.config):
-        raise UserError(f"objective={arguments.config.objective} corrupts nothing; `prepare` checks its examples.")
+        raise UserError(
+            f"objective={arguments.config.objective} corrupts nothing; `prepare` checks its examples."
+        )
+    arguments.config.mesh.shards = arguments.config.mesh.tensor = None  # This may be a smaller machine.
     setup = Setup.of(arguments.config)
     tokenizer = setup.start.tokenizer
     rows = _first_rows(setup, max(arguments.rows, MEASURED_TOKENS // setup.config.data.length))

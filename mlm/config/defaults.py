@@ -68,7 +68,7 @@ def default_config(size: str = "") -> Config:
             "stride": placeholder(int),
             "question_length": 64,
             "target_length": 128,
-            "prefix": "",
+            "prefix": placeholder(str),
             "pooling": "auto",
             "scale": 20.0,
             "sizes": "",

@@ -46,6 +46,12 @@ class Snapshot:
             digest.update(np.ascontiguousarray(self.weights[name]).data)
         return digest.hexdigest()
 
+    @property
+    def known_length(self) -> int:
+        """The most tokens that it has been trained on at once."""
+        limit = self.architecture.max_length
+        return min(self.last_run.known_length, limit) if self.last_run else limit
+
     def warn_if_stale(self, head: str) -> None:
         if head not in self.current_heads:
             log.warning(

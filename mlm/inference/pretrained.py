@@ -20,6 +20,7 @@ from mlm.inference.tasks import Embedder, Predictor
 from mlm.inference.tasks.base import CHUNK
 from mlm.inference.tasks.opening import Use, open_predictor, task_of
 from mlm.models.model import Blueprint, Model
+from mlm.objectives.tasks import TASKS
 from mlm.text.corpus import Corpus
 from mlm.text.tasks import Collection, Reading, is_collection, read_collection, read_rewrites
 
@@ -68,7 +69,7 @@ class Pretrained:
         """As `predict`, for each record of some files. `options` may also be the fields of `Reading`."""
         if self._detects(options):
             return self._detector(_corpus(data, options).documents())
-        predictor = self._predictor(*_split(options))
+        predictor = self._predictor_for(os.fspath(data), *_split(options), labelled=False)
         task = predictor.task
         return predictor.predict(
             task.read(os.fspath(data), task.reading, labelled=False, spec=task.spec), chunk
@@ -135,12 +136,12 @@ class Pretrained:
             return evaluate(
                 self.snapshot, _corpus(source, options), usual if use.length is None else use.length
             )
-        predictor = self._predictor(dataclasses.replace(use, task=name), reading)
+        predictor = self._predictor_for(source, dataclasses.replace(use, task=name), reading, labelled=True)
         examples: Any
         if name == "embed" and is_collection(source):
             examples = read_collection(source, "test", reading.encoding)
         else:
-            examples = list(predictor.task.read(source, reading, spec=predictor.task.spec))
+            examples = list(predictor.task.read(source, predictor.task.reading, spec=predictor.task.spec))
         if not (count := len(examples.queries if isinstance(examples, Collection) else examples)):
             raise UserError(f"{source} holds no examples.")
         figures = predictor.measure(examples)
@@ -156,6 +157,19 @@ class Pretrained:
     def _open(self, use: Use, reading: Reading) -> Predictor[Any, Any]:
         return open_predictor(self.snapshot, use, reading, self.precision)
 
+    def _predictor_for(
+        self, source: str, use: Use, reading: Reading, *, labelled: bool
+    ) -> Predictor[Any, Any]:
+        """It reads the columns that were named in training, if none are named now and the file has them."""
+        trained = self.snapshot.history.get("config", {}).get("data", {})
+        columns = {name: value for name, value in trained.items() if name.endswith("column") and value}
+        if self.task and columns and source != "-" and reading == Reading(encoding=reading.encoding):
+            as_trained, task = dataclasses.replace(reading, **columns), TASKS[self.task]
+            with contextlib.suppress(UserError):
+                next(task.read(source, as_trained, labelled=labelled), None)
+                reading = as_trained
+        return self._predictor(use, reading)
+
     def _detects(self, options: dict[str, Any]) -> bool:
         return "replaced" in self.snapshot.heads and not (self.task or options.get("task"))
 
@@ -170,20 +184,15 @@ class Pretrained:
                 return self.task
         return ""
 
-    @property
-    def _known_length(self) -> int:
-        run, limit = self.snapshot.last_run, self.architecture.max_length
-        return min(run.known_length, limit) if run else limit
-
     @functools.cached_property
     def _filler(self) -> Filler | SpanFiller:
         if "generate" in self.snapshot.heads and len(self.tokenizer.sentinels):
             return SpanFiller(self.snapshot)
-        return Filler(self.snapshot.for_masks(), self._known_length)
+        return Filler(self.snapshot.for_masks(), self.snapshot.known_length)
 
     @functools.cached_property
     def _detector(self) -> Detector:
-        return Detector(self.snapshot, self._known_length)
+        return Detector(self.snapshot, self.snapshot.known_length)
 
     @functools.cached_property
     def _writer(self) -> Generator:

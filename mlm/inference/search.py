@@ -117,7 +117,7 @@ def check_request(top: int, candidates: int, reranker: "Pretrained | None") -> N
 
 def _reranked(reranker: "Pretrained", query: str, hits: list[Hit]) -> list[Hit]:
     labels = reranker.snapshot.heads["classify"].labels
-    predictions = reranker.predict([(query, hit.text) for hit in hits])
+    predictions = reranker.predict([(query, hit.text) for hit in hits], task="classify")
     scores = (
         each.scores[labels[positive_class(labels)]] if len(labels) == 2 else each.score
         for each in predictions

@@ -163,6 +163,9 @@ class HeadSpec:
             raise UserError(f"a head of the kind {self.kind} is not known; upgrade mlm.")
         object.__setattr__(self, "labels", tuple(self.labels))  # JSON hands back a list.
 
+    def without_usage(self) -> "HeadSpec":
+        return dataclasses.replace(self, **{name: getattr(HeadSpec, name) for name in USAGE})
+
 
 def masked_lm_head(architecture: Architecture, *, tied: bool = True) -> HeadSpec:
     """BERT's prediction head (Devlin et al. 2019), with the biases that the encoder's blocks have."""

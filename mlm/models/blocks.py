@@ -56,10 +56,10 @@ class Blocks(nnx.Module):
 
         def run(stage: tuple[range, ...], carry: _Carry, blocks: list[nnx.Module]) -> tuple[_Carry, None]:
             for layers, block in zip(stage, blocks, strict=True):
-                once: Callable[..., _Carry] = functools.partial(apply, layers.start)
+                once = functools.partial(apply, layers.start)
                 # A loop already keeps the compiler from merging the two computations.
-                once = jax.checkpoint(once, prevent_cse=len(layers) == 1) if self._remat else once
-                carry = once(block, carry)
+                again = jax.checkpoint(once, prevent_cse=len(layers) == 1)
+                carry = (again if self._remat else once)(block, carry)
             return carry, None
 
         carry: _Carry = x, dropout.uses

@@ -20,11 +20,18 @@ EPOCHS_FROM_INIT = 3
 FEWEST_TASK_STEPS = 300  # A small set of examples gets more epochs, or a new head would hardly move.
 
 
-def count_steps(config: Config, rows_per_epoch: int, by_the_clock: Callable[[float], int]) -> int:
-    """`by_the_clock` says how many steps fit in so many seconds. Tokens count `data.length` a row."""
+def count_steps(
+    config: Config, rows_per_epoch: int, by_the_clock: Callable[[float], int], tokens_per_epoch: int = 0
+) -> int:
+    """`by_the_clock` says how many steps fit in so many seconds.
+
+    Tokens count `data.length` a row, but a task's count as they are, if `tokens_per_epoch` is given.
+    """
     train = config.train
 
     def of_tokens(tokens: float) -> float:
+        if is_task(config) and tokens_per_epoch:
+            return of_epochs(tokens / tokens_per_epoch)
         return tokens / (train.batch * config.data.length)
 
     def of_epochs(epochs: float) -> float:

@@ -83,8 +83,13 @@ def sample_file(config: Config, part: str) -> str:
 
 def _hold_out(task: type[Task[Any]], examples: list[Any]) -> tuple[list[Any], list[Any]]:
     """Draws by the text alone, so that every seed is measured on the same examples, and on no copies."""
-    lots = [xxhash.xxh64_intdigest(task.texts(each)[0].encode(errors="replace")) for each in examples]
-    last = sorted(lots)[min(int(HELD_OUT_SHARE * len(lots)), MOST_HELD_OUT - 1)]
+    wanted = min(int(HELD_OUT_SHARE * len(examples)) + 1, MOST_HELD_OUT)
+    for count in (1, None):  # By the first text, unless too many share one; then by all of them.
+        texts = ("\n".join(task.texts(each)[:count]) for each in examples)
+        lots = [xxhash.xxh64_intdigest(text.encode(errors="replace")) for text in texts]
+        last = sorted(lots)[wanted - 1]
+        if sum(lot <= last for lot in lots) <= 2 * wanted:
+            break
     if last == max(lots):
         raise UserError(
             f"data.train has too few different examples to hold some out ({len(set(lots))}); add more, or "
@@ -104,7 +109,7 @@ class TaskData:
     token_ids: np.ndarray  # All that occur in the batches.
 
     def describe(self) -> str:
-        shape = self.batches.shape
+        shape = self.batches.usual_shape
         return (
             f"{self.sizes['documents']:,} examples; a batch is packed into {shape.rows} rows of "
             f"{shape.length}, {self.batches.real_share:.0%} real tokens; measuring on {self.valid_rows:,}."

@@ -21,7 +21,7 @@ def model_flops(objective: Objective, blueprint: Blueprint, rows: Mapping[str, A
     the default `Compute`, so that the figure is the model's and not a kernel's.
     """
     weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in blueprint.shapes.items()}
-    learning = rate_factors(weights, blueprint.architecture.layers, objective.config.train)
+    learning = rate_factors(weights, blueprint.architecture.layers, objective.config)
     trained = {name: weights[name] for name in learning}
 
     def forward(trained: Weights, weights: Weights, rows: Batch) -> Any:

@@ -66,9 +66,7 @@ class MemoryModel:
     def _estimate(self, batch: Mapping[str, Any], accumulates: bool) -> Memory:
         config = self.objective.config
         weights = _abstract(self._shapes)
-        trained = {
-            name: weights[name] for name in rate_factors(weights, self.architecture.layers, config.train)
-        }
+        trained = {name: weights[name] for name in rate_factors(weights, self.architecture.layers, config)}
         moments = jax.eval_shape(make_optimizer(config.optimizer).init, trained)
         gradients = self._stored(trained)
         jaxpr = self._backward_pass(batch, trained)

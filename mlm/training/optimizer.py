@@ -7,7 +7,7 @@ from typing import Any
 
 import optax
 
-from mlm.config import Config
+from mlm.config import Config, is_task
 from mlm.models.model import Weights, followed_tables
 
 LEVEL_STEPS = 10_000  # T5 holds its rate this long before the inverse square root begins.
@@ -28,13 +28,14 @@ def decays(weights: Weights) -> dict[str, bool]:
     return {name: name.rpartition(".")[2] in ("kernel", "embedding") for name in weights}
 
 
-def rate_factors(names: Iterable[str], layers: int, settings: Config) -> dict[str, float]:
-    """The share of the learning rate for each weight that is trained; `settings` is the config's `train`.
+def rate_factors(names: Iterable[str], layers: int, config: Config) -> dict[str, float]:
+    """The share of the learning rate for each weight that is trained.
 
     The rate falls by `layer_decay` for each layer down, counted as in ELECTRA's code (Clark et al. 2020).
 
     >>> names = ["heads.tag.bias", "encoder.blocks.1.ffn.up.kernel", "encoder.embeddings.tokens.embedding"]
-    >>> list(rate_factors(names, 2, Config({"layer_decay": 0.5, "freeze_body": False})).values())
+    >>> config = Config({"objective": "tag", "train": {"layer_decay": 0.5, "freeze_body": False}})
+    >>> list(rate_factors(names, 2, config).values())
     [1.0, 0.25, 0.0625]
     """
 
@@ -44,8 +45,9 @@ def rate_factors(names: Iterable[str], layers: int, settings: Config) -> dict[st
         is_below = name.startswith("encoder.") and not name.startswith("encoder.final_norm.")
         return layers + 2 if is_below else 0
 
-    trained = (name for name in names if name.startswith("heads.") or not settings.freeze_body)
-    return {name: settings.layer_decay ** depth(name) for name in trained}
+    writes = config.objective == "text_to_text" or not is_task(config)
+    trained = ("heads.",) if config.train.freeze_body else ("heads.", "encoder.", *["decoder."] * writes)
+    return {name: config.train.layer_decay ** depth(name) for name in names if name.startswith(trained)}
 
 
 def _disentangled(inner: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -135,4 +135,5 @@ def _count_steps(setup: Setup, seconds_per_step: float) -> int | None:
         return None
     else:
         rows_per_epoch = MOST_STEPS * train.batch  # Text enough for any budget.
-    return count_steps(config, rows_per_epoch, lambda seconds: int(seconds / seconds_per_step))
+    tokens = setup.data.sizes["tokens"] if is_task(config) else 0
+    return count_steps(config, rows_per_epoch, lambda seconds: int(seconds / seconds_per_step), tokens)

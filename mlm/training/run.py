@@ -188,6 +188,7 @@ def _count_steps(hosts: Hosts, setup: Setup, step: Step, state: State) -> int:
         config,
         data.batches.rows_per_epoch,
         lambda seconds: budget.steps_by_the_clock(seconds, step, state, phases, measuring, hosts.agreed),
+        data.sizes["tokens"],
     )
 
 

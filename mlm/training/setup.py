@@ -75,7 +75,7 @@ class Setup:
         wanted = self._objective.heads(self.start.architecture)
         if "masked_lm" in wanted and "mask_decoder" in self.start.heads:  # The one was trained on the other.
             wanted["mask_decoder"] = self.start.heads["mask_decoder"]
-        self.heads = {name: self.start.heads.get(name, head) for name, head in wanted.items()}
+        self.heads = {name: self.start.heads.get(name, head).without_usage() for name, head in wanted.items()}
         check_heads(self.config, wanted, self.heads)
 
     @functools.cached_property
@@ -169,10 +169,11 @@ class Setup:
 
     def describe(self) -> str:
         arch, batch = self.start.architecture, self.config.train.batch
+        unit = "examples" if is_task(self.config) else "rows"
         at_a_time = f" ({self.micro_batch} at a time)" if self.micro_batch < batch else ""
         return (
             f"{arch.layers} x {arch.width} model with {self.parameters / 1e6:,.1f}M weights and "
-            f"{arch.vocab_size:,} pieces; batches of {batch} rows{at_a_time} on {self.mesh.describe()}, "
+            f"{arch.vocab_size:,} pieces; batches of {batch} {unit}{at_a_time} on {self.mesh.describe()}, "
             f"{self.compute.describe()}."
         )
 

@@ -15,7 +15,8 @@ def headline(figures: Mapping[str, float]) -> str:
     >>> headline({"examples": 90, "loss": 0.3, "accuracy": 0.875, "f1/yes": 0.9})
     'accuracy 0.875, loss 0.300'
     """
-    return ", ".join(f"{name} {figures[name]:.3f}" for name in _HEADLINES if name in figures)
+    shown = [f"{name} {figures[name]:.3f}" for name in _HEADLINES if name in figures]
+    return ", ".join(shown) or "predictions all alike"
 
 
 def sum_up(workdir: Workdir) -> None:
@@ -34,6 +35,8 @@ def _sum_up_task(workdir: Workdir, measured: list[dict[str, Any]]) -> None:
     step = workdir.step_to_use()
     before = f"; before training, {headline(by_step[0])}" if 0 in by_step else ""
     log.info(f"--model={workdir.path} is step {step:,}, with held-out {headline(by_step[step])}{before}.")
+    if 0 in by_step and by_step[0]["score"] > by_step[step]["score"]:
+        log.warning("the model was better before training; try a lower train.learning_rate or fewer steps.")
 
 
 def _sum_up_pretraining(workdir: Workdir, measured: list[dict[str, Any]]) -> None:

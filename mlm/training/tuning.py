@@ -16,6 +16,7 @@ from mlm.models.model import Weights
 from mlm.objectives.span_corruption import writing_head
 from mlm.objectives.tasks import Task
 from mlm.objectives.tasks.embed import MEAN_POOLED
+from mlm.pipeline.packing import Rows
 from mlm.pipeline.task_batches import TaskBatches
 from mlm.text.tasks import Collection
 from mlm.training.examples import Examples, TaskData
@@ -46,9 +47,16 @@ class TaskSetup(Setup):
         options = task.head_options(config, self.start.tokenizer, examples)
         spec = self._kept_head(options) or self._new_head(options)
         usage = {name: options[name] for name in USAGE if name in options}
-        prefix = config.task.prefix or spec.prefix
-        spec = dataclasses.replace(spec, **usage, length=config.data.length, prefix=prefix)
-        if config.task.pooling != "auto" and spec.pooling:
+        if config.task.prefix is not None:
+            usage["prefix"] = config.task.prefix
+        elif spec.prefix:
+            log.info(f"Keeping the model's prefix {spec.prefix!r}; --config.task.prefix= would drop it.")
+        spec = dataclasses.replace(spec, **usage, length=config.data.length)
+        if spec.pooling and config.task.pooling not in ("auto", spec.pooling):
+            if spec.labels:
+                log.warning(
+                    f"with task.pooling={config.task.pooling}, transformers may have no class to export to."
+                )
             spec = dataclasses.replace(spec, pooling=config.task.pooling)
         self.heads = {task.head: spec}
         if config.train.freeze_body and not any(name.startswith("heads.") for name in self.blueprint.shapes):
@@ -57,25 +65,20 @@ class TaskSetup(Setup):
             )
 
     def _kept_head(self, options: dict[str, Any]) -> HeadSpec | None:
-        """The head that `init` has for this task, if it fits these labels."""
+        """The head that `init` has for this task, with a new output layer unless that fits the labels."""
         name, labels = self.texts.task.head, options.get("labels", ())
         if not (had := self.start.heads.get(name)) or not labels:
             return had
-        if had.multi_label == options.get("multi_label", False):
-            numbered = all(map(str.isdecimal, labels))
-            ours, theirs = ({label.casefold() for label in each} for each in (labels, had.labels))
-            if ours == theirs or (ours < theirs and not numbered):
-                return had
-            if len(labels) == had.outputs and (had.outputs == 1 or numbered):
-                log.info(f"Continuing the {name} head, with {_listed(labels)} for its {_listed(had.labels)}.")
-                return dataclasses.replace(had, labels=labels)
+        multi_label = options.get("multi_label", False)
+        if had.multi_label == multi_label and _fit(labels, had.labels):
+            return had
         log.warning(
-            f"replacing the {name} head: it has {_listed(had.labels)}, and the data {_listed(labels)}."
+            f"replacing the {name} head's output: it has {_listed(had.labels)}, and the data "
+            f"{_listed(labels)}."
         )
-        weights = {key: x for key, x in self.start.weights.items() if not key.startswith(f"heads.{name}.")}
-        heads = {key: head for key, head in self.start.heads.items() if key != name}
-        self.start = dataclasses.replace(self.start, heads=heads, weights=weights)
-        return None
+        for part in ("output.embedding", "bias"):
+            self.start.weights.pop(f"heads.{name}.{part}", None)
+        return dataclasses.replace(had, outputs=len(labels), labels=labels, multi_label=multi_label)
 
     def _new_head(self, options: dict[str, Any]) -> HeadSpec:
         name = self.texts.task.head
@@ -97,6 +100,10 @@ class TaskSetup(Setup):
         config, arch, task = self.config, self.start.architecture, self.objective
         units = task.units(self.texts.train)
         task.report()
+        if not isinstance(valid := self.texts.valid, Collection):
+            task.encode(valid)  # A label that it cannot take is better found now than after an hour.
+            task.report()
+        self._warn_of_new_positions(max(len(item.tokens) for items in units for item in items))
         unit = 8 if self.compute.attention == "plain" else 128  # Fused kernels would pad to it.
         longest_row = arch.max_length if arch.learned_positions else 3 * config.data.length
         batches = TaskBatches(
@@ -107,13 +114,22 @@ class TaskSetup(Setup):
             lengths=range(unit, longest_row + 1, unit),
             width=arch.width,
         )
-        valid = self.texts.valid
         tokens = np.concatenate([item.tokens for items in units for item in items])
         token_ids = np.union1d(np.flatnonzero(np.bincount(tokens)), [self.start.tokenizer.special.pad])
         sizes = {"documents": len(self.texts.train), "tokens": len(tokens)}
         return TaskData(
-            batches, sizes, len(valid.queries if isinstance(valid, Collection) else valid), token_ids
+            batches, sizes, len(valid.documents if isinstance(valid, Collection) else valid), token_ids
         )
+
+    def _warn_of_new_positions(self, longest: int) -> None:
+        if self.config.init and longest > (known := self.start.known_length):
+            log.warning(
+                f"examples have up to {longest} tokens, and {self.config.init} was trained on {known} at "
+                f"most; --config.data.length={known} may do better."
+            )
+
+    def sample_rows(self, length: int) -> Rows:
+        return self.data.batches.largest()
 
     @functools.cached_property
     def micro_batch(self) -> int:
@@ -150,6 +166,15 @@ class TaskSetup(Setup):
             return figures | {"score": predictor.score(figures)}
 
         return measure
+
+
+def _fit(labels: tuple[str, ...], known: tuple[str, ...]) -> bool:
+    """Whether the data's `labels` are among a head's by name, or count through them, or both are a number."""
+    if all(map(str.isdecimal, labels)):
+        return set(labels) == set(known) or (
+            labels == tuple(map(str, range(len(known)))) and not any(map(str.isdecimal, known))
+        )
+    return len(labels) == len(known) == 1 or {x.casefold() for x in labels} <= {x.casefold() for x in known}
 
 
 def _listed(labels: tuple[str, ...]) -> str:

@@ -54,6 +54,13 @@ class TaskBatchesTest(parameterized.TestCase):
         self.assertLen({(rows["tokens"].shape, rows["first"].shape) for rows in all_rows}, 1)
         self.assertGreater(np.mean([rows["segments"] > 0 for rows in all_rows]), 0.75)
 
+    def test_one_long_example_does_not_widen_every_batch(self):
+        examples = [[Item(np.ones(8 + n % 9, int))] for n in range(3_199)] + [[Item(np.ones(500, int))]]
+        batches = batches_of(examples, 32)
+        lengths = sorted(batches[step]["tokens"].shape[1] for step in range(100))
+        self.assertLessEqual(lengths[-2], 64)
+        self.assertGreaterEqual(lengths[-1], 500)
+
     def test_a_batch_follows_from_seed_and_step_whatever_the_devices(self):
         examples = numbered(100, 2)
         first, again, other = (batches_of(examples, 8, seed) for seed in (0, 0, 1))
@@ -67,7 +74,7 @@ class TaskBatchesTest(parameterized.TestCase):
     def test_a_batch_that_outgrows_the_usual_shape_gets_a_larger_one(self):
         batches = batches_of(numbered(64, 3), 16)
         usual = numbers(batches[0])
-        batches.shape = batches.shape._replace(rows=1, slots=1, target_length=1)
+        batches.usual_shape = batches.shape = batches.shape._replace(rows=1, slots=1, target_length=1)
         self.assertEqual(numbers(batches[0]), usual)
 
     def test_a_pool_hands_out_everything_in_nearly_full_rows(self):

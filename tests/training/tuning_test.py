@@ -9,6 +9,7 @@ from absl.testing import absltest, parameterized
 import mlm
 from mlm.config import TASK_LENGTHS, override
 from mlm.errors import UserError
+from mlm.hub.family import TOKEN_TABLE
 from mlm.training.examples import SAMPLES
 from mlm.training.tuning import TaskSetup
 from mlm.workdir.directory import Workdir
@@ -66,9 +67,20 @@ class HeadTest(absltest.TestCase):
         with self.assertLogs("mlm", "WARNING") as logs:
             setup = setup_of({"data.train": table(["yes", "no"])})
         self.assertIn(
-            "replacing the classify head: it has Sad, Calm, Glad, and the data no, yes", logs.output[0]
+            "replacing the classify head's output: it has Sad, Calm, Glad, and the data no, yes",
+            logs.output[0],
         )
         self.assertEqual(setup.first_weights()["heads.classify.output.embedding"].shape, (2, 16))
+        pooler = task_models.saved("single")[1].bert.pooler.dense.weight.detach().T
+        np.testing.assert_array_equal(setup.first_weights()["heads.classify.dense.kernel"], pooler)
+
+    def test_numbered_labels_count_through_a_heads_names(self):
+        setup = setup_of({"data.train": table(["0", "1", "2"])})
+        self.assertEqual(setup.heads["classify"].labels, ("Sad", "Calm", "Glad"))
+
+    def test_an_unseen_held_out_label_is_found_before_training(self):
+        with self.assertRaisesRegex(UserError, "line 3.*'cross'"):
+            setup_of({"data.valid": table(["sad", "cross"])}).data.describe()
 
     def test_the_same_examples_are_held_out_for_every_seed_and_no_copy_is_trained_on(self):
         (path := table(MOODS)).write_text(path.read_text() + path.read_text().partition("\n")[2])
@@ -89,6 +101,13 @@ class UpdateTest(absltest.TestCase):
         moved = moved_by_one_step({"train.layer_decay": 0.5})  # Adam's first step has the size of the rate.
         names = "heads.classify.bias", "encoder.blocks.0.ffn.up.kernel", "encoder.embeddings.norm.scale"
         np.testing.assert_allclose([moved[name] for name in names], [1, 0.25, 0.125], rtol=1e-3)
+
+    def test_only_token_rows_in_the_batch_move(self):
+        setup = setup_of({"optimizer.weight_decay": 0})
+        before, step, rows = np.array(setup.first_weights()[TOKEN_TABLE]), setup.step(), setup.data.batches[0]
+        state, _ = step(step.start(setup.first_weights()), rows, 0, 1.0)
+        moved = np.flatnonzero((np.asarray(state.weights[TOKEN_TABLE]) != before).any(axis=1))
+        self.assertEqual(moved.tolist(), np.unique(rows["tokens"][rows["segments"] > 0]).tolist())
 
     def test_a_frozen_body_stays_as_it_was(self):
         moved = moved_by_one_step({"train.freeze_body": True})
@@ -111,6 +130,17 @@ class RunTest(absltest.TestCase):
         lines = [line | {"valid_score": -line["step"]} for line in toy_run.metrics(workdir)]
         Workdir(workdir).metrics.write_text("".join(json.dumps(line) + "\n" for line in lines))
         self.assertEqual(toy_run.weight_bytes(workdir), toy_run.weight_bytes(workdir / "checkpoints" / "6"))
+
+    def test_eval_reads_the_columns_that_training_was_given(self):
+        shutil.copytree(finished(), workdir := toy_run.scratch() / "run")
+        config = json.loads((workdir / "config.json").read_text())
+        config["data"]["column"] = "title"
+        (workdir / "config.json").write_text(json.dumps(config))
+        (both := workdir / "both.csv").write_text("title,text,label\naaa is 3,zzz is 4,glad\n")
+        model = mlm.load(workdir)
+        self.assertEqual(model.evaluate(both), model.evaluate(both, column="title"))
+        self.assertNotEqual(model.evaluate(both), model.evaluate(both, column="text"))
+        self.assertEqual(model.evaluate(table(MOODS))["examples"], 72)
 
     def test_the_export_predicts_the_same_in_transformers(self):
         (model := mlm.load(finished())).export(out := toy_run.scratch())

@@ -12,6 +12,7 @@ from mlm.inference.tasks.text_to_text import Rewriter, Written
 from mlm.objectives.tasks import Task
 
 __all__ = [
+    "Answerer",
     "Choice",
     "Choices",
     "Embedder",

@@ -25,6 +25,8 @@ class Reply:
 class Answerer(Predictor[Question, Reply]):
     task: Answering
     judged_by = ("f1",)
+    abstains: bool | None = None
+    """Whether "no answer" is a choice, if that is not left to the model's training or to the file."""
 
     def example(self, given: Any) -> Question:
         if isinstance(given, Question):
@@ -32,16 +34,19 @@ class Answerer(Predictor[Question, Reply]):
         return Question(*as_texts(given, (2,), "a question and a passage"))  # type: ignore[arg-type]
 
     def predict_chunk(self, examples: Sequence[Question]) -> Iterable[Reply]:
-        return self._replies(examples, abstains=self.task.spec.abstains)
+        return self._replies(examples, abstains=self._allowed(self.task.spec.abstains))
 
     def measure(self, examples: Sequence[Question]) -> dict[str, float]:
         """As in SQuAD, "no answer" is a choice only where some question of the file has none."""
         gold = [[answer.text for answer in example.answers or ()] for example in examples]
-        abstains = not all(gold)
+        abstains = self._allowed(not all(gold))
         replies = [
             each for some in with_progress(examples) for each in self._replies(some, abstains=abstains)
         ]
         return metrics.answering(gold, [reply.answer for reply in replies])
+
+    def _allowed(self, usually: bool) -> bool:
+        return usually if self.abstains is None else self.abstains
 
     def _replies(self, examples: Sequence[Question], *, abstains: bool) -> Iterable[Reply]:
         windows = list(self.task.windows(examples))

@@ -39,14 +39,7 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
         return ("f1",) if self.task.labels.kind == "multiple" else ("accuracy", "spearman")
 
     def example(self, given: Any) -> Labelled:
-        if isinstance(given, Labelled):
-            return given._replace(label=None)
-        counts, wanted = {
-            None: ((1, 2), "a text or a pair of texts"),
-            False: ((1,), "one text"),
-            True: ((2,), "a pair of texts"),
-        }[self.task.spec.pair]
-        return Labelled(as_texts(given, counts, wanted))
+        return unlabelled(given, self.task.spec.pair)
 
     def predict_chunk(self, examples: Sequence[Labelled]) -> Iterable[Choice | Choices | Rating]:
         logits, labels = self._logits(examples), self.task.labels
@@ -73,6 +66,14 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
 
     def _logits(self, examples: Sequence[Labelled]) -> np.ndarray:
         return np.stack([logits for (logits,) in self.run(self.task.encode(examples))])
+
+
+def unlabelled(given: Any, pair: bool | None) -> Labelled:
+    if isinstance(given, Labelled):
+        return given._replace(label=None)
+    if pair is None:
+        return Labelled(as_texts(given, (1, 2), "a text or a pair of texts"))
+    return Labelled(as_texts(given, (1 + pair,), "a pair of texts" if pair else "one text"))
 
 
 def _likeliest(scores: dict[str, float]) -> Choice:

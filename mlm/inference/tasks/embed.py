@@ -49,6 +49,10 @@ class Embedder(Predictor[Related, Rating]):
     def _vectors(self, texts: Sequence[str], size: int | None, query: bool) -> np.ndarray:
         items = self.task.framer.frame_texts([[text] for text in texts], self.task.spec.prefix * query)
         vectors = np.stack(self.runner(items)).astype(np.float32)
+        if not np.isfinite(vectors).all():
+            raise UserError(
+                "the model gives vectors that are not finite; its weights are damaged or diverged."
+            )
         if size is None:
             return vectors
         if not 0 < size <= vectors.shape[1]:

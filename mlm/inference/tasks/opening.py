@@ -10,7 +10,7 @@ from mlm.console import log
 from mlm.errors import UserError, suggest
 from mlm.hub.snapshot import Snapshot
 from mlm.inference.generate import Generator
-from mlm.inference.tasks import Embedder, Predictor, Rewriter, Runner, predictor_for
+from mlm.inference.tasks import Answerer, Embedder, Predictor, Rewriter, Runner, predictor_for
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Blueprint
 from mlm.objectives.tasks import TASKS
@@ -44,20 +44,17 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
     spec = _head(snapshot, name)
     if use.max_tokens is not None and not 0 < use.max_tokens <= 1_024:
         raise UserError(f"max_tokens={use.max_tokens} must be from 1 to 1,024.")
-    changes: dict[str, Any] = {
-        "prefix": use.prefix,
-        "output_length": use.max_tokens,
-        "abstains": use.abstains,
-    }
+    changes: dict[str, Any] = {"prefix": use.prefix, "output_length": use.max_tokens}
     spec = dataclasses.replace(spec, **{key: value for key, value in changes.items() if value is not None})
 
     config = default_config()
     config.data.update(dataclasses.asdict(reading))
     config.data.length = (
-        (spec.length or min(TASK_LENGTHS[name], arch.max_length)) if use.length is None else use.length
+        (spec.length or min(TASK_LENGTHS[name], snapshot.known_length)) if use.length is None else use.length
     )
     config.task.stride, config.compute.precision = use.stride, precision
-    config.task.target_length = max(2, spec.output_length or config.task.target_length)
+    max_tokens = spec.output_length or config.task.target_length
+    config.task.target_length = max(max_tokens, config.task.target_length)
     check(config)
     arch.check_length(config.data.length, "length")
 
@@ -70,7 +67,9 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
     predictor = predictor_for(task, Runner(task, blueprint, mesh, weights))
     if isinstance(predictor, Rewriter):
         write = Generator(snapshot, compute).generate_ids
-        predictor.generate = functools.partial(write, beams=use.beams, max_tokens=config.task.target_length)
+        predictor.generate = functools.partial(write, beams=use.beams, max_tokens=max_tokens)
+    if isinstance(predictor, Answerer):
+        predictor.abstains = use.abstains
     if isinstance(predictor, Embedder):
         predictor.size = use.size
     return predictor

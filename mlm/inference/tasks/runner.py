@@ -12,7 +12,7 @@ from mlm.inference.shapes import SHORTEST_BUCKET, bucket
 from mlm.models.model import Blueprint, Weights
 from mlm.objectives.base import Batch
 from mlm.objectives.tasks import Task
-from mlm.pipeline.items import Arrangement, Item, Pool, Shape, lay_out, shape_needed
+from mlm.pipeline.items import Arrangement, Item, Pool, Shape, lay_out
 from mlm.runtime.choices import compiler_options
 from mlm.runtime.mesh import Mesh
 
@@ -68,10 +68,12 @@ class Runner:
     def _arrange(self, items: Sequence[Item]) -> Iterator[tuple[Arrangement, Shape]]:
         sizes, limit = [len(item.tokens) for item in items], self._task.framer.length
         pool, is_one = Pool(sizes), len(items) == 1
+        longest_target = max(0 if item.target is None else bucket(len(item.target), 8) for item in items)
         while pool.longest:
             length = min(bucket(pool.longest, SHORTEST_BUCKET if is_one else _SHORTEST_PACKED_ROW), limit)
             rows = self._mesh.size * (1 if is_one else max(1, self._tokens // length))
             slots = 1 if is_one else -(-length // _TOKENS_A_SLOT)
+            if longest_target:  # Each of its tokens has logits, so a row must not gather too many.
+                slots = min(slots, max(1, length // longest_target))
             arrangement = [list(pool.take_row(length, slots)) for _ in range(rows)]
-            written = shape_needed(items, arrangement, length).target_length
-            yield arrangement, Shape(rows, length, slots, written and bucket(written, SHORTEST_BUCKET))
+            yield arrangement, Shape(rows, length, slots, slots * longest_target)

@@ -1,7 +1,6 @@
 """Tags for words, and the entities that they spell."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,7 +11,8 @@ from mlm.inference import metrics
 from mlm.inference.tasks.base import Predictor, softmax, with_progress
 from mlm.objectives.tasks import Tagging
 from mlm.pipeline.items import UNTAGGED
-from mlm.text.tasks import Tagged, split_words
+from mlm.text.tasks import Tagged, join_words, split_words
+from mlm.text.tasks.schemes import entity_types
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +42,7 @@ class Tagger(Predictor[Tagged, Tags]):
             return Tagged(given, split_words(given))
         if not (isinstance(given, list | tuple) and all(isinstance(word, str) for word in given)):
             raise UserError(f"each input for this model is a text or a list of words, not {given!r:.80}.")
-        starts = itertools.accumulate((len(word) + 1 for word in given), initial=0)
-        return Tagged(
-            " ".join(given), [(at, at + len(word)) for at, word in zip(starts, given, strict=False)]
-        )
+        return Tagged(*join_words(list(given)))
 
     def predict_chunk(self, examples: Sequence[Tagged]) -> Iterable[Tags]:
         return map(self._spans, examples, self._chances(examples))
@@ -77,4 +74,5 @@ class Tagger(Predictor[Tagged, Tags]):
             return Span(text[start:end], start, end, label, float(scores[first:after].mean()))
 
         words = [span(tag, number, number + 1) for number, tag in enumerate(tags)]
-        return Tags(text, words, [span(*entity) for entity in metrics.entities(tags)])
+        entities = metrics.entities(tags) if entity_types(self.task.labels.names) else []
+        return Tags(text, words, [span(*entity) for entity in entities])

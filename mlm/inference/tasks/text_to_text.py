@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mlm.inference.tasks.base import Predictor, as_texts, with_progress
+from mlm.inference.tasks.base import Predictor, with_progress
+from mlm.inference.tasks.classify import unlabelled
 from mlm.text.tasks import Labelled
 
 
@@ -21,9 +22,7 @@ class Rewriter(Predictor[Labelled, Written]):
     """Without it, as in training, a target is matched if each of its tokens is the top guess in turn."""
 
     def example(self, given: Any) -> Labelled:
-        if isinstance(given, Labelled):
-            return given._replace(label=None)
-        return Labelled(as_texts(given, (1, 2), "a text or a pair of texts"))
+        return unlabelled(given, self.task.spec.pair)
 
     def predict_chunk(self, examples: Sequence[Labelled]) -> Iterable[Written]:
         assert self.generate is not None

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from mlm.config import Config
+from mlm.console import log
 from mlm.errors import UserError
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Model
@@ -39,6 +40,7 @@ class Answering(Task[Question]):
         super().__init__(config, tokenizer, spec)
         room = self.framer.room(pair=True)
         self._questions = Framer(tokenizer, min(config.task.question_length, room // 2))
+        self._too_long = 0
         self._stride = self.stride_within(room - self._questions.length)
 
     @classmethod
@@ -80,11 +82,16 @@ class Answering(Task[Question]):
         encoded = []
         for example, its in zip(examples, self.windows(examples), strict=True):
             wanted = _characters(example, its)
-            encoded.append([w.item._replace(labels={"span": _span(w, *wanted)}) for w in its])
+            spans = [_span(window, *wanted) for window in its]
+            self._too_long += bool(example.answers) and all(span is NO_ANSWER for span in spans)
+            encoded.append([w.item._replace(labels={"span": s}) for w, s in zip(its, spans, strict=True)])
         return encoded
 
     def report(self) -> None:
         self._questions.report("questions")
+        if self._too_long:
+            log.warning(f"{self._too_long:,} answers fit no window; raise data.length, or lower task.stride.")
+        self._too_long = 0
 
     def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
         logits_BL2 = self.outputs(model, batch, dropout_keys)

@@ -1,7 +1,7 @@
 """Vectors that lie close for texts that belong together.
 
 Pairs and triples are ranked against all other texts of the batch (Henderson et al. 2017); pairs with a score
-are ranked against each other (CoSENT, Huang et al. 2024). Further shape in names: N, the slots of all rows.
+are ranked against each other (CoSENT, Huang et al. 2024). In names, N is all rows' slots and Q the queries.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from mlm.objectives.base import Batch, Term
 from mlm.objectives.losses import cross_entropy
 from mlm.objectives.tasks.base import Task, all_alike
 from mlm.pipeline.items import Item
-from mlm.text.tasks import Reading, Related, read_related
+from mlm.text.tasks import Reading, Related, read_pairs, read_related
 from mlm.text.tokenizers import Tokenizer
 
 QUERY, POSITIVE, NEGATIVE = 1, 2, 3
@@ -42,7 +42,7 @@ class Embedding(Task[Related]):
     def read(
         cls, source: str, reading: Reading, *, labelled: bool = True, spec: HeadSpec | None = None
     ) -> Iterator[Related]:
-        return read_related(source, reading)
+        return (read_related if labelled else read_pairs)(source, reading)
 
     @staticmethod
     def texts(example: Related) -> Sequence[str]:
@@ -50,7 +50,8 @@ class Embedding(Task[Related]):
 
     @classmethod
     def head_options(cls, config: Config, tokenizer: Tokenizer, examples: Sequence[Related]) -> dict:
-        all_alike(((each.score is not None, each.place) for each in examples), "a score")
+        if all_alike(((each.score is not None, each.place) for each in examples), "a score"):
+            _check_scores(examples)
         if min(config.train.batch, len(examples)) == 1 and not examples[0].negatives:
             raise UserError("a batch of one pair has nothing to contrast it with; raise train.batch.")
         return {}
@@ -67,7 +68,7 @@ class Embedding(Task[Related]):
         for number, (example, group) in enumerate(zip(examples, texts, strict=True)):
             items = [next(framed) for _ in group]
             digests = [np.uint32(xxhash.xxh32_intdigest(item.tokens.tobytes())) for item in items]
-            shared: dict[str, np.generic] = {"example": np.int32(number), "query": digests[0]}
+            shared: dict[str, np.generic] = {"example": np.int32(number)}
             shared |= {} if example.score is None else {"score": np.float32(example.score)}
             roles = (np.int32(min(QUERY + place, NEGATIVE)) for place in range(len(items)))
             labels = (
@@ -85,15 +86,16 @@ class Embedding(Task[Related]):
             raise UserError(
                 f"task.sizes has {too_large[0]}, and the vectors have {vectors_ND.shape[1]} values."
             )
-        slots = {
-            name: batch[name].ravel() for name in batch.keys() & {"role", "example", "query", "text", "score"}
-        }
+        slots = {name: batch[name].ravel() for name in ("role", "example", "text", "score") if name in batch}
+        queries = jnp.argsort(slots["role"] != QUERY)[: self.config.train.batch]
+        asking = {name: values[queries] for name, values in slots.items()}
+        own_QN = (asking["example"][:, None] == slots["example"]) & (slots["role"] == POSITIVE)
         rank = _rank_by_score if "score" in slots else _rank_candidates
         by_size = []
         for size in sorted({*self.sizes, vectors_ND.shape[1]}):  # Kusupati et al. 2022.
             unit_ND = unit_length(vectors_ND[:, :size])
-            cosines_NN = jnp.matmul(unit_ND, unit_ND.T, precision=jax.lax.Precision.HIGHEST)
-            by_size.append(rank(self.config.task.scale * cosines_NN, slots))
+            cosines_QN = jnp.matmul(unit_ND[queries], unit_ND.T, precision=jax.lax.Precision.HIGHEST)
+            by_size.append(rank(self.config.task.scale * cosines_QN, own_QN, asking, slots))
         return jax.tree.map(lambda *each: sum(each), *by_size)
 
     def _outputs_in_parts(self, model: Model, batch: Batch, keys: Array | None) -> Array:
@@ -105,27 +107,34 @@ class Embedding(Task[Related]):
         return vectors.swapaxes(0, 1).reshape(-1, *vectors.shape[2:])
 
 
-def _same(values: Array) -> Array:
-    return values[:, None] == values
-
-
-def _rank_candidates(scores_NN: Array, slots: Batch) -> dict[str, Term]:
-    role = slots["role"]
-    own_NN = _same(slots["example"]) & (role == POSITIVE)
+def _rank_candidates(scores_QN: Array, own_QN: Array, asking: Batch, slots: Batch) -> dict[str, Term]:
+    is_query, answers = asking["role"] == QUERY, own_QN.argmax(axis=1)
     # No text is a negative for a query if it is the query itself, or anywhere in the batch its positive.
-    suits_NN = _same(slots["query"]) & ((role == QUERY) | (role == POSITIVE))
-    copies_NN = suits_NN.astype(jnp.float32) @ _same(slots["text"]).astype(jnp.float32) > 0
-    candidates_NN = own_NN | ((role >= POSITIVE) & ~copies_NN)
-    losses, right = cross_entropy(jnp.where(candidates_NN, scores_NN, _NEVER), own_NN.argmax(axis=1))
-    return {"loss": Term.of(losses, role == QUERY), "accuracy": Term.of(right, role == QUERY)}
+    alike_QQ = (asking["text"][:, None] == asking["text"]) & is_query
+    is_answer_QN = slots["text"][answers][:, None] == slots["text"]
+    copies_QN = alike_QQ.astype(jnp.float32) @ is_answer_QN.astype(jnp.float32) > 0
+    copies_QN |= asking["text"][:, None] == slots["text"]
+    candidates_QN = own_QN | ((slots["role"] >= POSITIVE) & ~copies_QN)
+    losses, right = cross_entropy(jnp.where(candidates_QN, scores_QN, _NEVER), answers)
+    return {"loss": Term.of(losses, is_query), "accuracy": Term.of(right, is_query)}
 
 
-def _rank_by_score(scores_NN: Array, slots: Batch) -> dict[str, Term]:
-    is_query, gold = slots["role"] == QUERY, slots["score"]
-    alike = jnp.where(_same(slots["example"]) & (slots["role"] == POSITIVE), scores_NN, 0).sum(axis=1)
-    should_trail_NN = (gold[:, None] < gold) & is_query[:, None] & is_query
-    leads = jnp.where(should_trail_NN, alike[:, None] - alike, _NEVER)
+def _rank_by_score(scores_QN: Array, own_QN: Array, asking: Batch, _: Batch) -> dict[str, Term]:
+    is_query, gold = asking["role"] == QUERY, asking["score"]
+    alike = jnp.where(own_QN, scores_QN, 0).sum(axis=1)
+    should_trail_QQ = (gold[:, None] < gold) & is_query[:, None] & is_query
+    leads = jnp.where(should_trail_QQ, alike[:, None] - alike, _NEVER)
     return {"loss": Term(jax.nn.softplus(jax.nn.logsumexp(leads)), jnp.float32(1))}
+
+
+def _check_scores(examples: Sequence[Related]) -> None:
+    if len({example.score for example in examples}) == 1:
+        raise UserError(
+            f"{examples[0].place} and all that follow have the score {examples[0].score:g}, so there is no "
+            "order to learn. If every pair belongs together, remove that column."
+        )
+    if with_both := next((example for example in examples if example.negatives), None):
+        raise UserError(f"{with_both.place} has a score and a negative; remove the one or the other column.")
 
 
 def _read_sizes(typed: str) -> list[int]:

@@ -33,7 +33,7 @@ class TextToText(Task[Labelled]):
     def read(
         cls, source: str, reading: Reading, *, labelled: bool = True, spec: HeadSpec | None = None
     ) -> Iterator[Labelled]:
-        return read_rewrites(source, reading, labelled=labelled)
+        return read_rewrites(source, reading, labelled=labelled, pair=spec.pair if spec else None)
 
     @staticmethod
     def texts(example: Labelled) -> Sequence[str]:

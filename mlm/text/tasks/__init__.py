@@ -15,10 +15,10 @@ from mlm.text.tasks.fingerprint import fingerprint
 from mlm.text.tasks.labelled import read_labelled, read_rewrites
 from mlm.text.tasks.labels import Labels
 from mlm.text.tasks.questions import read_questions
-from mlm.text.tasks.related import read_related
+from mlm.text.tasks.related import read_pairs, read_related
 from mlm.text.tasks.retrieval import is_collection, read_collection, read_documents
 from mlm.text.tasks.tagged import read_tagged
-from mlm.text.tasks.words import split_words
+from mlm.text.tasks.words import join_words, split_words
 
 __all__ = [
     "Answer",
@@ -33,9 +33,11 @@ __all__ = [
     "Tagged",
     "fingerprint",
     "is_collection",
+    "join_words",
     "read_collection",
     "read_documents",
     "read_labelled",
+    "read_pairs",
     "read_questions",
     "read_related",
     "read_rewrites",

@@ -25,10 +25,12 @@ def read_labelled(
     return not_empty((example for table in tables for example in _labelled(table, reading, pair)), source)
 
 
-def read_rewrites(source: str, reading: Reading, *, labelled: bool) -> Iterator[Labelled]:
+def read_rewrites(
+    source: str, reading: Reading, *, labelled: bool, pair: bool | None = None
+) -> Iterator[Labelled]:
     """Streams inputs for a model that writes text. The label is the text to write."""
     tables = read_tables(source, reading, needs_columns=labelled)
-    examples = (example for table in tables for example in _rewrites(table, reading, labelled))
+    examples = (example for table in tables for example in _rewrites(table, reading, labelled, pair))
     return not_empty(examples, source) if labelled else examples
 
 
@@ -101,9 +103,9 @@ def _unnamed_labels(table: Table) -> list[str]:
     return [table.require("label_column", "the label", "", rest)]
 
 
-def _rewrites(table: Table, reading: Reading, labelled: bool) -> Iterator[Labelled]:
+def _rewrites(table: Table, reading: Reading, labelled: bool, pair: bool | None) -> Iterator[Labelled]:
     names = (*INPUT_NAMES, *TEXT_NAMES)
-    is_two_sided = len(table.free) == 2 and not (reading.pair_column or table.usual_pair())
+    is_two_sided = len(table.free) == 2 and not (pair or reading.pair_column or table.usual_pair())
     if not table.is_plain:
         table.find("column", reading.column)
         table.find("pair_column", reading.pair_column)
@@ -115,7 +117,7 @@ def _rewrites(table: Table, reading: Reading, labelled: bool) -> Iterator[Labell
         target = table.require("label_column", "the target", reading.label_column, *guesses)
     else:
         table.set_aside(next(filter(None, [table.called([plain_name(reading.label_column)]), *guesses]), []))
-    texts = table.choose_texts(reading, None, names)
+    texts = table.choose_texts(reading, pair, names)
     table.announce(reading)
     for record in table:
         written = None if target is None else text_in(record, target).strip()

@@ -24,6 +24,18 @@ def read_related(source: str, reading: Reading) -> Iterator[Related]:
     return not_empty((example for table in tables for example in _related(table, reading)), source)
 
 
+def read_pairs(source: str, reading: Reading) -> Iterator[Related]:
+    """Streams one pair for each record, to be compared. Labels and negatives are passed over."""
+    for table in read_tables(source, reading, needs_columns=False):
+        spare = [name for name in table.free if _NEGATIVE.fullmatch(plain_name(name))]
+        table.set_aside(spare + table.called([name for tier in SCORE_NAMES for name in tier]))
+        texts = table.choose_texts(reading, pair=True) if table.is_plain else _choose_texts(table, reading)
+        table.announce(reading)
+        for record in table:
+            first, second = table.texts(record, texts)
+            yield Related(first, second, place=record.place)
+
+
 def _related(table: Table, reading: Reading) -> Iterator[Related]:
     if table.is_plain:
         raise table.unclear("pair_column", "there are no pairs")

@@ -153,6 +153,14 @@ class EmbedTest(absltest.TestCase):
         np.testing.assert_allclose(model.embed(TEXTS[:1], size=4), nested, atol=1e-5)
         self.assertEqual(model.embed([]).shape, (0, 16))
 
+    def test_predict_gives_a_cosine_for_every_pair_whatever_its_label(self):
+        model = task_models.loaded("bare")
+        cosines = (model.embed(["a cat", "no"]) * model.embed(["a pet", "the sea"])).sum(axis=1)
+        nli = "premise,hypothesis,label\na cat,a pet,neutral\nno,the sea,entailment\n"
+        for file in (write("a.csv", nli), write("a.txt", "a cat\ta pet\nno\tthe sea\n")):
+            found = [each.score for each in model.predict_file(file, task="embed")]
+            np.testing.assert_allclose(found, cosines, atol=1e-5)
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -3,6 +3,8 @@ import pytest
 from absl.testing import absltest
 from scipy.special import logsumexp
 
+import mlm
+from mlm.objectives.tasks import Embedding
 from mlm.text.tasks import Related
 from tests import task_models
 from tests.hub.references import torch
@@ -54,6 +56,13 @@ class ContrastiveTest(absltest.TestCase):
         scores, rivals = 20 * queries @ positives.T, [[0, 2, 3], [1, 3], [2, 3], [0, 1, 2, 3]]
         expected = np.mean([logsumexp(scores[n, each]) - scores[n, n] for n, each in enumerate(rivals)])
         self.assertAlmostEqual(ours(pairs)[0], expected, delta=1e-4)
+
+    def test_scores_that_cannot_be_learnt_from_are_refused(self):
+        config, scored = mlm.load_config("embed"), [each._replace(score=1.0) for each in TRIPLES]
+        with self.assertRaisesRegex(mlm.UserError, "no order to learn"):
+            Embedding.head_options(config, None, scored)
+        with self.assertRaisesRegex(mlm.UserError, "a score and a negative"):
+            Embedding.head_options(config, None, [*scored, TRIPLES[0]._replace(score=2.0)])
 
     def test_a_batch_in_parts_keeps_all_its_negatives(self):
         (whole, gradient), (split, split_gradient) = ours(TRIPLES), ours(TRIPLES, parts=2)
