@@ -86,7 +86,9 @@ class Embedding(Task[Related]):
             raise UserError(
                 f"task.sizes has {too_large[0]}, and the vectors have {vectors_ND.shape[1]} values."
             )
-        slots = {name: batch[name].ravel() for name in ("role", "example", "text", "score") if name in batch}
+        slots: Batch = {
+            name: batch[name].ravel() for name in ("role", "example", "text", "score") if name in batch
+        }
         queries = jnp.argsort(slots["role"] != QUERY)[: self.config.train.batch]
         asking = {name: values[queries] for name, values in slots.items()}
         own_QN = (asking["example"][:, None] == slots["example"]) & (slots["role"] == POSITIVE)
