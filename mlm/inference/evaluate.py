@@ -1,5 +1,7 @@
 """A model's pretraining loss on some text."""
 
+import jax
+
 from mlm.config import default_config, override
 from mlm.config.checks import check
 from mlm.errors import UserError
@@ -35,7 +37,7 @@ def evaluate(snapshot: Snapshot, corpus: Corpus, length: int) -> dict[str, float
     check(config)
     snapshot.architecture.check_length(length, "length")
     objective = make_objective(config, snapshot.tokenizer)
-    store, mesh = prepare(corpus, snapshot.tokenizer), Mesh()
+    store, mesh = prepare(corpus, snapshot.tokenizer), Mesh(jax.local_devices())
     measure = Evaluation(
         objective.knowing(
             log_frequencies_of(store.counts, snapshot.tokenizer, snapshot.architecture.vocab_size)

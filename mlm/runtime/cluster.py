@@ -20,6 +20,7 @@ from mlm.errors import UserError
 
 _SLURM_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
 _GKE_VARIABLES = ("TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES")
+_SECONDS_TO_OUTLAST = 3_600  # One host may export after training. A dead one is known by its heartbeats.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Cluster:
             **place,
             initialization_timeout=self.timeout + 30,  # At its own limit JAX aborts, so ours comes first.
             heartbeat_timeout_seconds=self.timeout,
-            shutdown_timeout_seconds=self.timeout,
+            shutdown_timeout_seconds=_SECONDS_TO_OUTLAST,
         )
         with _collectives_bound_to(self._loopback()):
             jax.devices()

@@ -33,7 +33,10 @@ class ShardedArray:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, span: slice) -> np.ndarray:
+    def __getitem__(self, span: slice | int) -> np.ndarray:
+        if not isinstance(span, slice):
+            place = range(self._length)[span]
+            return self[place : place + 1][0]
         start, stop, step = span.indices(self._length)
         assert step == 1, span
         at, end, data = start * self.dtype.itemsize, stop * self.dtype.itemsize, bytearray()

@@ -42,4 +42,5 @@ def settle(hosts: Hosts, setup: Setup) -> None:
     hosts.check_same(
         {"the arithmetic": setup.compute.describe()}, "set compute.precision and compute.attention."
     )
+    hosts.check_same({"the mesh": setup.mesh.layout.describe()}, "set mesh.shards.")
     setup.micro_batch = min(hosts.gather(setup.micro_batch))  # Their free memory differs.

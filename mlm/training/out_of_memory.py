@@ -21,8 +21,9 @@ _ALLOCATION_ERRORS = jax.errors.JaxRuntimeError, ValueError, MemoryError
 def explain_out_of_memory(setup: Setup) -> Iterator[None]:
     try:
         yield
-    except _ALLOCATION_ERRORS as error:
-        if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+    except (*_ALLOCATION_ERRORS, UserError) as error:
+        cause = error.__cause__ if isinstance(error, UserError) else error  # Checkpoints word any failure.
+        if not (isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause))):
             raise
         listed = "".join(f"\n  {remedy}" for remedy in remedies(setup))
         raise UserError(f"out of memory on {setup.mesh.describe()}. These would help:{listed}") from error

@@ -12,6 +12,7 @@ from mlm.errors import UserError
 from mlm.hub.task_heads import task_head
 from mlm.inference.tasks import Runner, predictor_for
 from mlm.models.architecture import USAGE, HeadSpec
+from mlm.models.kernels import FUSED
 from mlm.models.model import Weights
 from mlm.objectives.span_corruption import writing_head
 from mlm.objectives.tasks import Task
@@ -104,7 +105,7 @@ class TaskSetup(Setup):
             task.encode(valid)  # A label that it cannot take is better found now than after an hour.
             task.report()
         self._warn_of_new_positions(max(len(item.tokens) for items in units for item in items))
-        unit = 8 if self.compute.attention == "plain" else 128  # Fused kernels would pad to it.
+        unit = 8 if self.compute.attention == "plain" else FUSED[self.compute.attention].multiple
         longest_row = arch.max_length if arch.learned_positions else 3 * config.data.length
         batches = TaskBatches(
             units,

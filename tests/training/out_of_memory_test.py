@@ -21,6 +21,11 @@ class OutOfMemoryTest(absltest.TestCase):
             with explain_out_of_memory(setup):
                 jnp.zeros(2**50).block_until_ready()
 
+    def test_a_checkpoint_that_does_not_fit_is_not_called_damaged(self):
+        setup = planned("mlm_base:tiny", ROOMY)
+        with self.assertRaisesRegex(UserError, "These would help"), explain_out_of_memory(setup):
+            raise UserError("cannot read the checkpoint") from ValueError("RESOURCE_EXHAUSTED: Out of memory")
+
     def test_a_full_disk_is_not_taken_for_it(self):
         with self.assertRaises(ValueError), explain_out_of_memory(planned("mlm_base:tiny", ROOMY)):
             raise ValueError("RESOURCE_EXHAUSTED: Failed to write: No space left on device")

@@ -1,6 +1,7 @@
 """Labels and numbers for texts and pairs."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -62,7 +63,11 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
             figures = metrics.multi_label(gold > 0.5, logits > 0, labels.names)
         else:
             figures = metrics.classification(gold, logits.argmax(axis=1), labels.names)
-        return {"loss": float(np.mean(np.asarray(jax.jit(self.task.losses)(logits, gold))))} | figures
+        return {"loss": float(np.mean(np.asarray(self._losses(logits, gold))))} | figures
+
+    @functools.cached_property
+    def _losses(self) -> Any:
+        return jax.jit(self.task.losses)
 
     def _logits(self, examples: Sequence[Labelled]) -> np.ndarray:
         return np.stack([logits for (logits,) in self.run(self.task.encode(examples))])

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
+
 from mlm.config import TASK_LENGTHS, default_config
 from mlm.config.checks import check
 from mlm.console import log
@@ -58,7 +60,7 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
     check(config)
     arch.check_length(config.data.length, "length")
 
-    task, mesh = TASKS[name](config, snapshot.tokenizer, spec), Mesh()
+    task, mesh = TASKS[name](config, snapshot.tokenizer, spec), Mesh(jax.local_devices())
     without_dropout = dataclasses.replace(arch, attention_dropout=0.0)  # Which would rule fused kernels out.
     attention = "plain" if precision == "float32" else "auto"
     compute = choose_compute(without_dropout, config.data.length, mesh.device, precision, attention)

@@ -44,7 +44,8 @@ def _import_tfds() -> Any:
         from tensorflow_datasets.core.utils import gcs_utils
     except ImportError as error:
         raise UserError(
-            f"a tfds: source needs TensorFlow Datasets ({error}); run `pip install tensorflow-datasets`."
+            f"a tfds: source needs TensorFlow Datasets ({error}); "
+            "run `pip install tensorflow-datasets importlib-resources`."
         ) from error
     gcs_utils._is_gcs_disabled = True  # Or some releases ask Google's bucket about every data set.
     return tfds
