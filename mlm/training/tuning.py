@@ -33,11 +33,11 @@ def setup_for(config: Config) -> type[Setup]:
 class TaskSetup(Setup):
     """`train.batch` and `train.micro_batch` count examples here, not the rows that hold them."""
 
-    texts: Any  # Examples.
+    texts: Examples  # type: ignore[assignment]
     long_batches = None
 
     @staticmethod
-    def read(config: Config) -> Any:
+    def read(config: Config) -> Examples:  # type: ignore[override]
         return Examples.of(config)
 
     def _choose_heads(self) -> None:
@@ -97,7 +97,7 @@ class TaskSetup(Setup):
         return self.texts.task(self.config, self.start.tokenizer, spec)
 
     @functools.cached_property
-    def data(self) -> Any:
+    def data(self) -> TaskData:  # type: ignore[override]
         config, arch, task = self.config, self.start.architecture, self.objective
         units = task.units(self.texts.train)
         task.report()
