@@ -1,7 +1,16 @@
 """Settings: their defaults, the sizes, and the checks that refuse a bad one before any work starts."""
 
 from mlm.config.blocks import BERT_BLOCK, DEBERTA_BLOCK, T5_BLOCK
-from mlm.config.defaults import BUDGETS, TASK_LENGTHS, Config, default_config, flatten, is_task
+from mlm.config.defaults import (
+    BUDGETS,
+    TASK_LENGTHS,
+    TEACHERS_OBJECTIVE,
+    Config,
+    default_config,
+    flatten,
+    inherits_shape,
+    is_task,
+)
 from mlm.config.loading import load_config, override
 from mlm.config.sizes import (
     SIZES,
@@ -20,11 +29,13 @@ __all__ = [
     "SIZES",
     "T5_BLOCK",
     "TASK_LENGTHS",
+    "TEACHERS_OBJECTIVE",
     "Config",
     "architecture_of",
     "check_lengths",
     "default_config",
     "flatten",
+    "inherits_shape",
     "is_demonstration",
     "is_task",
     "load_config",

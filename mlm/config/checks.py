@@ -5,6 +5,8 @@ import math
 from mlm.config.defaults import BUDGETS, Config, flatten, is_task
 from mlm.errors import UserError, suggest
 
+DISTILLATION_LOSSES = ("soft", "hard", "prediction", "cosine", "hidden", "attention")
+
 _LARGEST = 2**31 - 1  # Seeds, steps and row numbers travel as 32-bit integers.
 _BETWEEN = {
     "seed": (0, _LARGEST),
@@ -18,6 +20,10 @@ _BETWEEN = {
     "masking.longest_span": (1, 1_000),
     "masking.mean_span": (1, 1_000),
     **{f"loss.{term}": (0, 1_000_000) for term in ("next_sentence", "span_boundary", "detection", "z")},
+    **{f"distil.{term}": (0, 1_000_000) for term in DISTILLATION_LOSSES},
+    **{f"distil.{share}": (0, 1) for share in ("final_share", "depth_share", "width_share", "swap_rate")},
+    "distil.swap_candidates": (1, 1_000),
+    "distil.swap_rounds": (1, 1_000_000),
     "generator.width_share": (0, 1),
     "generator.depth_share": (0, 1),
     "model.decoder_layers": (0, 1_000),
@@ -54,6 +60,7 @@ _POSITIVE = (
     *("loss.detection", "optimizer.epsilon", "tokenizer.size", "log.every"),
     *("task.scale", "train.layer_decay", "mesh.shards", "mesh.tensor", "hosts.count", "hosts.timeout"),
     *("checkpoint.every", "checkpoint.minutes", "checkpoint.keep"),
+    *("distil.temperature", "distil.depth_share", "distil.width_share"),
 )
 _CHOICES = {
     "masking.unit": ("token", "word", "span"),
@@ -94,6 +101,11 @@ def check(config: Config) -> None:
         raise UserError(
             f"init={config.init} brings the tokenizer that its weights were trained with; drop "
             "tokenizer.path, or extend the vocabulary with tokenizer.add_words."
+        )
+    if config.teacher and (config.tokenizer.path or config.tokenizer.add_words):
+        raise UserError(
+            f"a student reads the same ids as teacher={config.teacher}; drop tokenizer.path and "
+            "tokenizer.add_words."
         )
     if config.init and not config.data.train and not is_task(config):
         raise UserError(f"init={config.init} needs text to continue on; add --config.data.train=FILES.")

@@ -12,6 +12,8 @@ from mlm.models.architecture import Architecture
 Config: TypeAlias = ConfigDict
 
 BUDGETS = ("steps", "tokens", "minutes", "epochs")
+TEACHERS_OBJECTIVE = "teacher"
+"""As `objective`, it stands for the task that the teacher was fine-tuned on, or else for `masked_lm`."""
 TASK_LENGTHS = {"classify": 512, "tag": 512, "answer": 384, "text_to_text": 512, "embed": 256}
 """The objectives that fine-tune, and the most tokens of an example that each reads at once by default."""
 
@@ -23,6 +25,7 @@ def default_config(size: str = "") -> Config:
         "size": size,
         "seed": 0,
         "init": "",
+        "teacher": "",
         "objective": "masked_lm",
         "data": {
             "train": "",
@@ -61,6 +64,22 @@ def default_config(size: str = "") -> Config:
             "mean_span": 3.0,
         },
         "loss": {"next_sentence": 0.0, "span_boundary": 0.0, "detection": 50.0, "z": 1e-4},
+        "distil": {
+            "soft": 1.0,
+            "hard": 1.0,
+            "prediction": 0.0,
+            "cosine": 0.0,
+            "hidden": 0.0,
+            "attention": 0.0,
+            "temperature": 2.0,
+            "soft_everywhere": True,
+            "final_share": 0.0,
+            "depth_share": 0.5,
+            "width_share": 1.0,
+            "swap_rate": 0.0,
+            "swap_candidates": 15,
+            "swap_rounds": 30,
+        },
         "model": _model_settings(),
         "heads": {"mask_decoder": False, "detector_sees_first": False},
         "generator": {"width_share": placeholder(float), "depth_share": 1.0, "embeddings": "shared"},
@@ -114,6 +133,11 @@ def default_config(size: str = "") -> Config:
 
 def is_task(config: Config) -> bool:
     return config.objective in TASK_LENGTHS
+
+
+def inherits_shape(config: Config) -> bool:
+    """Whether the architecture and the tokenizer come from another model, and not from the settings."""
+    return bool(config.init or config.teacher)
 
 
 def _model_settings() -> dict[str, Any]:
