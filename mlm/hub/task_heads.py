@@ -1,7 +1,11 @@
 """New heads for tasks, shaped as the model's family has them so that transformers can load the result."""
 
+import dataclasses
+
 import jax.numpy as jnp
 
+from mlm.console import log
+from mlm.errors import UserError
 from mlm.hub.families.bert import BERT
 from mlm.hub.fitting import closest_family
 from mlm.hub.snapshot import Snapshot
@@ -28,6 +32,26 @@ def task_head(snapshot: Snapshot, name: str, labels: tuple[str, ...] = ()) -> tu
         and _transform(snapshot.heads[head]) == _transform(spec)
     ]
     return spec, _copy_transform(snapshot.weights, sharing[0], name) if sharing else {}
+
+
+def projection_head(snapshot: Snapshot, width: int) -> HeadSpec:
+    """An `embed` head that ends in a linear map to `width` values: the model's own, or a new one.
+
+    A new one pools as the old one did, whose weights it takes out of `snapshot`.
+    """
+    had = snapshot.heads.get("embed", HeadSpec(outputs=0, pooling="mean"))
+    if had.outputs == width:
+        return dataclasses.replace(had, unit_length=True)
+    if "temperature" in snapshot.heads:
+        raise UserError(
+            f"the image vectors have {width:,} values, but init was trained for ones of {had.outputs:,}; use "
+            "the same image model, or start from the encoder that init was made from."
+        )
+    if had.outputs or had.dense_width:
+        log.warning(f"replacing the embed head's dense layer with a projection to {width:,} values.")
+    for name in [name for name in snapshot.weights if name.startswith("heads.embed.")]:
+        del snapshot.weights[name]
+    return HeadSpec(outputs=width, pooling=had.pooling, unit_length=True)
 
 
 def _transform(spec: HeadSpec) -> tuple[int, bool, bool]:
