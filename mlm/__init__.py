@@ -8,6 +8,7 @@ from mlm.errors import UserError
 if TYPE_CHECKING:
     from mlm.api import load, train
     from mlm.config import BERT_BLOCK, DEBERTA_BLOCK, T5_BLOCK, Config, default_config, load_config
+    from mlm.inference.tower import TextTower
     from mlm.training.suite import suite
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "DEBERTA_BLOCK",
     "T5_BLOCK",
     "Config",
+    "TextTower",
     "UserError",
     "default_config",
     "load",
@@ -28,5 +30,10 @@ def __getattr__(name: str) -> Any:
     # Late, so that `mlm.text` and `mlm.masking` can be imported without the rest.
     if name not in __all__:
         raise AttributeError(f"module 'mlm' has no attribute {name!r}")
-    homes = {"load": "mlm.api", "train": "mlm.api", "suite": "mlm.training.suite"}
+    homes = {
+        "load": "mlm.api",
+        "train": "mlm.api",
+        "suite": "mlm.training.suite",
+        "TextTower": "mlm.inference.tower",
+    }
     return getattr(importlib.import_module(homes.get(name, "mlm.config")), name)

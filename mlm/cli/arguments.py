@@ -14,7 +14,7 @@ _READING = {
     "encoding": ("utf-8", "such as cp1252; by default utf-8"),
 }
 _TASK_READING = {
-    "pair_column": "the column of the second text, the passage or the positive",
+    "pair_column": "the column of the second text, the passage, the positive or the image vector",
     "label_column": "the column of the label, tags, answers, target or score",
     "negative_column": "the columns of hard negatives, with commas between",
     "labels": "the labels' names in the order in which the file numbers them, with commas between",
@@ -27,6 +27,7 @@ _USE = {
     "max_tokens": (int, "the longest answer or written text"),
     "beams": (int, "candidates to keep while writing a text"),
     "size": (int, "values of each vector to use"),
+    "templates": (str, "prompts for zero-shot classes, such as 'a photo of a {}.|a {}', or a file of them"),
 }
 
 

@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     if is_task(arguments.config):
         model = shlex.quote(str(workdir))
-        use = "search" if arguments.config.objective == "embed" else "predict"
+        use = "search" if arguments.config.objective in ("embed", "clip_text") else "predict"
         log.info(f"Use it with `{program()} {use} --model={model} ...`; measure it with `eval`.")
     elif is_demonstration(arguments.config):
         _show_off(workdir, arguments.config_name)

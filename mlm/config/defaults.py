@@ -14,7 +14,14 @@ Config: TypeAlias = ConfigDict
 BUDGETS = ("steps", "tokens", "minutes", "epochs")
 TEACHERS_OBJECTIVE = "teacher"
 """As `objective`, it stands for the task that the teacher was fine-tuned on, or else for `masked_lm`."""
-TASK_LENGTHS = {"classify": 512, "tag": 512, "answer": 384, "text_to_text": 512, "embed": 256}
+TASK_LENGTHS = {
+    "classify": 512,
+    "tag": 512,
+    "answer": 384,
+    "text_to_text": 512,
+    "embed": 256,
+    "clip_text": 64,
+}
 """The objectives that fine-tune, and the most tokens of an example that each reads at once by default."""
 
 
@@ -91,6 +98,7 @@ def default_config(size: str = "") -> Config:
             "pooling": "auto",
             "scale": 20.0,
             "sizes": "",
+            "templates": "",
         },
         "train": {
             "steps": placeholder(int),

@@ -9,6 +9,7 @@ from mlm.config import TASK_LENGTHS
 from mlm.hub.fitting import Fit, main_head
 from mlm.hub.snapshot import Snapshot
 from mlm.models.architecture import HeadSpec
+from mlm.models.temperature import LOG_SCALE, scale_of
 
 # By the end of a class's name: its `Auto` class and the hub's name for the task.
 _USES = {
@@ -56,6 +57,9 @@ _FINE_TUNING = (
     ("Held-out Spearman correlation", "metrics.valid_spearman", ".3f"),
     ("Held-out nDCG@10", "metrics.valid_ndcg_at_10", ".3f"),
     ("Held-out recall@100", "metrics.valid_recall_at_100", ".1%"),
+    ("Held-out recall@1, text to image", "metrics.valid_text_to_image_recall_at_1", ".1%"),
+    ("Held-out recall@1, image to text", "metrics.valid_image_to_text_recall_at_1", ".1%"),
+    ("Held-out zero-shot accuracy", "metrics.valid_zero_shot_accuracy", ".1%"),
 )
 _PATH = 'path = "."  # This directory, or its name on the hub.'
 
@@ -87,6 +91,12 @@ def model_card(snapshot: Snapshot, fit: Fit, title: str) -> str:
     used = "embed" if embeds else main_head(snapshot)
     if used in snapshot.heads:
         lines += _head_notes(snapshot.heads[used])
+    if "temperature" in snapshot.current_heads:
+        scale = scale_of(snapshot.weights[LOG_SCALE])
+        lines += [
+            "",
+            f"Its vectors lie in an image model's space. For logits, multiply cosines by {scale:.4g}.",
+        ]
     if others := [head for head in snapshot.heads if head not in ([used] if embeds else fit.heads[:1])]:
         lines += ["", f"The weight file also holds these heads: {', '.join(map(_plain, others))}."]
     if "mask_decoder" in snapshot.heads:

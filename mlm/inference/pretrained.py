@@ -164,7 +164,7 @@ class Pretrained:
         trained = self.snapshot.history.get("config", {}).get("data", {})
         columns = {name: value for name, value in trained.items() if name.endswith("column") and value}
         if self.task and columns and source != "-" and reading == Reading(encoding=reading.encoding):
-            as_trained, task = dataclasses.replace(reading, **columns), TASKS[self.task]
+            as_trained, task = dataclasses.replace(reading, **columns), TASKS.get(use.task, TASKS[self.task])
             with contextlib.suppress(UserError):
                 next(task.read(source, as_trained, labelled=labelled), None)
                 reading = as_trained
@@ -175,6 +175,8 @@ class Pretrained:
 
     def _task_for(self, source: str, reading: Reading) -> str:
         """T5 has one head for pretraining and for tasks, so the file decides unless it was tuned here."""
+        if "temperature" in self.snapshot.current_heads and not is_collection(source):
+            return "clip_text"
         if not self.task:
             return "embed" if is_collection(source) else ""
         if self.task != "text_to_text" or self.snapshot.heads["generate"].length or reading.label_column:

@@ -6,7 +6,7 @@ from mlm.errors import UserError, suggest
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
 USAGE = ("length", "prefix", "pair", "output_length", "abstains")
-HEAD_KINDS = ("plain", "span_boundary", "detector", "mask_decoder", "generator")
+HEAD_KINDS = ("plain", "span_boundary", "detector", "mask_decoder", "generator", "temperature")
 CHOICES = {
     "relative_positions": ("rotary", "buckets", "disentangled", "none"),
     "norm": ("layer", "rms"),
@@ -152,7 +152,7 @@ class HeadSpec:
     output_length: int = 0  # Tokens of the longest answer or target; 0 for the usual limit.
     abstains: bool = False  # It has learnt that a passage may hold no answer.
 
-    kind: str = "plain"  # The others are in `pretraining_heads`, and the rest of the options are theirs.
+    kind: str = "plain"  # `make_head` has the others, and the rest of the options are theirs.
     positions: int = 0  # Rows of its table of places: in a span, or in a document for the mask decoder.
     width_share: float = 1.0  # A generator's size, beside the encoder's.
     depth_share: float = 1.0

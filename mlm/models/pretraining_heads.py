@@ -12,6 +12,7 @@ from mlm.models.encoder import Embeddings, Encoder
 from mlm.models.heads import Head
 from mlm.models.layers import ACTIVATION, Parts, select
 from mlm.models.positions import positions_in_documents
+from mlm.models.temperature import Temperature
 
 OFFSET_WIDTH = 200
 
@@ -83,6 +84,8 @@ class GeneratorHead(Head):
 def make_head(parts: Parts, spec: HeadSpec, encoder: Encoder) -> nnx.Module:
     if spec.kind == "generator":
         return GeneratorHead(parts, spec, encoder.embeddings)
+    if spec.kind == "temperature":
+        return Temperature()
     kinds = {
         "plain": Head,
         "span_boundary": SpanBoundary,

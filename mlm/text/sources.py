@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 
 from mlm.console import log
@@ -55,15 +55,18 @@ def split_list(source: str) -> list[str]:
     return names
 
 
-def find_files(source: str) -> tuple[Path, ...]:
-    """The files of a path, URL, directory, glob or comma-separated list: each once, in a fixed order."""
+def find_files(source: str, also: Container[str] = ()) -> tuple[Path, ...]:
+    """The files of a path, URL, directory, glob or comma-separated list: each once, in a fixed order.
+
+    Files that end in one of `also` are kept beside those of text.
+    """
     files: dict[Path, Path] = {}
     for name in split_list(source):
         if is_remote(name):
-            files |= {path: path for path in _expand_url(name)}
+            files |= {path: path for path in _expand_url(name, also)}
             continue
         with reading(Path(name)):
-            for path in _expand(os.path.expanduser(name)):  # noqa: PTH111 (Path's own raises on `~draft`)
+            for path in _expand(os.path.expanduser(name), also):  # noqa: PTH111 (Path's raises on `~draft`)
                 files.setdefault(path.resolve(), path.absolute())
     return tuple(files.values())
 
@@ -77,9 +80,9 @@ def _extension(path: Path) -> str:
     return name.with_suffix("").suffix if name.suffix in DECOMPRESSORS else name.suffix
 
 
-def _expand(name: str) -> list[Path]:
+def _expand(name: str, also: Container[str]) -> list[Path]:
     if os.path.isdir(name):  # noqa: PTH112
-        return _readable(name, list(_walk(Path(name))), size_of, is_glob=False)
+        return _readable(name, list(_walk(Path(name))), size_of, also, is_glob=False)
     if _exists(name):
         size = size_of(path := Path(name))
         if not path.is_file():
@@ -89,16 +92,16 @@ def _expand(name: str) -> list[Path]:
     if not matches:
         raise _nothing_at(name)
     files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
-    return _readable(name, files, size_of, is_glob=True)
+    return _readable(name, files, size_of, also, is_glob=True)
 
 
-def _expand_url(url: str) -> list[Path]:
+def _expand_url(url: str, also: Container[str]) -> list[Path]:
     sizes = list_objects(url)
     if not sizes:
         raise _nothing_at(url)
     if (path := user_path(url)) in sizes:
         return [_named_file(path, sizes[path])]
-    return _readable(url, list(sizes), sizes.__getitem__, is_glob=glob.escape(url) != url)
+    return _readable(url, list(sizes), sizes.__getitem__, also, is_glob=glob.escape(url) != url)
 
 
 def _nothing_at(name: str) -> UserError:
@@ -123,14 +126,17 @@ def _walk(directory: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield from _walk(path, (*above, directory.resolve())) if path.is_dir() else [path]
 
 
-def _readable(name: str, files: list[Path], size: Callable[[Path], int], *, is_glob: bool) -> list[Path]:
+def _readable(
+    name: str, files: list[Path], size: Callable[[Path], int], also: Container[str], *, is_glob: bool
+) -> list[Path]:
     # A pattern such as `wiki_*` or `*.md` asks for those very files, while `corpus/*` is a directory.
     unknown_is_text = is_glob and not any(_extension(file) in FORMATS for file in files)
     kept: list[Path] = []
     skipped: dict[str, list[Path]] = {"of other types": [], "with nothing in them": []}
     for file in files:
         extension = _extension(file)
-        if extension not in FORMATS and (extension in NOT_TEXT or not unknown_is_text):
+        is_known = extension in FORMATS or extension in also
+        if not is_known and (extension in NOT_TEXT or not unknown_is_text):
             skipped["of other types"].append(file)
         else:
             (kept if size(file) else skipped["with nothing in them"]).append(file)

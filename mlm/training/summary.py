@@ -7,7 +7,10 @@ from typing import Any
 from mlm.console import log
 from mlm.workdir.directory import Workdir, shortfall
 
-_HEADLINES = ("exact_match", "accuracy", "f1", "pearson", "spearman", "ndcg_at_10", "loss")
+_HEADLINES = (
+    *("exact_match", "accuracy", "f1", "pearson", "spearman", "ndcg_at_10"),
+    *("text_to_image_recall_at_1", "image_to_text_recall_at_1", "zero_shot_accuracy", "loss"),
+)
 
 
 def headline(figures: Mapping[str, float]) -> str:

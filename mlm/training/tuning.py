@@ -9,7 +9,7 @@ import numpy as np
 from mlm.config import Config, is_task
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.hub.task_heads import task_head
+from mlm.hub.task_heads import projection_head, task_head
 from mlm.inference.tasks import Runner, predictor_for
 from mlm.models.architecture import USAGE, HeadSpec
 from mlm.models.kernels import FUSED
@@ -59,7 +59,7 @@ class TaskSetup(Setup):
                     f"with task.pooling={config.task.pooling}, transformers may have no class to export to."
                 )
             spec = dataclasses.replace(spec, pooling=config.task.pooling)
-        self.heads = {task.head: spec}
+        self.heads = {task.head: spec, **task.other_heads}
         if config.train.freeze_body and not any(name.startswith("heads.") for name in self.blueprint.shapes):
             raise UserError(
                 f"train.freeze_body leaves nothing to train: this {task.head} head has no weights."
@@ -67,6 +67,8 @@ class TaskSetup(Setup):
 
     def _kept_head(self, options: dict[str, Any]) -> HeadSpec | None:
         """The head that `init` has for this task, with a new output layer unless that fits the labels."""
+        if "outputs" in options:
+            return projection_head(self.start, options["outputs"])
         name, labels = self.texts.task.head, options.get("labels", ())
         if not (had := self.start.heads.get(name)) or not labels:
             return had
@@ -93,7 +95,7 @@ class TaskSetup(Setup):
 
     @functools.cached_property
     def objective(self) -> Task[Any]:
-        (spec,) = self.heads.values()
+        spec = self.heads[self.texts.task.head]
         return self.texts.task(self.config, self.start.tokenizer, spec)
 
     @functools.cached_property

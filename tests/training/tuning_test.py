@@ -171,11 +171,13 @@ class SampleTest(parameterized.TestCase):
             "answer": ("f1", 0.3),
             "text_to_text": ("exact_match", 0.3),
             "embed": ("ndcg_at_10", 0.6),
+            "clip_text": ("text_to_image_recall_at_5", 0.6),
         }[name]
         figures = (model := mlm.load(out)).evaluate(valid)
         self.assertGreater(figures[figure], least)
         self.assertAlmostEqual(figures[figure], trained.metrics[f"valid_{figure}"], delta=0.04)
-        self.assertLen(list(model.predict_file(valid)), figures["examples"])
+        if name != "clip_text":  # It is used by `embed`.
+            self.assertLen(list(model.predict_file(valid)), figures["examples"])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,16 @@ precision of a class that was never predicted, is left out.
 
 from mlm.inference.metrics.answers import answering
 from mlm.inference.metrics.labels import classification, correlation, multi_label
-from mlm.inference.metrics.retrieval import ranking
+from mlm.inference.metrics.retrieval import hit_rates, ranking
 from mlm.inference.metrics.tags import entities, tagging
 
-__all__ = ["answering", "classification", "correlation", "entities", "multi_label", "ranking", "tagging"]
+__all__ = [
+    "answering",
+    "classification",
+    "correlation",
+    "entities",
+    "hit_rates",
+    "multi_label",
+    "ranking",
+    "tagging",
+]

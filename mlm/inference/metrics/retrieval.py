@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+import numpy as np
+
 
 def ranking(
     rankings: Mapping[str, Sequence[str]], relevance: Mapping[str, Mapping[str, int]]
@@ -15,6 +17,19 @@ def ranking(
     """
     scores = [_score(ranked, relevance[query]) for query, ranked in rankings.items() if relevance.get(query)]
     return {name: fmean(score[name] for score in scores) for name in scores[0]} if scores else {}
+
+
+def hit_rates(best: np.ndarray, pairs: np.ndarray, cutoffs: Sequence[int]) -> dict[int, float]:
+    """The share of queries with any right answer among their first so many: image retrieval's recall.
+
+    `best` [Q, K] numbers each query's top candidates, and `pairs` [P, 2] holds a query and an answer to it.
+
+    >>> hit_rates(np.array([[0, 1], [0, 1]]), np.array([[0, 0], [0, 1], [1, 1]]), [1, 2])
+    {1: 0.5, 2: 1.0}
+    """
+    queries, answers = pairs.T
+    hits_PK = best[queries] == answers[:, None]
+    return {k: len(np.unique(queries[hits_PK[:, :k].any(axis=1)])) / len(best) for k in cutoffs}
 
 
 def _score(ranked: Sequence[str], grades: Mapping[str, int]) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Vectors for texts, and how well they order pairs and find documents."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ RANKED = 100  # Documents for each query, which is as far as any figure looks.
 
 class Embedder(Predictor[Related, Rating]):
     task: Embedding
-    judged_by = ("spearman", "ndcg_at_10")
+    judged_by: ClassVar[tuple[str, ...]] = ("spearman", "ndcg_at_10")
     size: int | None = None
     """If set, predictions and figures use only the first so many values of each vector."""
 

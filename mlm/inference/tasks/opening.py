@@ -34,6 +34,7 @@ class Use:
     abstains: bool | None = None  # Whether "no answer" is a choice.
     beams: int = 1
     size: int | None = None  # Values of each vector to use.
+    templates: str = ""  # Prompts for zero-shot classes, as `task.templates`.
 
 
 def task_of(snapshot: Snapshot) -> str:
@@ -55,6 +56,7 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
         (spec.length or min(TASK_LENGTHS[name], snapshot.known_length)) if use.length is None else use.length
     )
     config.task.stride, config.compute.precision = use.stride, precision
+    config.task.templates = use.templates
     max_tokens = spec.output_length or config.task.target_length
     config.task.target_length = max(max_tokens, config.task.target_length)
     check(config)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, Generic, TypeVar
 
 import jax.numpy as jnp
@@ -34,6 +34,8 @@ class Task(Objective, Generic[Example]):
     """Reads examples, encodes them as items, and says how far the head's outputs are from their labels."""
 
     head: ClassVar[str]
+    other_heads: ClassVar[Mapping[str, HeadSpec]] = {}
+    """Trained beside `head`, and not needed to predict."""
     per_token: ClassVar[bool] = False
     """Whether `outputs` are [B, L, ...], and not [B, S, ...] with one for each item."""
     adds_up: ClassVar[bool] = True

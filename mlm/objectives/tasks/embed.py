@@ -19,21 +19,40 @@ from mlm.models.heads import unit_length
 from mlm.models.model import Model
 from mlm.objectives.base import Batch, Term
 from mlm.objectives.losses import cross_entropy
-from mlm.objectives.tasks.base import Task, all_alike
+from mlm.objectives.tasks.base import Example, Task, all_alike
 from mlm.pipeline.items import Item
 from mlm.text.tasks import Reading, Related, read_pairs, read_related
 from mlm.text.tokenizers import Tokenizer
 
 QUERY, POSITIVE, NEGATIVE = 1, 2, 3
 MEAN_POOLED = HeadSpec(outputs=0, pooling="mean", unit_length=True)
+NEVER = -1e9
 
-_NEVER = -1e9
 
+class Contrastive(Task[Example]):
+    """Trains the `embed` head with a loss that sets each example against the rest of its batch."""
 
-class Embedding(Task[Related]):
     head = "embed"
     adds_up = False
 
+    def units(self, examples: Sequence[Example]) -> list[list[Item]]:
+        return self.encode(examples)
+
+    def _outputs_in_parts(self, model: Model, batch: Batch, keys: Array | None) -> Array:
+        """Each part is encoded again for its gradient, so memory falls and every negative stays."""
+        if self.parts == 1:
+            return self.outputs(model, batch, keys)
+        parts = jax.tree.map(lambda x: x.reshape(-1, self.parts, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
+        vectors = jax.lax.map(jax.checkpoint(lambda part: self.outputs(model, *part)), parts)
+        return vectors.swapaxes(0, 1).reshape(-1, *vectors.shape[2:])
+
+
+def text_digest(item: Item) -> np.uint32:
+    """Equal for texts that the model cannot tell apart."""
+    return np.uint32(xxhash.xxh32_intdigest(item.tokens.tobytes()))
+
+
+class Embedding(Contrastive[Related]):
     def __init__(self, config: Config, tokenizer: Tokenizer, spec: HeadSpec) -> None:
         super().__init__(config, tokenizer, spec)
         self.sizes = _read_sizes(config.task.sizes)
@@ -67,7 +86,7 @@ class Embedding(Task[Related]):
         encoded = []
         for number, (example, group) in enumerate(zip(examples, texts, strict=True)):
             items = [next(framed) for _ in group]
-            digests = [np.uint32(xxhash.xxh32_intdigest(item.tokens.tobytes())) for item in items]
+            digests = [text_digest(item) for item in items]
             shared: dict[str, np.generic] = {"example": np.int32(number)}
             shared |= {} if example.score is None else {"score": np.float32(example.score)}
             roles = (np.int32(min(QUERY + place, NEGATIVE)) for place in range(len(items)))
@@ -76,9 +95,6 @@ class Embedding(Task[Related]):
             )
             encoded.append([item._replace(labels=each) for item, each in zip(items, labels, strict=True)])
         return encoded
-
-    def units(self, examples: Sequence[Related]) -> list[list[Item]]:
-        return self.encode(examples)
 
     def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
         vectors_ND = jax.lax.collapse(self._outputs_in_parts(model, batch, dropout_keys), 0, 2)
@@ -100,14 +116,6 @@ class Embedding(Task[Related]):
             by_size.append(rank(self.config.task.scale * cosines_QN, own_QN, asking, slots))
         return jax.tree.map(lambda *each: sum(each), *by_size)
 
-    def _outputs_in_parts(self, model: Model, batch: Batch, keys: Array | None) -> Array:
-        """Each part is encoded again for its gradient, so memory falls and every negative stays."""
-        if self.parts == 1:
-            return self.outputs(model, batch, keys)
-        parts = jax.tree.map(lambda x: x.reshape(-1, self.parts, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
-        vectors = jax.lax.map(jax.checkpoint(lambda part: self.outputs(model, *part)), parts)
-        return vectors.swapaxes(0, 1).reshape(-1, *vectors.shape[2:])
-
 
 def _rank_candidates(scores_QN: Array, own_QN: Array, asking: Batch, slots: Batch) -> dict[str, Term]:
     is_query, answers = asking["role"] == QUERY, own_QN.argmax(axis=1)
@@ -117,7 +125,7 @@ def _rank_candidates(scores_QN: Array, own_QN: Array, asking: Batch, slots: Batc
     copies_QN = alike_QQ.astype(jnp.float32) @ is_answer_QN.astype(jnp.float32) > 0
     copies_QN |= asking["text"][:, None] == slots["text"]
     candidates_QN = own_QN | ((slots["role"] >= POSITIVE) & ~copies_QN)
-    losses, right = cross_entropy(jnp.where(candidates_QN, scores_QN, _NEVER), answers)
+    losses, right = cross_entropy(jnp.where(candidates_QN, scores_QN, NEVER), answers)
     return {"loss": Term.of(losses, is_query), "accuracy": Term.of(right, is_query)}
 
 
@@ -125,7 +133,7 @@ def _rank_by_score(scores_QN: Array, own_QN: Array, asking: Batch, _: Batch) -> 
     is_query, gold = asking["role"] == QUERY, asking["score"]
     alike = jnp.where(own_QN, scores_QN, 0).sum(axis=1)
     should_trail_QQ = (gold[:, None] < gold) & is_query[:, None] & is_query
-    leads = jnp.where(should_trail_QQ, alike[:, None] - alike, _NEVER)
+    leads = jnp.where(should_trail_QQ, alike[:, None] - alike, NEVER)
     return {"loss": Term(jax.nn.softplus(jax.nn.logsumexp(leads)), jnp.float32(1))}
 
 

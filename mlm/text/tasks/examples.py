@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+from mlm.text.tasks.image_vectors import ImageVector
+
 Label = str | tuple[str, ...]
 """As the file has it: one class or number, or a list of classes."""
 
@@ -12,7 +14,7 @@ class Reading:
     """The `data` settings that say how to read a task's file. An empty one is worked out from the file."""
 
     column: str = ""  # The text: the first of a pair, the words to tag, the question or the query.
-    pair_column: str = ""  # The second text, the passage or the positive.
+    pair_column: str = ""  # The second text, the passage, the positive or the image vector.
     label_column: str = ""  # The label, the tags, the answers, the target or the score.
     negative_column: str = ""  # Hard negatives: comma-separated columns.
     label_kind: str = "auto"  # Or "single", "multiple" or "number".
@@ -51,6 +53,13 @@ class Related(NamedTuple):
     positive: str
     negatives: tuple[str, ...] = ()
     score: float | None = None  # How alike the two are, where the file says so.
+    place: str = ""
+
+
+class Captioned(NamedTuple):
+    caption: str  # Empty if the image has only a label.
+    image: ImageVector
+    label: str = ""  # The image's class, as the file has it.
     place: str = ""
 
 

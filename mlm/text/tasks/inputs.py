@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -167,14 +167,14 @@ class DataSet(Input):
         return read_tfds(self.source)
 
 
-def find_inputs(source: str, encoding: str) -> list[Input]:
+def find_inputs(source: str, encoding: str, also: Container[str] = ()) -> list[Input]:
     encoding = check_encoding(encoding)
     said: set[str] = set()
     if source == PIPE:
         return [Pipe(Path("standard input"), encoding, said)]
     if is_tfds(source):
         return [DataSet(Path(source), encoding, said, source)]
-    return [Input(path, encoding, said) for path in find_files(source)]
+    return [Input(path, encoding, said) for path in find_files(source, also)]
 
 
 def is_json(first_line: str) -> bool:

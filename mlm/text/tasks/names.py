@@ -41,9 +41,19 @@ QUERY_NAMES = ("query", "anchor", "question")
 PASSAGE_NAMES = ("passage", "context", "paragraph", "document")
 POSITIVE_NAMES = ("positive", "positives", "pos", "positivepassages")
 ANSWER_NAMES = (("answers",), ("answer", "answertext"))
+CAPTION_NAMES = (
+    ("caption", "captions"),
+    ("text", "texts"),
+    ("sentence", "sentences", "description", "alttext"),
+)
+CLASS_NAMES = (("label",), ("class", "classname", "category"))
+_VECTORS = ("vector", "vectors", "embedding", "embeddings", "emb", "embeds", "features")
+VECTOR_NAMES = (tuple(f"{image}{name}" for image in ("image", "img") for name in (*_VECTORS, "")), _VECTORS)
 ID_NAMES = ("id", "docid", "documentid", "qid", "uid", "idx", "index")
 
-_USUAL_NAMES = {*TEXT_NAMES, *INPUT_NAMES, *WORD_NAMES, *QUERY_NAMES}.union(*PAIR_NAMES, *LABEL_NAMES[:2])
+_USUAL_NAMES = {*TEXT_NAMES, *INPUT_NAMES, *WORD_NAMES, *QUERY_NAMES, *CAPTION_NAMES[0]}.union(
+    *PAIR_NAMES, *LABEL_NAMES[:2]
+)
 
 
 def plain_name(name: str) -> str:

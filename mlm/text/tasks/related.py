@@ -85,15 +85,15 @@ def _score_in(record: Record, column: str) -> float:
 
 def _pairs_in(record: Record, texts: Sequence[str], negatives: Sequence[str]) -> Iterator[Related]:
     """One for each positive."""
-    query, positives = text_in(record, texts[0]), _passages(record, texts[1], cell(record, texts[1]))
+    query, positives = text_in(record, texts[0]), passages_in(record, texts[1], cell(record, texts[1]))
     if not (query.strip() and positives):
         empty = texts[1] if query.strip() else texts[0]
         raise UserError(f"{record.place}: {empty!r} is empty; fill it or remove the record.")
-    hard = tuple(text for name in negatives for text in _passages(record, name, record.fields.get(name)))
+    hard = tuple(text for name in negatives for text in passages_in(record, name, record.fields.get(name)))
     return (Related(query, positive, hard, None, record.place) for positive in positives)
 
 
-def _passages(record: Record, column: str, value: object) -> list[str]:
+def passages_in(record: Record, column: str, value: object) -> list[str]:
     """The texts of a cell that holds one or a list, each perhaps as an object with a `text`."""
     items = as_list(value)
     if items is None or not all(isinstance(item, str | dict) for item in items):  # A text may be "[1]".

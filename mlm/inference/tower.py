@@ -1,0 +1,66 @@
+"""An embedding model as a plain Flax NNX module, for another JAX model to hold and train."""
+
+import os
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from mlm.errors import UserError
+from mlm.hub.load import load_snapshot
+from mlm.inference.shapes import bucket
+from mlm.models.model import Blueprint
+from mlm.objectives.tasks.embed import MEAN_POOLED
+from mlm.pipeline.framing import Framer
+
+_SHORTEST_ROW = 16
+
+
+class TextTower(nnx.Module):
+    """Maps token ids to the vectors that `embed` gives. All its state is float32 `nnx.Param`s.
+
+    `temperature.scale()` is the factor for cosines that `clip_text` learnt; other models have None there.
+    """
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        """`model` is as for `mlm.load`. One that was not trained to embed gives the mean of its states."""
+        snapshot = load_snapshot(os.fspath(model))
+        heads = {"embed": MEAN_POOLED} | {
+            name: snapshot.heads[name] for name in ("embed", "temperature") if name in snapshot.heads
+        }
+        whole = Blueprint.of(snapshot.architecture, heads).bind(snapshot.weights)
+        self.encoder, self.head = whole.encoder, whole.heads["embed"]
+        self.temperature = whole.heads["temperature"] if "temperature" in heads else None
+        self.tokenizer = snapshot.tokenizer
+        self.length: int = heads["embed"].length or snapshot.known_length
+        self.width: int = heads["embed"].outputs or heads["embed"].dense_width or snapshot.architecture.width
+
+    def __call__(self, tokens: Array, mask: Array, *, dropout_key: Array | None = None) -> Array:
+        """From `tokens` and `mask` [B, L], as `tokenize` gives them, to [B, width]. A key adds dropout."""
+        keys = None if dropout_key is None else jax.random.split(dropout_key, len(tokens))
+        states = self.encoder(tokens, mask, dropout_keys=keys)
+        return self.head(states, self.encoder.embeddings.tokens.embedding[...], mask)
+
+    def tokenize(
+        self, texts: Sequence[str], *, length: int | None = None, query: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Token ids, and a mask that is 0 on padding: both [B, L] int32. Call it outside `jit`.
+
+        Texts are padded or cut to `length`. Without one, L is a power of two, so that few shapes are
+        compiled, and at most the model's own length. A `query` gets the model's prefix, if it has one.
+        """
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise UserError("tokenize takes a list of strings; put a single text in brackets.")
+        if length is not None and length < 3:
+            raise UserError(f"length={length} leaves no room for text; it must be 3 or more.")
+        self.encoder.embeddings.architecture.check_length(length or self.length, "length")
+        framer = Framer(self.tokenizer, length or self.length)
+        items = framer.frame_texts([[text] for text in texts], self.head.spec.prefix * query)
+        sizes = np.array([len(item.tokens) for item in items], np.int32)
+        length = length or min(bucket(sizes.max(initial=1), _SHORTEST_ROW), self.length)
+        tokens = np.full((len(items), length), self.tokenizer.special.pad, np.int32)
+        for row, item in zip(tokens, items, strict=True):
+            row[: len(item.tokens)] = item.tokens
+        return tokens, (np.arange(length) < sizes[:, None]).astype(np.int32)
