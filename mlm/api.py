@@ -3,16 +3,16 @@
 import os
 
 from mlm.config import Config
-from mlm.hub.load import load_snapshot
+from mlm.hub.load import load_to_use
 from mlm.inference.pretrained import Pretrained
 
 
 def load(model: str | os.PathLike[str], *, precision: str = "float32") -> Pretrained:
-    """Opens a work directory, one of its checkpoints, a Hugging Face directory or a hub name.
+    """Opens a work directory, one of its checkpoints, a Hugging Face directory, a hub name or an ONNX export.
 
     `precision` is as `compute.precision`, and holds for predicting, embedding and measuring a task.
     """
-    return Pretrained(load_snapshot(os.fspath(model)), precision)
+    return Pretrained(load_to_use(os.fspath(model)), precision)
 
 
 def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Pretrained:

@@ -37,6 +37,6 @@ def run(arguments: argparse.Namespace) -> None:
 def record_options(arguments: argparse.Namespace) -> dict[str, str]:
     if arguments.documents not in ("auto", "line"):
         raise UserError(
-            f"--documents={arguments.documents} does not apply here, where each line or record gets a vector."
+            f"--documents={arguments.documents} does not apply here, where each line or record is one text."
         )
     return {"column": arguments.column, "encoding": arguments.encoding}

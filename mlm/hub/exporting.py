@@ -1,6 +1,8 @@
 """Writing a model that transformers loads as it is."""
 
+import contextlib
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +28,8 @@ _PROBES = ("Plain words, CAPITALS and 3.14!", "  naïve cafe\u0301\tStraße\n", 
 
 def export_hf(snapshot: Snapshot, out: Path) -> None:
     """Writes weights, config, tokenizer and model card. `out` appears only once they have been read back."""
-    with files.writing(out):
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise UserError(f"{out} already exists and is not an empty directory; choose another --out.")
     fit, architecture = choose_family(snapshot), snapshot.architecture
-    with files.atomically(out.resolve()) as draft:
-        draft.mkdir()
+    with new_directory(out) as draft:
         files.write_json(draft / CONFIG, dict(sorted(fit.config.items())))
         _write_weights(snapshot, fit, draft / SAFETENSORS, out)
         if "embed" in snapshot.current_heads:
@@ -45,6 +43,21 @@ def export_hf(snapshot: Snapshot, out: Path) -> None:
     log.info(f"Wrote {out}, a {fit.family.name}{fit.task}; it loads back the same.")
     if (head := main_head(snapshot)) in FINE_TUNED and head not in fit.heads:
         log.warning(f"transformers will load it without the {head} head, which only mlm reads.")
+
+
+@contextlib.contextmanager
+def new_directory(out: Path) -> Iterator[Path]:
+    """Yields an empty directory, which becomes `out` only if the block succeeds."""
+    with files.writing(out):
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise UserError(f"{out} already exists and is not an empty directory; choose another --out.")
+    with files.atomically(out if files.is_remote(out) else out.resolve()) as draft:
+        draft.mkdir()
+        yield draft
+
+
+def tokenizers_agree(before: Tokenizer, after: Tokenizer) -> bool:
+    return _behaviour(before) == _behaviour(after)
 
 
 def _write_weights(snapshot: Snapshot, fit: Fit, file: Path, out: Path) -> None:
@@ -104,7 +117,7 @@ def _changes(before: Snapshot, after: Snapshot) -> list[str]:
         for name in sorted(old.keys() | new.keys()):
             if name not in old or name not in new or not np.array_equal(old[name], new[name], equal_nan=True):
                 changed.append(f"{name} differs")
-    if _behaviour(before.tokenizer) != _behaviour(after.tokenizer):
+    if not tokenizers_agree(before.tokenizer, after.tokenizer):
         changed.append("the tokenizer gives other ids")
     return changed
 

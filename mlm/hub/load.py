@@ -1,6 +1,7 @@
 """Opens whatever `--model` or `init` names."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,11 @@ import numpy as np
 
 from mlm.config import Config, flatten, longest_row
 from mlm.errors import UserError
-from mlm.files import absolute, is_remote, on_disk, user_path
+from mlm.files import absolute, is_remote, on_disk, reading, user_path
 from mlm.hub.contents import LastRun
 from mlm.hub.download import CONFIG, is_hub_name, locate
 from mlm.hub.importing import import_model, read_config
-from mlm.hub.snapshot import Snapshot
+from mlm.hub.snapshot import ONNX_MANIFEST, Snapshot
 from mlm.models.architecture import Architecture
 from mlm.models.model import Blueprint
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
@@ -27,6 +28,7 @@ def load_snapshot(source: str, *, on_host: bool = False) -> Snapshot:
 
     `on_host` leaves the weights as NumPy arrays, for a caller that will spread them over devices.
     """
+    _refuse_onnx(source)
     workdir, step = _find_run(source)
     if workdir is None and is_remote(source):
         with on_disk(user_path(source)) as local:
@@ -38,8 +40,19 @@ def load_snapshot(source: str, *, on_host: bool = False) -> Snapshot:
     return _read_run(workdir, workdir.step_to_use() if step is None else step, on_host)
 
 
+def load_to_use(source: str) -> Snapshot:
+    """As `load_snapshot`, but `source` may also be an ONNX export, which can be run and not trained."""
+    if (export := _find_onnx(source)) is None:
+        return load_snapshot(source)
+    from mlm.hub.onnx.directory import read_export
+
+    with on_disk(export) as local:
+        return read_export(local, str(export))
+
+
 def find_architecture(source: str) -> Architecture:
     """That of any model, without reading its weights."""
+    _refuse_onnx(source)
     workdir, _ = _find_run(source)
     if workdir is not None:
         return workdir.record().architecture
@@ -63,6 +76,22 @@ def tensors_to_carry(snapshot: Snapshot, trained: set[str]) -> dict[str, np.ndar
     untrained = {name: array for name, array in snapshot.weights.items() if name not in trained}
     unused = {_UNUSED + name: array for name, array in snapshot.unused.items()}
     return {name: np.array(array, order="C") for name, array in (untrained | unused).items()}
+
+
+def _find_onnx(source: str) -> Path | None:
+    """The directory of the ONNX export that `source` is, or whose graph it is."""
+    path = user_path(source)
+    directory = path.parent if path.name == "model.onnx" else path
+    with reading(directory):
+        return directory if (directory / ONNX_MANIFEST).is_file() else None
+
+
+def _refuse_onnx(source: str) -> None:
+    if _find_onnx(source):
+        raise UserError(
+            f"{source} is an ONNX export, which can only be run; to train or distil, name the model that "
+            "it was exported from."
+        )
 
 
 def _find_run(source: str) -> tuple[Workdir | None, int | None]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import xxhash
@@ -14,9 +14,17 @@ from mlm.models.architecture import Architecture, HeadSpec, generator_architectu
 from mlm.models.model import Blueprint, Weights
 from mlm.text.tokenizers import Tokenizer
 
+if TYPE_CHECKING:
+    from mlm.hub.onnx.session import Session
+
+ONNX_MANIFEST = "export.json"
+"""The file by which an ONNX export is known. It is named here so that asking imports no runtime."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Snapshot:
+    is_onnx: ClassVar[bool] = False
+
     architecture: Architecture
     heads: dict[str, HeadSpec]  # Only heads that have trained weights.
     weights: Weights  # Float32, with exactly the names and shapes of `Blueprint.of(architecture, heads)`.
@@ -29,6 +37,10 @@ class Snapshot:
     """JSON about the run that made it: its `config`, `step`, `steps`, `data` sizes and last `metrics`."""
     last_run: LastRun | None = None
     """Unlike `history`, this survives an export."""
+
+    def session(self, head: str) -> "Session | None":
+        """What runs `head` if this is an ONNX export; otherwise JAX does, with the `weights`."""
+        return None
 
     @property
     def current_heads(self) -> list[str]:

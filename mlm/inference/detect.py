@@ -11,6 +11,7 @@ from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
 from mlm.inference.shapes import framed_row
 from mlm.models.model import Blueprint, Weights
+from mlm.pipeline.items import Item
 from mlm.pipeline.packing import FRAME
 from mlm.text.tokenizers import Encoding
 
@@ -41,7 +42,7 @@ class Detector:
         snapshot.warn_if_stale("replaced")
         self._tokenizer, self._length = snapshot.tokenizer, length
         blueprint = Blueprint.of(snapshot.architecture, {"replaced": snapshot.heads["replaced"]})
-        self._weights = {name: snapshot.weights[name] for name in blueprint.shapes}
+        self._weights, self._session = snapshot.weights, snapshot.session("replaced")
 
         def probabilities(weights: Weights, tokens: Array, segments: Array) -> Array:
             model = blueprint.bind(weights)
@@ -61,5 +62,9 @@ class Detector:
     def _scores(self, encoding: Encoding) -> Iterator[float]:
         special, windows = self._tokenizer.special, -(-len(encoding.ids) // (self._length - FRAME))
         for ids in np.array_split(encoding.ids, windows) if windows else []:
-            scores = self._probabilities(self._weights, *framed_row(ids, special, self._length))
-            yield from np.asarray(scores)[0, 1 : len(ids) + 1, 0].tolist()
+            tokens, segments = framed_row(ids, special, self._length)
+            if self._session:
+                scores = np.exp(-np.logaddexp(0, -self._session([Item(tokens[segments > 0])])[0]))
+            else:
+                scores = np.asarray(self._probabilities(self._weights, tokens, segments))[0]
+            yield from scores[1 : len(ids) + 1, 0].tolist()

@@ -1,18 +1,28 @@
 """A model's pretraining loss on some text."""
 
+import functools
+from typing import TYPE_CHECKING, Any
+
 import jax
+import numpy as np
+import scipy.special
 
 from mlm.config import default_config, override
 from mlm.config.checks import check
 from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
-from mlm.models.model import Blueprint
+from mlm.models.model import Blueprint, Weights
 from mlm.objectives import make_objective
+from mlm.objectives.base import Batch, Term
 from mlm.objectives.evaluation import Evaluation, HeldOut, log_frequencies_of
 from mlm.pipeline.batches import EvaluationRows
+from mlm.pipeline.items import Item
 from mlm.runtime.mesh import Mesh
 from mlm.text.corpus import Corpus
 from mlm.text.prepare import prepare
+
+if TYPE_CHECKING:
+    from mlm.hub.onnx.session import Session
 
 _TOKENS_PER_DEVICE = 4_096
 # The heads decide, and never the saved config, whose objective may name code to import.
@@ -38,7 +48,8 @@ def evaluate(snapshot: Snapshot, corpus: Corpus, length: int) -> dict[str, float
     snapshot.architecture.check_length(length, "length")
     objective = make_objective(config, snapshot.tokenizer)
     store, mesh = prepare(corpus, snapshot.tokenizer), Mesh(jax.local_devices())
-    measure = Evaluation(
+    session = snapshot.session(heads[0])
+    measure = (functools.partial(_EvaluationOfExport, session) if session else Evaluation)(
         objective.knowing(
             log_frequencies_of(store.counts, snapshot.tokenizer, snapshot.architecture.vocab_size)
         ),
@@ -50,3 +61,27 @@ def evaluate(snapshot: Snapshot, corpus: Corpus, length: int) -> dict[str, float
     if not (figures := measure(snapshot.weights)):
         raise UserError(f"{corpus.source} has {store.report.tokens} tokens, too few for any to be chosen.")
     return {"examples": store.report.documents, "tokens": store.report.tokens} | figures
+
+
+class _EvaluationOfExport(Evaluation):
+    """The same rows under the same masks, with ONNX Runtime for the masked language model."""
+
+    def __init__(self, session: "Session", *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._session, self._terms = session, self._terms_of_graph  # type: ignore[assignment]
+
+    def _terms_of_graph(self, _: Weights, batch: Batch) -> dict[str, Term]:
+        """A graph takes one text in a row, so packed documents are taken apart."""
+        rows = jax.device_get(batch)
+        documents = [
+            (row, segments == number)
+            for row, segments in enumerate(rows["segments"])
+            for number in np.unique(segments[rows["chosen"][row]])
+        ]
+        loss = right = count = 0.0
+        for number, logits in self._session.stream([Item(rows["inputs"][place]) for place in documents]):
+            chosen = rows["chosen"][documents[number]]
+            guesses, targets = logits[chosen], rows["tokens"][documents[number]][chosen]
+            loss -= scipy.special.log_softmax(guesses, axis=1)[np.arange(len(targets)), targets].sum()
+            right, count = right + (guesses.argmax(axis=1) == targets).sum(), count + len(targets)
+        return {"loss": Term(*np.array([loss, count])), "accuracy": Term(*np.array([right, count]))}

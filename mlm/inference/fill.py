@@ -9,7 +9,9 @@ from jax import Array
 from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
 from mlm.inference.shapes import bucket, framed_row
+from mlm.inference.tasks.base import softmax
 from mlm.models.model import Blueprint, Weights
+from mlm.pipeline.items import Item
 from mlm.pipeline.packing import FRAME
 from mlm.text.tokenizers import MASK
 
@@ -32,6 +34,7 @@ class Filler:
             )
         snapshot.warn_if_stale("masked_lm")
         self._tokenizer, self._weights, self._length = snapshot.tokenizer, snapshot.weights, length
+        self._session = snapshot.session("masked_lm")
         blueprint = Blueprint.of(snapshot.architecture, snapshot.heads)
 
         def probabilities(weights: Weights, tokens: Array, segments: Array, at: Array) -> Array:
@@ -61,6 +64,9 @@ class Filler:
 
     def _scores(self, ids: list[int], blanks: list[int]) -> np.ndarray:
         tokens, segments = framed_row(ids, self._tokenizer.special, self._length)
+        if self._session:
+            (logits,) = self._session([Item(tokens[segments > 0])])
+            return softmax(logits[1:][blanks])
         at = np.pad(np.array(blanks, np.int32) + 1, (0, bucket(len(blanks)) - len(blanks)))
         return np.asarray(self._probabilities(self._weights, tokens, segments, at[None]))[0, : len(blanks)]
 

@@ -27,6 +27,8 @@ from mlm.text.tasks import Collection, Reading, is_collection, read_collection, 
 if TYPE_CHECKING:
     from mlm.inference.search import Index
 
+EXPORT_FORMATS = ("hf", "onnx")
+
 _EVALUATION_LENGTH = 512
 
 
@@ -34,6 +36,11 @@ class Pretrained:
     """A model with its tokenizer."""
 
     def __init__(self, snapshot: Snapshot, precision: str = "float32") -> None:
+        if snapshot.is_onnx and precision not in ("float32", "auto"):
+            raise UserError(
+                f"precision={precision} does not apply to an ONNX export, whose precision was chosen when it "
+                "was written; leave it out, or export with --int8."
+            )
         self.snapshot, self.precision = snapshot, precision
         self.task = task_of(snapshot)
         """`classify`, `tag`, `answer`, `text_to_text` or `embed`; empty if it is only pretrained."""
@@ -45,6 +52,7 @@ class Pretrained:
     @functools.cached_property
     def model(self) -> Model:
         """The Flax NNX module, in float32: `model.encoder(tokens)` gives the hidden states."""
+        self._refuse_onnx("has no Flax module")
         return Blueprint.of(self.architecture, self.snapshot.heads).bind(self.snapshot.weights)
 
     def fill(self, text: str, top: int = 5) -> list[list[Candidate]]:
@@ -114,6 +122,7 @@ class Pretrained:
     @functools.cached_property
     def generator_model(self) -> "Pretrained":
         """The small masked language model that an ELECTRA-style model was trained with."""
+        self._refuse_onnx("holds no generator")
         return Pretrained(self.snapshot.generator())
 
     def generate(
@@ -148,11 +157,44 @@ class Pretrained:
         predictor.task.report()
         return {"examples": count} | figures
 
-    def export(self, out: str | os.PathLike[str]) -> None:
-        """Writes a directory that transformers loads, and checks it."""
-        from mlm.hub.exporting import export_hf
+    def export(
+        self,
+        out: str | os.PathLike[str],
+        *,
+        format: str = "hf",
+        int8: bool = False,
+        task: str = "",
+        data: str | os.PathLike[str] | None = None,
+        column: str = "",
+        pair_column: str = "",
+        encoding: str = "utf-8",
+    ) -> None:
+        """Writes a directory that transformers (`hf`) or ONNX Runtime (`onnx`) loads, and checks it.
 
-        export_hf(self.snapshot, user_path(out))
+        An ONNX export holds the head for one `task`, by default the model's own. With `int8` it is compared
+        with float32 on the texts in `data`, or else on some built-in ones.
+        """
+        self._refuse_onnx("cannot be exported again")
+        if format not in EXPORT_FORMATS:
+            raise UserError(f"format={format} is not known; {suggest(format, EXPORT_FORMATS)}")
+        if data and not int8:
+            raise UserError("--data is the text on which int8 is compared; add --int8, or leave it out.")
+        if format == "onnx":
+            from mlm.inference.export import export_for_task
+
+            reading = Reading(column=column, pair_column=pair_column, encoding=encoding)
+            source = os.fspath(data or "")
+            export_for_task(self.snapshot, task, user_path(out), int8=int8, data=source, reading=reading)
+        elif int8 or task:
+            raise UserError(f"{'--int8' if int8 else '--task'} needs --format=onnx.")
+        else:
+            from mlm.hub.exporting import export_hf
+
+            export_hf(self.snapshot, user_path(out))
+
+    def _refuse_onnx(self, lack: str) -> None:
+        if self.snapshot.is_onnx:
+            raise UserError(f"an ONNX export {lack}; name the model that it was exported from.")
 
     def _open(self, use: Use, reading: Reading) -> Predictor[Any, Any]:
         return open_predictor(self.snapshot, use, reading, self.precision)
@@ -190,6 +232,8 @@ class Pretrained:
     def _filler(self) -> Filler | SpanFiller:
         if "generate" in self.snapshot.heads and len(self.tokenizer.sentinels):
             return SpanFiller(self.snapshot)
+        if "replaced" in self.snapshot.heads and self.snapshot.is_onnx:
+            raise UserError("this export only detects replaced tokens; to fill, export with --generator.")
         return Filler(self.snapshot.for_masks(), self.snapshot.known_length)
 
     @functools.cached_property

@@ -7,7 +7,7 @@ from mlm.inference.tasks.base import Predictor
 from mlm.inference.tasks.classify import Choice, Choices, Classifier, Rating
 from mlm.inference.tasks.clip_text import ImageMatcher
 from mlm.inference.tasks.embed import Embedder
-from mlm.inference.tasks.runner import Runner
+from mlm.inference.tasks.runner import Run, Runner
 from mlm.inference.tasks.tag import Span, Tagger, Tags
 from mlm.inference.tasks.text_to_text import Rewriter, Written
 from mlm.objectives.tasks import LockedImage, Task
@@ -37,5 +37,5 @@ _BY_HEAD: dict[str, type[Predictor[Any, Any]]] = {
 }
 
 
-def predictor_for(task: Task[Any], runner: Runner) -> Predictor[Any, Any]:
+def predictor_for(task: Task[Any], runner: Run) -> Predictor[Any, Any]:
     return (ImageMatcher if isinstance(task, LockedImage) else _BY_HEAD[task.head])(task, runner)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlm.console import Progress
 from mlm.errors import UserError
-from mlm.inference.tasks.runner import Runner
+from mlm.inference.tasks.runner import Run
 from mlm.objectives.tasks import Task
 from mlm.pipeline.items import Item
 
@@ -29,7 +29,7 @@ class Predictor(abc.ABC, Generic[Example, Prediction]):
     judged_by: ClassVar[tuple[str, ...]]
     """The first of these figures that applies chooses the best checkpoint."""
 
-    def __init__(self, task: Task[Any], runner: Runner) -> None:
+    def __init__(self, task: Task[Any], runner: Run) -> None:
         self.task, self.runner = task, runner
 
     @abc.abstractmethod

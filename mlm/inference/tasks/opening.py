@@ -15,7 +15,7 @@ from mlm.inference.generate import Generator
 from mlm.inference.tasks import Answerer, Embedder, Predictor, Rewriter, Runner, predictor_for
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Blueprint
-from mlm.objectives.tasks import TASKS
+from mlm.objectives.tasks import TASKS, Task
 from mlm.objectives.tasks.embed import MEAN_POOLED
 from mlm.runtime.choices import choose_compute
 from mlm.runtime.mesh import Mesh
@@ -44,7 +44,7 @@ def task_of(snapshot: Snapshot) -> str:
 
 def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: str) -> Predictor[Any, Any]:
     name, arch = use.task or task_of(snapshot), snapshot.architecture
-    spec = _head(snapshot, name)
+    spec = head_for(snapshot, name)
     if use.max_tokens is not None and not 0 < use.max_tokens <= 1_024:
         raise UserError(f"max_tokens={use.max_tokens} must be from 1 to 1,024.")
     changes: dict[str, Any] = {"prefix": use.prefix, "output_length": use.max_tokens}
@@ -62,16 +62,11 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
     check(config)
     arch.check_length(config.data.length, "length")
 
-    task, mesh = TASKS[name](config, snapshot.tokenizer, spec), Mesh(jax.local_devices())
-    without_dropout = dataclasses.replace(arch, attention_dropout=0.0)  # Which would rule fused kernels out.
-    attention = "plain" if precision == "float32" else "auto"
-    compute = choose_compute(without_dropout, config.data.length, mesh.device, precision, attention)
-    blueprint = Blueprint.of(arch, {task.head: spec}, compute)
-    weights = mesh.replicate({key: snapshot.weights[key] for key in blueprint.shapes})
-    predictor = predictor_for(task, Runner(task, blueprint, mesh, weights))
-    if isinstance(predictor, Rewriter):
-        write = Generator(snapshot, compute).generate_ids
-        predictor.generate = functools.partial(write, beams=use.beams, max_tokens=max_tokens)
+    task = TASKS[name](config, snapshot.tokenizer, spec)
+    if session := snapshot.session(task.head):
+        predictor = predictor_for(task, session)
+    else:
+        predictor = _in_jax(snapshot, task, precision, beams=use.beams, max_tokens=max_tokens)
     if isinstance(predictor, Answerer):
         predictor.abstains = use.abstains
     if isinstance(predictor, Embedder):
@@ -79,7 +74,20 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
     return predictor
 
 
-def _head(snapshot: Snapshot, task: str) -> HeadSpec:
+def _in_jax(snapshot: Snapshot, task: Task[Any], precision: str, **writing: int) -> Predictor[Any, Any]:
+    arch, mesh = snapshot.architecture, Mesh(jax.local_devices())
+    without_dropout = dataclasses.replace(arch, attention_dropout=0.0)  # Which would rule fused kernels out.
+    attention = "plain" if precision == "float32" else "auto"
+    compute = choose_compute(without_dropout, task.framer.length, mesh.device, precision, attention)
+    blueprint = Blueprint.of(arch, {task.head: task.spec}, compute)
+    weights = mesh.replicate({key: snapshot.weights[key] for key in blueprint.shapes})
+    predictor = predictor_for(task, Runner(task, blueprint, mesh, weights))
+    if isinstance(predictor, Rewriter):
+        predictor.generate = functools.partial(Generator(snapshot, compute).generate_ids, **writing)
+    return predictor
+
+
+def head_for(snapshot: Snapshot, task: str) -> HeadSpec:
     known = ", ".join(snapshot.heads) or "none"
     if not task:
         raise UserError(
@@ -94,5 +102,6 @@ def _head(snapshot: Snapshot, task: str) -> HeadSpec:
         raise UserError(
             f"this model has no {head} head (its heads: {known}); train one with configs/{task}.py."
         )
+    snapshot.session(head)  # An export that has no vectors says so before the next line promises them.
     log.info("This model was not trained to embed; a text's vector is the mean of its tokens' states.")
     return MEAN_POOLED

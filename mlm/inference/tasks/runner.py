@@ -1,7 +1,7 @@
 """Runs a model over any number of items, in full rows and a few compiled shapes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,9 @@ _TOKENS_AT_ONCE = {"cpu": 2_048}  # For each device. More would leave a CPU's ca
 _ON_ACCELERATORS = 16_384
 _SHORTEST_PACKED_ROW = 128
 _TOKENS_A_SLOT = 8
+
+Run = Callable[[Sequence[Item]], list[np.ndarray]]
+"""Gives a head's outputs for each item: a `Runner`, or the session of an ONNX export."""
 
 
 class Runner:

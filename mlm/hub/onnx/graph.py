@@ -1,0 +1,100 @@
+"""A way to write an ONNX graph that reads like array code."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+OPSET = 17  # The first with LayerNormalization. No later operator is needed, so older runtimes will do.
+_SMALLEST_SIDE = 16  # Thinner matrices, such as a classifier's, cost little and are left as floats.
+
+Axes = Sequence[str | int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """A tensor of the graph. Python numbers that meet it become float32 or int64 constants."""
+
+    graph: "Graph"
+    name: str
+
+    def op(self, kind: str, *others: Any, **attributes: Any) -> "Value":
+        return self.graph.node(kind, self, *others, **attributes)[0]
+
+    def __add__(self, other: Any) -> "Value":
+        return self.op("Add", other)
+
+    def __sub__(self, other: Any) -> "Value":
+        return self.op("Sub", other)
+
+    def __mul__(self, other: Any) -> "Value":
+        return self.op("Mul", other)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return self.op("Div", other)
+
+    def __matmul__(self, other: Any) -> "Value":
+        return self.op("MatMul", other)
+
+    def transpose(self, *axes: int) -> "Value":
+        return self.op("Transpose", perm=axes)
+
+    def unsqueeze(self, *axes: int) -> "Value":
+        return self.op("Unsqueeze", axes)
+
+    def slice(self, axis: int, start: Any, stop: Any) -> "Value":
+        """An end is a number, or a value of the shape [1]."""
+        return self.op("Slice", *([end] if isinstance(end, int) else end for end in (start, stop, axis)))
+
+    def halves(self) -> list["Value"]:
+        return self.graph.node("Split", self, outputs=2, axis=-1)
+
+    def as_float(self) -> "Value":
+        return self.op("Cast", to=onnx.TensorProto.FLOAT)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.model = helper.make_model_gen_version(
+            helper.make_graph([], "mlm", [], []),
+            producer_name="mlm",
+            opset_imports=[helper.make_opsetid("", OPSET)],
+        )
+        self.large: list[str] = []
+        """The names of the nodes that read a large matrix."""
+        self._graph = self.model.graph
+        self._stored: set[str] = set()
+
+    def input(self, name: str, axes: Axes) -> Value:
+        self._graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.INT64, axes))
+        return Value(self, name)
+
+    def output(self, name: str, value: Value, axes: Axes) -> None:
+        self._graph.node.append(helper.make_node("Identity", [value.name], [name], name))
+        self._graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, axes))
+
+    def constant(self, array: Any, name: str = "") -> Value:
+        """An array that has a `name` is stored once, however often it is asked for."""
+        name = name or f"constant_{len(self._stored)}"
+        if name not in self._stored:
+            array = np.asarray(array)
+            array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
+            self._graph.initializer.append(numpy_helper.from_array(array, name))
+            self._stored.add(name)
+        return Value(self, name)
+
+    def node(self, kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
+        name = f"{kind}_{len(self._graph.node)}"
+        given = [(each if isinstance(each, Value) else self.constant(each)).name for each in inputs]
+        made = [f"{name}_{number}" for number in range(outputs)]
+        self._graph.node.append(helper.make_node(kind, given, made, name, **attributes))
+        return [Value(self, each) for each in made]
+
+    def reading(self, shape: Sequence[int], result: Value) -> Value:
+        """Notes that the newest node, which gave `result`, reads a matrix of this `shape`."""
+        if min(shape) >= _SMALLEST_SIDE:
+            self.large.append(self._graph.node[-1].name)
+        return result

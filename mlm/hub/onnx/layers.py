@@ -1,0 +1,53 @@
+"""The small parts of `mlm.models.layers`, as ONNX nodes."""
+
+import math
+from collections.abc import Callable
+
+from flax import nnx
+
+from mlm.hub.onnx.graph import Graph, Value
+from mlm.models.layers import FeedForward, Linear
+from mlm.models.model import Model
+
+# ONNX Runtime knows the two forms of GELU by this order of steps, and runs each as one kernel.
+ACTIVATION: dict[str, Callable[[Value], Value]] = {
+    "gelu": lambda x: x * ((x / math.sqrt(2)).op("Erf") + 1.0) * 0.5,
+    "gelu_tanh": lambda x: (
+        x * 0.5 * (((x + x.op("Pow", 3.0) * 0.044715) * math.sqrt(2 / math.pi)).op("Tanh") + 1.0)
+    ),
+    "relu": lambda x: x.op("Relu"),
+    "silu": lambda x: x * x.op("Sigmoid"),
+    "tanh": lambda x: x.op("Tanh"),
+}
+
+
+class Layers:
+    """Applies the layers of one model. Its weights keep their names in the graph."""
+
+    def __init__(self, graph: Graph, model: Model) -> None:
+        self.graph = graph
+        self._names = {id(part): ".".join(map(str, path)) for path, part in nnx.iter_graph(model)}
+
+    def weight(self, weight: nnx.Variable) -> Value:
+        return self.graph.constant(weight.get_value(), self._names[id(weight)])
+
+    def look_up(self, table: nnx.Embed, rows: Value | int) -> Value:
+        return self.graph.reading(table.embedding.shape, self.weight(table.embedding).op("Gather", rows))
+
+    def linear(self, layer: Linear, x: Value) -> Value:
+        y = self.graph.reading(layer.kernel.shape, x @ self.weight(layer.kernel))
+        return y if layer.bias is None else y + self.weight(layer.bias)
+
+    def norm(self, layer: nnx.LayerNorm | nnx.RMSNorm | None, x: Value) -> Value:
+        if layer is None:
+            return x
+        assert layer.scale is not None
+        scale = self.weight(layer.scale)
+        if isinstance(layer, nnx.RMSNorm):
+            return x / (x.op("Pow", 2.0).op("ReduceMean", axes=[-1]) + layer.epsilon).op("Sqrt") * scale
+        bias = [] if layer.bias is None else [self.weight(layer.bias)]
+        return x.op("LayerNormalization", scale, *bias, axis=-1, epsilon=float(layer.epsilon))
+
+    def feed_forward(self, layer: FeedForward, x: Value) -> Value:
+        up = ACTIVATION[layer.activation](self.linear(layer.up, x))
+        return self.linear(layer.down, up if layer.gate is None else up * self.linear(layer.gate, x))

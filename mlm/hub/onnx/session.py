@@ -1,0 +1,87 @@
+"""Runs one head of a graph in ONNX Runtime."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnxruntime
+
+from mlm.errors import UserError
+from mlm.pipeline.items import Item
+
+IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
+
+_OUTPUTS = {"embed": ["sentence_embedding"], "answer": ["start_logits", "end_logits"]}
+_TOKENS_AT_ONCE = 512  # More would leave a CPU's cache.
+_MOST_PADDING = 0.2  # As a share of a batch's longest item.
+_ONLY_FATAL = 4  # Other errors arrive as exceptions too.
+
+
+def output_names(head: str) -> list[str]:
+    return _OUTPUTS.get(head, ["logits"])
+
+
+def padded(items: Sequence[Item]) -> dict[str, np.ndarray]:
+    """A row for each item, under the names of the graph's inputs. Masked tokens may have any id."""
+    ids, mask, types = np.zeros((3, len(items), max(len(item.tokens) for item in items)), np.int64)
+    for row, item in enumerate(items):
+        end = len(item.tokens)
+        ids[row, :end], mask[row, :end], types[row, item.second or end : end] = item.tokens, 1, 1
+    return {IDS: ids, MASK: mask, TYPES: types}
+
+
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no other class in common.
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise UserError(f"ONNX Runtime cannot run {name}: {reason:.300}.") from error
+
+
+class Session:
+    def __init__(self, graph: bytes, head: str, name: str) -> None:
+        """`name` is the graph's in messages."""
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _ONLY_FATAL
+        with blaming(name):
+            self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        self._head, self._name = head, name
+
+    def __call__(self, items: Sequence[Item]) -> list[np.ndarray]:
+        """The head's output for each of `items`, in their order: [outputs], or [tokens, outputs]."""
+        results = dict(self.stream(items))
+        return [results[number] for number in range(len(items))]
+
+    def stream(self, items: Sequence[Item]) -> Iterator[tuple[int, np.ndarray]]:
+        """Each item's number and output, longest first, so that a batch needs little padding."""
+        for numbers in _batches([len(item.tokens) for item in items]):
+            yield from zip(numbers, self.batch([items[number] for number in numbers]), strict=True)
+
+    def batch(self, items: Sequence[Item]) -> list[np.ndarray]:
+        rows = padded(items)
+        with blaming(self._name):
+            outputs = self._session.run(output_names(self._head), {name: rows[name] for name in self._inputs})
+        result = np.stack(outputs, axis=-1) if self._head in ("answer", "replaced") else outputs[0]
+        if result.ndim == 2:
+            return list(result)
+        return [row[: len(item.tokens)] for row, item in zip(result, items, strict=True)]
+
+
+def _batches(sizes: Sequence[int]) -> Iterator[list[int]]:
+    """
+    >>> list(_batches([10, 200, 9, 210, 205]))
+    [[3, 4], [1], [0, 2]]
+    """
+    batch: list[int] = []
+    for number in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        longest = sizes[batch[0]] if batch else 0
+        if (len(batch) + 1) * longest > _TOKENS_AT_ONCE or sizes[number] < (1 - _MOST_PADDING) * longest:
+            yield batch
+            batch = []
+        batch.append(number)
+    if batch:
+        yield batch

@@ -1,0 +1,66 @@
+"""Which part of a model an ONNX export holds, and the texts that it is checked on."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mlm.errors import UserError
+from mlm.hub.onnx.exporting import Inputs, export_onnx
+from mlm.hub.snapshot import Snapshot
+from mlm.inference.tasks.opening import head_for, task_of
+from mlm.models.model import Blueprint
+from mlm.objectives.tasks import TASKS
+from mlm.objectives.tasks.embed import MEAN_POOLED
+from mlm.text.tasks import Reading, read_documents, read_labelled, read_pairs, read_questions, read_tagged
+from mlm.text.tasks.inputs import PIPE, not_empty
+
+MOST_INPUTS = 1_000
+
+_COMPANIONS = {"masked_lm": "mask_decoder", "embed": "temperature"}
+
+
+def export_for_task(
+    snapshot: Snapshot, task: str, out: Path, *, int8: bool, data: str, reading: Reading
+) -> None:
+    """Exports the head for `task`, or else the one that the model was last trained with."""
+    task = task or task_of(snapshot)
+    if task == "text_to_text":
+        raise UserError(
+            "this model writes text a token at a time, a loop that the ONNX export does not hold; "
+            "use --format=hf, or --task=embed for its encoder's vectors."
+        )
+    pretraining = [head for head in ("replaced", "masked_lm") if head in snapshot.current_heads]
+    if pretraining and not task:
+        heads = {pretraining[0]: snapshot.heads[pretraining[0]], "embed": MEAN_POOLED}
+    else:
+        spec = head_for(snapshot, task or "embed")
+        heads = {TASKS[task or "embed"].head: spec}
+    outputs = list(heads)
+    if (companion := _COMPANIONS.get(outputs[0])) in snapshot.heads:
+        heads[companion] = snapshot.heads[companion]
+    narrowed = dataclasses.replace(
+        snapshot,
+        heads=heads,
+        weights={name: snapshot.weights[name] for name in Blueprint.of(snapshot.architecture, heads).shapes},
+        last_run=snapshot.last_run and dataclasses.replace(snapshot.last_run, heads=list(heads)),
+    )
+    inputs = _read_inputs(data, reading, outputs[0], heads[outputs[0]].pair) if data else None
+    export_onnx(narrowed, outputs, out, int8=int8, inputs=inputs)
+
+
+def _read_inputs(data: str, reading: Reading, head: str, pair: bool | None) -> Inputs:
+    def first(inputs: Iterator[Sequence[str]]) -> Inputs:
+        return list(itertools.islice(not_empty(inputs, data), MOST_INPUTS))
+
+    if head == "classify":
+        return first(each.texts for each in read_labelled(data, reading, labelled=False, pair=pair))
+    if head == "tag":
+        return first([each.text] for each in read_tagged(data, reading, labelled=False))
+    if head == "answer":
+        return first((each.question, each.passage) for each in read_questions(data, reading, labelled=False))
+    if head == "embed" and not reading.column and data != PIPE:
+        with contextlib.suppress(UserError):  # A file of pairs, such as `eval` takes, has no one text column.
+            return first([text] for each in read_pairs(data, reading) for text in (each.query, each.positive))
+    return first([each.text] for each in read_documents(data, reading))

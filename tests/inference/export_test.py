@@ -1,0 +1,214 @@
+"""ONNX exports as users meet them: written, refused, and given to the other verbs."""
+
+import dataclasses
+import functools
+import importlib
+import json
+import re
+import shutil
+import subprocess
+import sys
+from unittest import mock
+
+import numpy as np
+import onnx
+from absl.testing import absltest, parameterized
+
+import mlm
+from mlm.errors import UserError
+from mlm.hub.load import find_architecture, load_snapshot
+from mlm.hub.onnx import exporting, layers
+from mlm.inference.pretrained import Pretrained
+from tests import task_models, toy_run
+from tests.hub import references
+
+TEXTS = ["a cat", "no", "the quick brown fox, again and again and again, until it is cut short", "a dog"]
+
+
+@functools.cache
+def original(kind):
+    if kind in task_models.KINDS:
+        return task_models.loaded(kind)
+    variant = {"masked_lm": "bert", "replaced": "electra", "generate": "t5"}[kind]
+    references.save_reference(directory := toy_run.scratch(), variant, kind)
+    return mlm.load(directory)
+
+
+@functools.cache
+def exported(kind):
+    original(kind).export(out := toy_run.scratch() / "onnx", format="onnx")
+    return out
+
+
+def copy_of(kind):
+    return shutil.copytree(exported(kind), toy_run.scratch() / "copy")
+
+
+def written(name, text):
+    (file := toy_run.scratch() / name).write_text(text)
+    return file
+
+
+class SameResultsTest(parameterized.TestCase):
+    def assert_same(self, found, expected):
+        if dataclasses.is_dataclass(expected):
+            found, expected = vars(found), vars(expected)
+        if isinstance(expected, dict):
+            self.assertEqual(found.keys(), expected.keys())
+            found, expected = [found[key] for key in expected], list(expected.values())
+        if isinstance(expected, list):
+            for pair in zip(found, expected, strict=True):
+                self.assert_same(*pair)
+        elif isinstance(expected, float):
+            self.assertAlmostEqual(found, expected, delta=1e-4)
+        else:
+            self.assertEqual(found, expected)
+
+    @parameterized.parameters("single", "tag", "answer", "replaced")
+    def test_predict(self, kind):
+        inputs = [("who?", text) for text in TEXTS] if kind in ("single", "answer") else TEXTS
+        models = mlm.load(exported(kind)), original(kind)
+        self.assert_same(*(list(model.predict(inputs)) for model in models))
+
+    def test_a_pretrained_model_fills_and_embeds(self):
+        models = mlm.load(exported("masked_lm") / "model.onnx"), original("masked_lm")
+        self.assert_same(*(model.fill("a [MASK] c [MASK]") for model in models))
+        np.testing.assert_allclose(*(model.embed(TEXTS) for model in models), atol=1e-5)
+
+    def test_the_masked_loss_of_packed_documents(self):
+        text = written("text.txt", "\n".join(toy_run.sentences(12, seed=0)))
+        models = mlm.load(exported("masked_lm")), original("masked_lm")
+        self.assert_same(*(model.evaluate(text, documents="line") for model in models))
+
+    def test_search_keeps_an_index_for_each_graph(self):
+        corpus, models = (
+            written("corpus.txt", "\n".join(TEXTS)),
+            (mlm.load(exported("bare")), original("bare")),
+        )
+        indexes = [model.index(corpus) for model in models]
+        self.assert_same(*(list(index.search(["a cow"])) for index in indexes))
+        original("bare").export(out := toy_run.scratch(), format="onnx", int8=True)
+        with self.assertRaisesRegex(UserError, "made by another model"):
+            mlm.load(out).index(path=indexes[0].path)
+
+
+class Int8Test(absltest.TestCase):
+    def test_every_large_matrix_is_stored_once_in_bytes(self):
+        with self.assertLogs("mlm") as logs:
+            original("masked_lm").export(out := toy_run.scratch(), format="onnx", int8=True)
+        self.assertRegex("\n".join(logs.output), r"on 24 inputs: \d+\.\d% of \d+ top guesses are the same")
+        stored = [each for each in onnx.load(out / "model.onnx").graph.initializer if len(each.dims) == 2]
+        large = [each for each in stored if min(each.dims) >= 16]
+        self.assertContainsSubset(
+            {each.data_type for each in large}, {onnx.TensorProto.INT8, onnx.TensorProto.UINT8}
+        )
+        self.assertLen([each for each in large if references.VOCABULARY in each.dims], 1)
+        rounded, exact = (mlm.load(each).embed(TEXTS) for each in (out, exported("masked_lm")))
+        self.assertBetween(np.abs(rounded - exact).max(), 1e-5, 0.05)
+
+    def test_agreement_is_measured_on_the_users_texts(self):
+        data, out = written("own.csv", "text\n" + "\n".join(TEXTS[:2])), toy_run.scratch()
+        model = task_models.saved("single")[0]
+        result = toy_run.command(
+            "export", f"--model={model}", "--format=onnx", "--int8", f"--data={data}", f"--out={out}"
+        )
+        same = [
+            rounded.label == exact.label
+            for rounded, exact in zip(
+                *(mlm.load(m).predict(TEXTS[:2]) for m in (out, exported("single"))), strict=True
+            )
+        ]
+        self.assertIn(f"on 2 inputs: {np.mean(same):.1%} of 2 labels are the same", result.err)
+        self.assertEqual(json.loads((out / "export.json").read_text())["labels"], ["Sad", "Calm", "Glad"])
+
+
+class RefusalTest(parameterized.TestCase):
+    def assert_nothing_is_written(self, model, reason, **options):
+        place = toy_run.scratch()
+        with self.assertRaisesRegex(UserError, reason):
+            model.export(place / "out", **{"format": "onnx"} | options)
+        self.assertEmpty(list(place.iterdir()))
+
+    @parameterized.parameters(
+        ("generate", {}, "a token at a time.*--task=embed"),
+        ("single", {"task": "tag"}, "no tag head"),
+        ("single", {"format": "hf", "int8": True}, "--int8 needs --format=onnx"),
+        ("single", {"format": "onxx"}, "did you mean onnx"),
+        ("single", {"data": "texts.csv"}, "add --int8"),
+        ("single", {"int8": True, "data": "absent.csv"}, "absent.csv"),
+    )
+    def test_what_cannot_be_expressed(self, kind, options, reason):
+        self.assert_nothing_is_written(original(kind), reason, **options)
+
+    def test_a_model_that_no_file_holds(self):
+        with mock.patch.object(exporting, "MOST_BYTES", 1_000):
+            self.assert_nothing_is_written(original("single"), "GB of weights")
+
+    def test_a_graph_that_differs_from_jax(self):
+        with mock.patch.dict(layers.ACTIVATION, gelu=layers.ACTIVATION["relu"]):
+            self.assert_nothing_is_written(original("single"), "differs from JAX")
+
+    def test_weights_that_are_not_numbers(self):
+        snapshot = original("single").snapshot
+        weights = snapshot.weights | {"heads.classify.bias": np.full(3, np.nan, np.float32)}
+        self.assert_nothing_is_written(
+            Pretrained(dataclasses.replace(snapshot, weights=weights)), "not numbers"
+        )
+
+    def test_an_export_can_only_be_run(self):
+        out = exported("single")
+        for opening in (load_snapshot, find_architecture):
+            with self.assertRaisesRegex(UserError, "is an ONNX export.*exported from"):
+                opening(str(out))
+        self.assert_nothing_is_written(mlm.load(out), "cannot be exported again")
+        with self.assertRaisesRegex(UserError, "export the original model with --task=embed"):
+            mlm.load(out).embed(TEXTS)
+        with self.assertRaisesRegex(UserError, "precision=bfloat16 does not apply"):
+            mlm.load(out, precision="bfloat16")
+
+    @parameterized.parameters(
+        ("model.onnx", lambda content: content[:-200], "cut short"),
+        ("model.onnx", lambda _: b"", "holds no graph"),
+        ("model.onnx", lambda content: content.replace(b"Softmax", b"Softmix"), "ONNX Runtime cannot run"),
+        ("export.json", lambda _: b"[]", "is damaged"),
+        ("export.json", lambda content: content.replace(b'version": 1', b'version": 2'), "upgrade mlm"),
+    )
+    def test_a_damaged_file(self, name, damage, reason):
+        file = copy_of("single") / name
+        file.write_bytes(damage(file.read_bytes()))
+        with self.assertRaisesRegex(UserError, f"(?=.*{name}).*{reason}"):
+            list(mlm.load(file.parent).predict(TEXTS))
+
+    def test_no_other_file_is_read(self):
+        graph = copy_of("single") / "model.onnx"
+        onnx.save(onnx.load(graph), graph, save_as_external_data=True, location="weights.bin")
+        with self.assertRaisesRegex(UserError, "keeps weights in other files"):
+            list(mlm.load(graph.parent).predict(TEXTS))
+        graph.unlink()
+        graph.symlink_to(exported("single") / "model.onnx")
+        with self.assertRaisesRegex(UserError, "leads out of the export"):
+            mlm.load(graph.parent)
+
+    def test_a_missing_runtime_is_named(self):
+        with (
+            mock.patch.dict(sys.modules, onnxruntime=None),
+            self.assertRaisesRegex(UserError, "pip install onnxruntime"),
+        ):
+            importlib.reload(mlm.hub.onnx)
+
+
+class DocsTest(absltest.TestCase):
+    def test_the_example_needs_only_the_runtime_and_tokenizers(self):
+        (example,) = re.findall(
+            r"```python\n(import json.*?)```", (toy_run.ROOT / "docs/onnx.md").read_text(), re.DOTALL
+        )
+        place = toy_run.scratch()
+        shutil.copytree(exported("single"), place / "sst2-int8")
+        without = "import sys; sys.modules.update(jax=None, mlm=None, onnx=None, torch=None)\n"
+        printed = subprocess.check_output([sys.executable, "-c", without + example], cwd=place, text=True)
+        labels, texts = zip(*(line.split(" ", 1) for line in printed.splitlines()), strict=True)
+        self.assertEqual(list(labels), [each.label for each in original("single").predict(texts)])
+
+
+if __name__ == "__main__":
+    absltest.main()
