@@ -13,7 +13,7 @@ from mlm.objectives.base import row_keys
 from mlm.training.setup import Setup
 from tests import toy_run
 
-NAMES = sorted(path.stem for path in SHIPPED.glob("*.py") if path.stem not in TASK_LENGTHS)
+NAMES = sorted({path.stem for path in SHIPPED.glob("*.py")} - {*TASK_LENGTHS, "distilbert", "tinybert"})
 # The others differ from one of these in their encoder or tokenizer alone.
 OBJECTIVES = [name for name in NAMES if name not in ("mlm_base", "roberta")]
 STEPS, SAVE_EVERY = 12, 8  # An epoch has about six steps.

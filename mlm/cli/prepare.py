@@ -7,7 +7,7 @@ import json
 from mlm.cli.arguments import Parser
 from mlm.config import is_task
 from mlm.console import log
-from mlm.training.tuning import setup_for
+from mlm.training.setups import set_up
 
 
 def add_arguments(parser: Parser) -> None:
@@ -18,9 +18,9 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     arguments.config.mesh.shards = arguments.config.mesh.tensor = None  # This may be a smaller machine.
-    data = setup_for(arguments.config).of(arguments.config).data
+    data = (setup := set_up(arguments.config)).data
     log.info(data.describe())
-    if is_task(arguments.config):  # Its examples have now been checked, and need no store.
+    if is_task(setup.config):  # Its examples have now been checked, and need no store.
         if arguments.json:
             print(json.dumps(data.sizes))
         return

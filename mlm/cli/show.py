@@ -17,6 +17,7 @@ from mlm.pipeline.packing import Rows
 from mlm.pipeline.pairs import NO_PAIR, RANDOM
 from mlm.text.tokenizers import Tokenizer
 from mlm.training.setup import Setup
+from mlm.training.teacher import Teacher
 
 MEASURED_TOKENS = 200_000
 COLOURS = {"masked": "red", "random": "yellow", "kept": "green", "cut": "red"}
@@ -33,12 +34,13 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not 0 <= arguments.rows <= 1_000:
         raise UserError(f"--rows={arguments.rows} must be between 0 and 1,000.")
-    if is_task(arguments.config):
-        raise UserError(
-            f"objective={arguments.config.objective} corrupts nothing; `prepare` checks its examples."
-        )
     arguments.config.mesh.shards = arguments.config.mesh.tensor = None  # This may be a smaller machine.
-    setup = Setup.of(arguments.config)
+    teacher = Teacher.of(arguments.config)
+    if is_task(config := teacher.config if teacher else arguments.config):
+        raise UserError(f"objective={config.objective} corrupts nothing; `prepare` checks its examples.")
+    if teacher and not teacher.head:
+        raise UserError("without distil.soft or distil.hard nothing is masked; `prepare` checks the text.")
+    setup = Setup.of(config, teacher=teacher)
     tokenizer = setup.start.tokenizer
     rows = _first_rows(setup, max(arguments.rows, MEASURED_TOKENS // setup.config.data.length))
     fates, chosen = _fates(rows, tokenizer), rows["chosen"]

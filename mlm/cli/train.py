@@ -10,11 +10,12 @@ import mlm
 from mlm.cli import program
 from mlm.cli.arguments import Parser
 from mlm.cli.fill import print_candidates
-from mlm.config import is_demonstration, is_task
+from mlm.config import TASK_LENGTHS, is_demonstration
 from mlm.config.loading import split_size
 from mlm.console import log
 from mlm.runtime.process import cache_compilations
 from mlm.training import run as training
+from mlm.workdir.directory import Workdir
 
 BLANKS = (
     "Return the number [MASK] elements in the array.",
@@ -37,11 +38,12 @@ def run(arguments: argparse.Namespace) -> None:
     workdir = training.run(arguments.config, arguments.workdir)
     if jax.process_index() != 0:
         return
-    if is_task(arguments.config):
+    objective = Workdir(workdir).record().config["objective"]  # The config may have left it to a teacher.
+    if objective in TASK_LENGTHS:
         model = shlex.quote(str(workdir))
-        use = "search" if arguments.config.objective in ("embed", "clip_text") else "predict"
+        use = "search" if objective in ("embed", "clip_text") else "predict"
         log.info(f"Use it with `{program()} {use} --model={model} ...`; measure it with `eval`.")
-    elif is_demonstration(arguments.config):
+    elif is_demonstration(arguments.config) and not arguments.config.teacher:
         _show_off(workdir, arguments.config_name)
 
 

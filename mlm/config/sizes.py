@@ -55,8 +55,7 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
     """A checked copy of `config` with the open settings filled in; `pretrained` is the shape of `init`."""
     check(config)
     config = copy.deepcopy(config)
-    if config.size and config.size not in SIZES:
-        raise UserError(f"the size {config.size!r} is not known; {suggest(config.size, SIZES)}")
+    check_size(config)
     adafactor = config.optimizer.kind == "adafactor"
     if is_task(config):
         _fill_task(config, pretrained)
@@ -79,6 +78,11 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
     # Made only to be checked now, before a tokenizer takes minutes to train.
     architecture_of(config, config.tokenizer.size or 1)
     return config
+
+
+def check_size(config: Config) -> None:
+    if config.size and config.size not in SIZES:
+        raise UserError(f"the size {config.size!r} is not known; {suggest(config.size, SIZES)}")
 
 
 def _fill_task(config: Config, pretrained: Architecture | None) -> None:

@@ -3,6 +3,7 @@
 from mlm.masking.sampling import sample_tokens
 from mlm.masking.sentinels import NoisePlan, choose_noise, split_at_sentinels
 from mlm.masking.spans import choose_spans, span_edges
+from mlm.masking.swaps import swap_tokens
 from mlm.masking.tokens import Rate, choose_tokens, choose_words, corrupt_tokens, most_chosen, positions_of
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "sample_tokens",
     "span_edges",
     "split_at_sentinels",
+    "swap_tokens",
 ]

@@ -63,7 +63,7 @@ class SelfAttention(Projections):
 
         The queries come from `x` too, unless other states are `asking` from those positions.
         """
-        arch, segments, length = self.architecture, context.segments, x.shape[1]
+        arch, segments = self.architecture, context.segments
         drop = None
         if context.dropout.acts(arch.attention_dropout):
             drop = functools.partial(context.dropout, rate=arch.attention_dropout)
@@ -72,28 +72,43 @@ class SelfAttention(Projections):
         # These two paths count on a query at every position, and select afterwards.
         early, late = (None, at) if fused or local else (at, None)
 
-        query = self.split_heads(self.query(select(x, early) if asking is None else asking)) * self.scale
-        key, value = self.split_heads(self.key(x)), self.split_heads(self.value(x))
-        if arch.relative_positions == "rotary":
-            base = arch.local_rotary_base if self.window else arch.rotary_base
-            query, key = rotate(query, length, base, early), rotate(key, length, base)
-
+        query, key = self._queries_and_keys(select(x, early) if asking is None else asking, x, early)
+        value = self.split_heads(self.value(x))
         if fused:
             mixed = kernels.fused_attention(query, key, value, segments, self.compute, self.window)
         elif local:
             mixed = kernels.local_attention(query, key, value, segments, self.window, self.compute, drop)
-        elif (bias := context.relative) is None:
+        elif context.relative is None:
             mixed = kernels.document_attention(
                 query, key, value, segments, self.compute, at=early, window=self.window, drop=drop
             )
         else:
-            if self.disentangled:
-                bias = self._distance_scores(query, key, bias, early)
-            elif early is not None:
-                bias = bias[:, early].swapaxes(0, 1)
+            bias = self._bias(query, key, context.relative, early)
             visible = kernels.same_document(select(segments, early), segments)
             mixed = kernels.plain_attention(query, key, value, visible, self.compute, bias, drop)
         return self.join_heads(select(mixed, late))
+
+    def scores(self, x: Array, context: Context) -> tuple[Array, Array]:
+        """The scores before softmax, [B, H, L, L], and which of them count, [B, L, L]."""
+        query, key = self._queries_and_keys(x, x, None)
+        scores = self.compute.einsum("bthk,blhk->bhtl", query, key, jnp.float32)
+        if context.relative is not None:
+            scores += self._bias(query, key, context.relative, None)
+        visible, places = kernels.same_document(context.segments, context.segments), jnp.arange(x.shape[1])
+        return scores, visible & (abs(places[:, None] - places) <= self.window) if self.window else visible
+
+    def _queries_and_keys(self, asking: Array, x: Array, at: Array | None) -> tuple[Array, Array]:
+        arch, length = self.architecture, x.shape[1]
+        query, key = self.split_heads(self.query(asking)) * self.scale, self.split_heads(self.key(x))
+        if arch.relative_positions != "rotary":
+            return query, key
+        base = arch.local_rotary_base if self.window else arch.rotary_base
+        return rotate(query, length, base, at), rotate(key, length, base)
+
+    def _bias(self, query: Array, key: Array, relative: Array, at: Array | None) -> Array:
+        if self.disentangled:
+            return self._distance_scores(query, key, relative, at)
+        return relative if at is None else relative[:, at].swapaxes(0, 1)
 
     def _distance_scores(self, query: Array, key: Array, distances: Array, at: Array | None) -> Array:
         """Content-to-position plus position-to-content (He et al. 2021, section 3.1), as [B, H, T, L].

@@ -49,25 +49,37 @@ class Blocks(nnx.Module):
 
     def __call__(self, layer: Layer, x: Array, dropout: Dropout) -> Array:
         """`dropout` is the one that `layer` uses. Its count is carried along, so no draw depends on how."""
+        return self.outputs(layer, x, dropout, of_all=False)[-1]
+
+    def outputs(self, layer: Layer, x: Array, dropout: Dropout, *, of_all: bool = True) -> list[Array]:
+        """Each block's, or only the last one's."""
 
         def apply(index: int, block: nnx.Module, carry: _Carry) -> _Carry:
             x, dropout.uses = carry
             return by_row(layer(index, jax.tree.map_with_path(_gathered, block), by_row(x))), dropout.uses
 
-        def run(stage: tuple[range, ...], carry: _Carry, blocks: list[nnx.Module]) -> tuple[_Carry, None]:
+        def run(stage: tuple[range, ...], carry: _Carry, blocks: list[nnx.Module]) -> tuple[_Carry, Any]:
+            outputs = []
             for layers, block in zip(stage, blocks, strict=True):
                 once = functools.partial(apply, layers.start)
                 # A loop already keeps the compiler from merging the two computations.
                 again = jax.checkpoint(once, prevent_cse=len(layers) == 1)
                 carry = (again if self._remat else once)(block, carry)
-            return carry, None
+                outputs += [carry[0]] * of_all
+            return carry, outputs
 
         carry: _Carry = x, dropout.uses
+        kept: list[Array] = []
         for stage in self._stages:
             turn, blocks = functools.partial(run, stage), [getattr(self, label(layers)) for layers in stage]
-            carry, _ = jax.lax.scan(turn, carry, blocks) if len(stage[0]) > 1 else turn(carry, blocks)
+            if len(stage[0]) > 1:
+                carry, stacks = jax.lax.scan(turn, carry, blocks)
+                kept += [stack[n] for n in range(len(stage[0])) for stack in stacks]
+            else:
+                carry, outputs = turn(carry, blocks)
+                kept += outputs
         x, dropout.uses = carry
-        return x
+        return kept or [x]
 
     def _groups(self) -> list[range]:
         return [layers for stage in self._stages for layers in stage]

@@ -1,13 +1,17 @@
 """The encoder: embeddings and a stack of blocks."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from mlm.errors import UserError
 from mlm.models.attention import Context, SelfAttention
-from mlm.models.blocks import Blocks
+from mlm.models.blocks import Blocks, Layer
 from mlm.models.dropout import Dropout
+from mlm.models.kernels import same_document
 from mlm.models.layers import ACTIVATION, FeedForward, Parts, select
 from mlm.models.positions import BucketBias, DistanceTable, positions_in_documents
 
@@ -119,10 +123,31 @@ class Encoder(nnx.Module):
             dropout_keys: [B] random keys, which switch dropout on.
             decoding: A table of absolute positions, which makes the last layer an enhanced mask decoder.
         """
+        context = self._context(tokens, segments, dropout_keys)
+        embedded = self.embeddings(tokens, types, context)
+        return self._finish(self.blocks(self._layer(context, at, decoding), embedded, context.dropout))
+
+    def trace(
+        self,
+        tokens: Array,
+        segments: Array | None = None,
+        *,
+        types: Array | None = None,
+        dropout_keys: Array | None = None,
+        decoding: nnx.Embed | None = None,
+    ) -> "Trace":
+        """As calling it, but with the states between the layers too."""
+        context = self._context(tokens, segments, dropout_keys)
+        embedded = self.embeddings(tokens, types, context)
+        *inner, last = self.blocks.outputs(self._layer(context, None, decoding), embedded, context.dropout)
+        return Trace([embedded, *inner, self._finish(last)], self, context)
+
+    def _context(self, tokens: Array, segments: Array | None, dropout_keys: Array | None) -> Context:
         segments = jnp.ones_like(tokens) if segments is None else segments.astype(jnp.int32)
         relative = None if self.relative is None else self.relative(tokens.shape[1])
-        context = Context(segments, relative, Dropout(dropout_keys))
+        return Context(segments, relative, Dropout(dropout_keys))
 
+    def _layer(self, context: Context, at: Array | None, decoding: nnx.Embed | None) -> Layer:
         def layer(index: int, block: Block, x: Array) -> Array:
             is_last = index == len(self.blocks) - 1
             wanted = at if is_last else None
@@ -132,8 +157,40 @@ class Encoder(nnx.Module):
                 return select(self.convolution(x, block(x, context), context), wanted)
             return block(x, context, wanted)
 
-        x = self.blocks(layer, self.embeddings(tokens, types, context), context.dropout)
+        return layer
+
+    def _finish(self, x: Array) -> Array:
         return x if self.final_norm is None else self.final_norm(x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """What went on inside an encoder."""
+
+    states: list[Array]  # Each [B, L, D]: the embeddings' output, then each layer's.
+    encoder: Encoder
+    context: Context
+
+    @property
+    def last(self) -> Array:
+        return self.states[-1]
+
+    @property
+    def same_document(self) -> Array:
+        return same_document(self.context.segments, self.context.segments)
+
+    def state(self, index: int) -> Array:
+        """Normalised. A post-norm stack's are already; a pre-norm stack's grow by thousands on the way."""
+        x = self.states[index]
+        if self.encoder.final_norm is None or index == len(self.states) - 1:
+            return x
+        return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-6)
+
+    def scores(self, layer: int) -> tuple[Array, Array]:
+        """As `SelfAttention.scores`. They are computed anew, since a fused kernel never holds them."""
+        block, x = self.encoder.blocks[layer], self.states[layer]
+        is_normalised = block.architecture.norm_place == "pre" and block.attention_norm is not None
+        return block.attention.scores(block.attention_norm(x) if is_normalised else x, self.context)
 
 
 def _decode_masks(block: Block, x: Array, context: Context, at: Array | None, positions: nnx.Embed) -> Array:

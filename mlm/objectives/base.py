@@ -42,6 +42,8 @@ class Objective(abc.ABC):
 
     loss_weights: Mapping[str, float] = {"loss": 1.0}
     """The terms whose weighted means add up to the loss. The others are only reported."""
+    frozen: Mapping[str, Array] = {}
+    """Large arrays that `terms` reads and no update changes, such as a teacher's weights."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer
@@ -89,6 +91,12 @@ class Objective(abc.ABC):
         informed = copy.copy(self)
         informed.log_frequencies = log_frequencies
         return informed
+
+    def holding(self, frozen: Mapping[str, Array]) -> Self:
+        """A program takes these as arguments, or they would be compiled into it as constants."""
+        holder = copy.copy(self)
+        holder.frozen = frozen
+        return holder
 
     @property
     def highest_rate(self) -> float:

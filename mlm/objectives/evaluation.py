@@ -39,8 +39,8 @@ class Evaluation:
         self._objective, self._sources, self._mesh = objective, sources, mesh
         self._batch = min(batch, mesh.round_up(max(len(source.rows.indices) for source in sources)))
 
-        def terms(weights: Weights, batch: Batch) -> dict[str, Term]:
-            return objective.terms(blueprint.bind(weights), batch, None)
+        def terms(weights: Weights, frozen: Weights, batch: Batch) -> dict[str, Term]:
+            return objective.holding(frozen).terms(blueprint.bind(weights), batch, None)
 
         def corrupt(indices: Array, rows: Batch, table: Array | None) -> tuple[Batch, dict[str, Term]]:
             batch = objective.corrupt_batch(row_keys(_SEED, 0, indices)[0], rows)
@@ -65,7 +65,7 @@ class Evaluation:
                 table = self._mesh.replicate(source.log_frequencies)
                 for number, part in enumerate(source.rows.batches(self._batch, places), 1):
                     batch, terms = self._corrupt(*self._mesh.split_local(part), table)
-                    terms |= {} if weights is None else self._terms(weights, batch)
+                    terms |= {} if weights is None else self._terms(weights, self._objective.frozen, batch)
                     for name, term in self._mesh.fetch(terms).items():
                         sums[name] += term
                         overall[name] += term

@@ -111,13 +111,17 @@ def shifted(targets: Array, segments: Array, pad_id: int) -> Array:
 
 def score_written(model: Model, batch: Batch, dropout_keys: Array | None) -> Scores:
     """How well the decoder predicts each of `targets` from the `inputs` and the tokens `before` it."""
+    encoded = model.encoder(batch["inputs"], batch["input_segments"], dropout_keys=dropout_keys)
+    return model.score("generate", decode(model, encoded, batch, dropout_keys), batch["targets"])
+
+
+def decode(model: Model, encoded: Array, batch: Batch, dropout_keys: Array | None) -> Array:
     assert model.decoder is not None
-    hidden = model.decoder(
+    return model.decoder(
         batch["before"],
         model.token_table,
-        model.encoder(batch["inputs"], batch["input_segments"], dropout_keys=dropout_keys),
+        encoded,
         segments=batch["target_segments"],
         input_segments=batch["input_segments"],
         dropout_keys=dropout_keys,
     )
-    return model.score("generate", hidden, batch["targets"])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from mlm.config import Config, is_demonstration, is_task, scale_of
+from mlm.config import Config, inherits_shape, is_demonstration, is_task, scale_of
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.pipeline.batches import Batches
@@ -45,7 +45,7 @@ def count_steps(
         steps = of_tokens(train.tokens)
     elif is_task(config) and not train.epochs:
         steps = max(of_epochs(EPOCHS_FROM_INIT), min(FEWEST_TASK_STEPS, of_epochs(MOST_EPOCHS_BY_DEFAULT)))
-    elif train.epochs or config.init:
+    elif train.epochs or (inherits_shape(config) and not is_demonstration(config)):
         steps = of_epochs(train.epochs or EPOCHS_FROM_INIT)
     elif is_demonstration(config):
         steps = of_tokens(scale_of(config).tokens)

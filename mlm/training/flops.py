@@ -24,13 +24,13 @@ def model_flops(objective: Objective, blueprint: Blueprint, rows: Mapping[str, A
     learning = rate_factors(weights, blueprint.architecture.layers, objective.config)
     trained = {name: weights[name] for name in learning}
 
-    def forward(trained: Weights, weights: Weights, rows: Batch) -> Any:
+    def forward(trained: Weights, weights: Weights, frozen: Weights, rows: Batch) -> Any:
         keys, _ = row_keys(0, 0, jnp.arange(len(rows["tokens"])))
-        return objective.terms(
+        return objective.holding(frozen).terms(
             blueprint.bind(weights | trained), objective.corrupt_batch(keys, rows, 0.0), None
         )
 
-    jaxpr = jax.make_jaxpr(forward)(trained, weights, dict(rows)).jaxpr
+    jaxpr = jax.make_jaxpr(forward)(trained, weights, objective.frozen, dict(rows)).jaxpr
     reached, total = set(jaxpr.invars[: len(trained)]), 0
     for equation in jaxpr.eqns:
         learns = any(isinstance(each, core.Var) and each in reached for each in equation.invars)

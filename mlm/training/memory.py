@@ -47,7 +47,8 @@ class MemoryModel:
     def most_rows(self, sample: Rows, choices: Sequence[int]) -> int:
         """The largest of the ascending `choices` that should fit; the last is a device's whole batch."""
         rows, tokens = choices[-1], sample["tokens"].shape[1]
-        if rows * tokens * sum(map(math.prod, self._shapes.values())) < _SURELY_FITS:
+        shapes = [*self._shapes.values(), *(x.shape for x in self.objective.frozen.values())]
+        if rows * tokens * sum(map(math.prod, shapes)) < _SURELY_FITS:
             return rows
         while rows > choices[0]:
             memory = self.estimate(sample, rows, rows < choices[-1])
@@ -75,7 +76,8 @@ class MemoryModel:
         rest = peak if accumulates else max(0, peak - gradients)
         if config.optimizer.kind == "adafactor":  # It measures its updates before it applies them.
             rest = max(rest, gradients)
-        return Memory(self._stored(weights), self._stored(moments), gradients, rest + self._gathered())
+        held = self._stored(weights) + self._stored(self.objective.frozen)
+        return Memory(held, self._stored(moments), gradients, rest + self._gathered())
 
     def _gathered(self) -> int:
         """Sharded weights that are held whole. A layer's are not if it narrows them or gathers them again."""
@@ -106,15 +108,16 @@ class MemoryModel:
         own_part = dataclasses.replace(arch, heads=arch.heads // ways, ffn_width=arch.ffn_width // ways)
         blueprint = Blueprint.of(own_part, self.heads, self.compute)
 
-        def loss(trained: Weights, weights: Weights, rows: Batch) -> Array:
+        def loss(trained: Weights, weights: Weights, frozen: Weights, rows: Batch) -> Array:
             corruption_keys, dropout_keys = row_keys(0, 0, jnp.arange(len(rows["tokens"])))
             corrupted = objective.corrupt_batch(corruption_keys, rows, 0.0)
-            terms = objective.terms(blueprint.bind(weights | trained), corrupted, dropout_keys)
+            model = blueprint.bind(weights | trained)
+            terms = objective.holding(frozen).terms(model, corrupted, dropout_keys)
             return jnp.asarray(sum(terms[name].total for name in objective.loss_weights))
 
         weights = _abstract(blueprint.stacked_shapes)
         trained = {name: x for name, x in weights.items() if members(name)[0] in learning}
-        return jax.make_jaxpr(jax.grad(loss))(trained, weights, batch).jaxpr
+        return jax.make_jaxpr(jax.grad(loss))(trained, weights, objective.frozen, batch).jaxpr
 
 
 def resized(sample: Rows, rows: int) -> dict[str, jax.ShapeDtypeStruct]:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from typing import Any, NamedTuple, cast
 
-from mlm.config import Config, architecture_of, is_task, longest_row, resolve, scale_of
+from mlm.config import Config, architecture_of, inherits_shape, is_task, longest_row, resolve, scale_of
 from mlm.hub.load import find_architecture, find_tokenizer
 from mlm.hub.snapshot import Snapshot
 from mlm.models.model import Blueprint
@@ -17,9 +17,11 @@ from mlm.training.examples import sample_file
 from mlm.training.flops import model_flops
 from mlm.training.memory import Memory, resized
 from mlm.training.setup import Setup
+from mlm.training.setups import setup_for
 from mlm.training.stand_ins import TextlessSetup, word_tokenizer
 from mlm.training.start import adapt, added_words
 from mlm.training.step import count_parts
+from mlm.training.teacher import Teacher
 from mlm.training.tuning import TaskSetup
 
 UTILISATION = 0.4
@@ -49,7 +51,7 @@ class _Phase(NamedTuple):
 
 
 def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> Plan:
-    """Nothing is trained or compiled, and no weights or corpus are read. A task's examples are."""
+    """Nothing is trained or compiled, and no corpus is read. A task's examples are, and a teacher."""
     setup = planned_setup(config, mesh)
     config, mesh, phases = setup.config, setup.mesh, _phases(setup)
     plain = Blueprint.of(setup.start.architecture, setup.heads)
@@ -74,10 +76,15 @@ def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> P
 
 def planned_setup(config: Config, mesh: Mesh) -> Setup:
     """As `Setup.of`, but never of a demonstration, and with stand-ins for all that is slow to come by."""
-    config = copy.deepcopy(config)
+    teacher = Teacher.of(config)
+    config = copy.deepcopy(teacher.config if teacher else config)
     config.data.train = config.data.train or (
         sample_file(config, "train") if is_task(config) else "some text"
     )
+    if teacher:
+        student = teacher.student()
+        config = resolve(config, student.architecture)
+        return _with_stand_ins(config, adapt(student, config), mesh, teacher)
     pretrained = find_architecture(config.init) if config.init else None
     config = resolve(config, pretrained)
     # A task's rows follow the lengths of its examples, so there the real tokenizer matters.
@@ -94,10 +101,13 @@ def planned_setup(config: Config, mesh: Mesh) -> Setup:
         )
     start = Snapshot(architecture=architecture, heads={}, weights={}, tokenizer=tokenizer)
     config.tokenizer.add_words = ""  # They are counted, and there are no weights to grow.
-    start = adapt(start, config) if pretrained else start
+    return _with_stand_ins(config, adapt(start, config) if pretrained else start, mesh, None)
+
+
+def _with_stand_ins(config: Config, start: Snapshot, mesh: Mesh, teacher: Teacher | None) -> Setup:
     if is_task(config):
-        return TaskSetup(config, TaskSetup.read(config), start, mesh)
-    return TextlessSetup(config, cast(Any, None), start, mesh)
+        return setup_for(config)(config, setup_for(config).read(config), start, mesh, teacher)
+    return TextlessSetup(config, cast(Any, None), start, mesh, teacher)
 
 
 def _phases(setup: Setup) -> list[_Phase]:
@@ -115,7 +125,7 @@ def _phases(setup: Setup) -> list[_Phase]:
 
 
 def _memory(setup: Setup, phase: _Phase) -> Memory:
-    parts = -(-setup.config.train.batch // setup.micro_batch)
+    parts = setup.parts
     if not isinstance(setup, TaskSetup):  # Which pads its rows to suit.
         parts = count_parts(phase.rows, parts)
     return setup.memory.estimate(phase.sample, -(-phase.rows // parts), parts > 1)
@@ -131,7 +141,7 @@ def _count_steps(setup: Setup, seconds_per_step: float) -> int | None:
     config, train = setup.config, setup.config.train
     if isinstance(setup, TaskSetup):
         rows_per_epoch = setup.data.batches.rows_per_epoch
-    elif train.epochs or (config.init and not (train.steps or train.tokens or train.minutes)):
+    elif train.epochs or (inherits_shape(config) and not (train.steps or train.tokens or train.minutes)):
         return None
     else:
         rows_per_epoch = MOST_STEPS * train.batch  # Text enough for any budget.

@@ -1,13 +1,23 @@
 """A run from start to end: begin or resume, train, and say how it went."""
 
 import contextlib
+import copy
 import os
 import re
 import shutil
 from pathlib import Path
 
-from mlm.config import Config, is_demonstration, resolve
+from mlm.config import (
+    BUDGETS,
+    TEACHERS_OBJECTIVE,
+    Config,
+    inherits_shape,
+    is_demonstration,
+    load_config,
+    resolve,
+)
 from mlm.config.checks import check
+from mlm.config.sizes import DEMONSTRATION
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import cache_root, is_remote, user_path
@@ -24,9 +34,12 @@ from mlm.training.out_of_memory import explain_out_of_memory
 from mlm.training.profiling import Profile
 from mlm.training.resuming import differences
 from mlm.training.setup import Setup
+from mlm.training.setups import setup_for
+from mlm.training.side_by_side import measure_both
 from mlm.training.step import State, Step
+from mlm.training.student import describe_inheritance
 from mlm.training.summary import sum_up
-from mlm.training.tuning import setup_for
+from mlm.training.teacher import Teacher
 from mlm.training.utilisation import Utilisation
 from mlm.workdir.checkpoints import Checkpoints, restore
 from mlm.workdir.directory import Record, Workdir
@@ -37,19 +50,36 @@ _BYTES_PER_WEIGHT = 12  # Float32, with Adam's two moments.
 def run(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
     """Trains to the end of the budget and returns the work directory, by default one under `runs/`."""
     check(config)
-    if not config.init:
+    if not inherits_shape(config):
         resolve(config)
     directory = Workdir(_named_workdir(workdir) if workdir else default_workdir(config))
+    if config.objective == TEACHERS_OBJECTIVE and not config.teacher and is_demonstration(config):
+        config = _with_small_teacher(config, directory.path)
     with joined(Cluster(**config.hosts)) as hosts:
         agreement.check_settings(hosts, config)
+        if teacher := Teacher.of(config):
+            config = teacher.config
         texts = setup_for(config).read(config)
         agreement.check_text(hosts, texts)
         with directory.locked() if hosts.is_first else contextlib.nullcontext():
             agreement.check_workdir(hosts, directory)
-            _finish(hosts, directory, config, texts)
+            _finish(hosts, directory, config, texts, teacher)
             if hosts.is_first:
                 sum_up(directory)
     return directory.path
+
+
+def _with_small_teacher(config: Config, workdir: Path) -> Config:
+    """Trains one for a demonstration: on text if the student learns masked tokens, and else on a task."""
+    log.info("No teacher was named (--config.teacher=MODEL), so a small one is trained first.")
+    own, config = load_config("mlm_base" if config.distil.soft else "classify"), copy.deepcopy(config)
+    own.compute.update(config.compute)
+    if config.distil.soft and all(config.train[name] is None for name in BUDGETS):
+        config.train.tokens = DEMONSTRATION.tokens // 10
+    else:
+        own.train.update({name: config.train[name] for name in BUDGETS})
+    config.teacher = str(run(own, workdir.with_name(f"{workdir.name}-teacher")))
+    return config
 
 
 def _named_workdir(typed: str | os.PathLike[str]) -> Path:
@@ -59,20 +89,22 @@ def _named_workdir(typed: str | os.PathLike[str]) -> Path:
 
 
 def default_workdir(config: Config) -> Path:
-    if config.init:
-        return Path("runs", f"{config.name}-from-{Path(config.init).name}")
+    if inherits_shape(config):
+        return Path("runs", f"{config.name}-from-{Path(config.teacher or config.init).name}")
     label = "-".join(filter(None, ["demo" if is_demonstration(config) else "", config.size])) or "base"
     return Path("runs", f"{config.name}-{label}")
 
 
-def _same_run(workdir: Workdir, config: Config, texts: Texts) -> Record | None:
+def _same_run(workdir: Workdir, config: Config, texts: Texts, teacher: Teacher | None) -> Record | None:
     """The record in `workdir` if it is of this very run. Another's is given up only if it saved nothing."""
     if not workdir.has_run():
         if workdir.saved_steps():
             raise UserError(f"{workdir.path} has checkpoints but no run.json; choose another --workdir.")
         return None
     record = workdir.record()
-    changed = differences(record, resolve(config, record.architecture if config.init else None), texts)
+    changed = differences(record, _resolve_again(config, record), texts)
+    if teacher and record.data.get("teacher", {}).get("fingerprint") != teacher.snapshot.fingerprint:
+        changed.append(f"the teacher's weights are not what they were ({config.teacher})")
     if changed and workdir.saved_steps():
         more = f"; and {len(changed) - 4} more" if len(changed) > 4 else ""
         raise UserError(
@@ -83,17 +115,21 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts) -> Record | None:
     return None if changed else record
 
 
-def _finish(hosts: Hosts, workdir: Workdir, config: Config, texts: Texts) -> None:
+def _resolve_again(config: Config, record: Record) -> Config:
+    return resolve(config, record.architecture if inherits_shape(config) else None)
+
+
+def _finish(hosts: Hosts, workdir: Workdir, config: Config, texts: Texts, teacher: Teacher | None) -> None:
     """Does whatever steps the run has not done yet."""
-    record, done = _same_run(workdir, config, texts), max(workdir.saved_steps(), default=0)
+    record, done = _same_run(workdir, config, texts, teacher), max(workdir.saved_steps(), default=0)
     if record and done >= record.steps:
         log.info(f"{workdir.path} has finished its {record.steps:,} steps already.")
         return
     with hosts.filling(cache_root()):
         setup = (
-            _setup_again(workdir, record, config, texts)
+            _setup_again(workdir, record, config, texts, teacher)
             if record and done
-            else setup_for(config).of(config, texts)
+            else setup_for(config).of(config, texts, teacher=teacher)
         )
         log.info(setup.data.describe())
     agreement.settle(hosts, setup)
@@ -105,12 +141,13 @@ def _finish(hosts: Hosts, workdir: Workdir, config: Config, texts: Texts) -> Non
             _begin(hosts, workdir, setup, record.steps if record else None)
 
 
-def _setup_again(workdir: Workdir, record: Record, config: Config, texts: Texts) -> Setup:
+def _setup_again(
+    workdir: Workdir, record: Record, config: Config, texts: Texts, teacher: Teacher | None
+) -> Setup:
     start = Snapshot(
         architecture=record.architecture, heads=record.heads, weights={}, tokenizer=workdir.tokenizer()
     )
-    config = resolve(config, record.architecture if config.init else None)
-    return setup_for(config)(config, texts, start, Mesh())
+    return setup_for(config)(_resolve_again(config, record), texts, start, Mesh(), teacher)
 
 
 def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> None:
@@ -119,16 +156,19 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
         _check_room(workdir, setup)
     if config.init:
         _say_what_is_new(setup)
+    elif setup.teacher:
+        log.info(describe_inheritance(start, setup.teacher.snapshot))
     carried = tensors_to_carry(start, set(setup.blueprint.shapes))
     step = setup.step()
     state = step.start(setup.first_weights())
     start.weights.clear()  # The state has them now, and the first update reuses their memory.
+    taught = {"teacher": measure_both(setup, state.weights)} if setup.teacher else {}
     record = Record(
         config=config.to_dict(),
         steps=steps or hosts.agreed(_count_steps(hosts, setup, step, state)),
         architecture=start.architecture,
         heads=start.heads | setup.heads,
-        data=setup.texts.fingerprints() | setup.data.sizes,
+        data=setup.texts.fingerprints() | setup.data.sizes | taught,
         origin=start.origin,
     )
     if hosts.is_first:

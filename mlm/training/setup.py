@@ -4,18 +4,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
-from mlm.config import Config, architecture_of, is_task, longest_row, resolve
+from mlm.config import Config, architecture_of, inherits_shape, is_task, longest_row, resolve
 from mlm.errors import UserError
 from mlm.hub.load import load_snapshot
 from mlm.hub.snapshot import Snapshot
-from mlm.models.architecture import Architecture, generator_architecture
+from mlm.models.architecture import Architecture, HeadSpec, generator_architecture
 from mlm.models.compute import Compute
 from mlm.models.model import Blueprint, Weights
 from mlm.objectives import Objective, find_objective, make_objective
+from mlm.objectives.distillation import PROJECTION, Distillation, MaskedDistillation
 from mlm.objectives.evaluation import Evaluation
 from mlm.pipeline.batches import Batches, TwoPhases
 from mlm.pipeline.packing import Rows
@@ -23,9 +24,11 @@ from mlm.runtime.choices import choose_compute
 from mlm.runtime.mesh import Mesh, check_tensor
 from mlm.training.data import Data, Texts
 from mlm.training.memory import MemoryModel
-from mlm.training.start import adapt, added_words, check_heads, first_weights
+from mlm.training.start import adapt, added_words, check_heads, first_weights, forget_head
 from mlm.training.step import Step
+from mlm.training.teacher import Teacher
 
+AnObjective = TypeVar("AnObjective", bound=Objective)
 Measure = Callable[[Weights | None], dict[str, float]]
 """Gives held-out figures for some weights; without any, only the baselines."""
 
@@ -36,21 +39,30 @@ class Setup:
     texts: Texts
     start: Snapshot  # Its weights and heads are those of `init`, or none.
     mesh: Mesh  # Only its devices count; the config and the model's size lay them out.
+    teacher: Teacher | None = None
 
     @staticmethod
     def read(config: Config) -> Texts:
         return Texts.of(config)
 
     @classmethod
-    def of(cls, config: Config, texts: Texts | None = None, mesh: Mesh | None = None) -> Self:
+    def of(
+        cls,
+        config: Config,
+        texts: Texts | None = None,
+        mesh: Mesh | None = None,
+        teacher: Teacher | None = None,
+    ) -> Self:
         """Checks what it can before the slow parts: loading `init`, and training a tokenizer."""
         mesh = (mesh or Mesh()).laid_out(0, config.mesh.shards, config.mesh.tensor)
+        if teacher := teacher or Teacher.of(config):
+            config = teacher.config
         objective = find_objective(config.objective)
-        if config.init:
+        if inherits_shape(config):
             texts = texts or cls.read(config)
-            pretrained = load_snapshot(config.init, on_host=True)
+            pretrained = teacher.student() if teacher else load_snapshot(config.init, on_host=True)
             config = resolve(config, pretrained.architecture)
-            return cls(config, texts, adapt(pretrained, config), mesh)
+            return cls(config, texts, adapt(pretrained, config), mesh, teacher)
         config = resolve(config)
         check_batches(config, mesh)
         texts, words = texts or cls.read(config), added_words(config)
@@ -71,12 +83,22 @@ class Setup:
         check_batches(self.config, self.mesh)
 
     def _choose_heads(self) -> None:
-        self._objective = make_objective(self.config, self.start.tokenizer)
+        self._objective = (
+            self.teacher.on_text(self.config, self.mesh.device)
+            if self.teacher
+            else make_objective(self.config, self.start.tokenizer)
+        )
         wanted = self._objective.heads(self.start.architecture)
+        self._renew_projection(wanted)
         if "masked_lm" in wanted and "mask_decoder" in self.start.heads:  # The one was trained on the other.
             wanted["mask_decoder"] = self.start.heads["mask_decoder"]
         self.heads = {name: self.start.heads.get(name, head).without_usage() for name, head in wanted.items()}
         check_heads(self.config, wanted, self.heads)
+
+    def _renew_projection(self, wanted: dict[str, HeadSpec]) -> None:
+        """One that was made for a teacher of another width starts anew."""
+        if PROJECTION in wanted and self.start.heads.get(PROJECTION) != wanted[PROJECTION]:
+            forget_head(self.start, PROJECTION)
 
     @functools.cached_property
     def data(self) -> Data:
@@ -84,7 +106,12 @@ class Setup:
 
     @functools.cached_property
     def objective(self) -> Objective:
-        return self._objective.knowing(self.data.log_frequencies)
+        return self.with_teachers_weights(self._objective.knowing(self.data.log_frequencies))
+
+    def with_teachers_weights(self, objective: AnObjective) -> AnObjective:
+        if not (self.teacher and isinstance(objective, Distillation)):
+            return objective
+        return objective.holding(self.mesh.place(self.teacher.weights(objective.teacher, self.mesh.device)))
 
     @functools.cached_property
     def long_batches(self) -> Batches | None:
@@ -150,17 +177,28 @@ class Setup:
         fit *= length // self.config.data.length  # Short rows that hold as many tokens as the long ones.
         return self.mesh.size * max(n for n in divisors(train.batch // self.mesh.size) if n <= fit)
 
+    @property
+    def parts(self) -> int:
+        """The micro-batches in a batch."""
+        return -(-self.config.train.batch // self.micro_batch)
+
     def step(self) -> Step:
-        return Step(
-            self.config,
-            self.objective,
-            self.blueprint,
-            self.mesh,
-            self.config.train.batch // self.micro_batch,
-        )
+        return Step(self.config, self.objective, self.blueprint, self.mesh, self.parts)
 
     def evaluation(self) -> Measure:
         return Evaluation(self.objective, self.blueprint, self.data.held_out, self.mesh, self.micro_batch)
+
+    def teachers_figures(self) -> dict[str, float]:
+        """On the held-out text, under the names that the student's have."""
+        objective = self.objective
+        assert self.teacher is not None
+        if not (isinstance(objective, MaskedDistillation) and self.teacher.heads):
+            return {"likeness": 1.0}
+        measure = Evaluation(
+            objective.alone, objective.teacher, self.data.held_out, self.mesh, self.micro_batch
+        )
+        figures = measure(dict(objective.frozen))
+        return {"masked_loss": figures["loss"], "accuracy": figures["accuracy"]} if figures else {}
 
     def first_weights(self) -> Weights:
         return first_weights(

@@ -3,6 +3,7 @@
 import functools
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,13 +29,16 @@ class NamedMesh(Mesh):
         self.layout = layout or Layout(data=len(devices))
         self.size, self.per_host = self.layout.rows, self.device.per_host(len(devices))
 
+    def place(self, weights: Any) -> Any:
+        return weights
+
 
 class TextlessSetup(Setup):
     """Makes every choice that a run would, on made-up text."""
 
     @functools.cached_property
     def objective(self) -> Objective:
-        return self._objective
+        return self.with_teachers_weights(self._objective)
 
     def sample_rows(self, length: int) -> Rows:
         tokenizer = self.start.tokenizer

@@ -17,6 +17,7 @@ from mlm.models.model import Blueprint, Weights, followed_tables
 from mlm.runtime.mesh import Mesh
 from mlm.text.tokenizers import Tokenizer
 from mlm.text.tokenizers.word_list import read_words
+from mlm.training.student import SHAPE
 
 _ADJUSTABLE = ("dropout", "attention_dropout")
 
@@ -37,6 +38,8 @@ def _warn_of_unused_settings(config: Config, *, has_decoder: bool) -> None:
     plain = flatten(default_config())
     defaults = plain | (flatten(T5_BLOCK, "model.") if has_decoder else {})
     adjustable = {"tokenizer.add_words", *(f"model.{name}" for name in _ADJUSTABLE)}
+    if not config.init:  # It is a new student.
+        adjustable |= {"size", *(f"model.{name}" for name in SHAPE)}
     unused = [
         f"{key}={value}"
         for key, value in flatten(config).items()
@@ -45,7 +48,8 @@ def _warn_of_unused_settings(config: Config, *, has_decoder: bool) -> None:
         and value not in (defaults[key], plain[key])
     ]
     if unused:
-        log.warning(f"architecture and tokenizer follow init={config.init}; not used: {', '.join(unused)}.")
+        source = f"init={config.init}" if config.init else f"teacher={config.teacher}"
+        log.warning(f"architecture and tokenizer follow {source}; not used: {', '.join(unused)}.")
 
 
 def check_heads(config: Config, wanted: dict[str, HeadSpec], heads: dict[str, HeadSpec]) -> None:
@@ -60,6 +64,12 @@ def check_heads(config: Config, wanted: dict[str, HeadSpec], heads: dict[str, He
         ours, theirs = (vars(each[name]) if name in each else {} for each in (wanted, heads))
         if at_odds := [f"{key}={value}" for key, value in theirs.items() if ours[key] != value]:
             log.warning(f"the {name} head follows init={config.init}, not the config: {', '.join(at_odds)}.")
+
+
+def forget_head(snapshot: Snapshot, head: str) -> None:
+    snapshot.heads.pop(head, None)
+    for name in [name for name in snapshot.weights if name.startswith(f"heads.{head}.")]:
+        del snapshot.weights[name]
 
 
 def added_words(config: Config) -> list[str]:

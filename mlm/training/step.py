@@ -115,20 +115,21 @@ class Step:
         self, rows: Rows | Batch, step: int, learning_rate: float, progress: float = 0.0
     ) -> tuple[Any, ...]:
         scalars = np.int32(self._seed), np.int32(step), np.float32(learning_rate), np.float32(progress)
-        return self._mesh.split(rows), *self._mesh.replicate(scalars)
+        return self._objective.frozen, self._mesh.split(rows), *self._mesh.replicate(scalars)
 
-    def _update(self, state: State, rows: Batch, *scalars: Array) -> tuple[State, Outcome]:
+    def _update(self, state: State, frozen: Weights, rows: Batch, *scalars: Array) -> tuple[State, Outcome]:
         narrow = state._replace(weights=self._reach.narrowed(state.weights))
-        narrow, outcome = self._update_reached(narrow, self._reach.renumbered(rows), *scalars)
+        narrow, outcome = self._update_reached(narrow, frozen, self._reach.renumbered(rows), *scalars)
         return narrow._replace(weights=self._reach.widened(narrow.weights, state.weights)), outcome
 
     def _update_reached(
-        self, state: State, rows: Batch, seed: Array, step: Array, learning_rate: Array, progress: Array
+        self, state: State, frozen: Weights, rows: Batch, *scalars: Array
     ) -> tuple[State, Outcome]:
+        seed, step, learning_rate, progress = scalars
         numbers = jax.lax.with_sharding_constraint(jnp.arange(len(rows["tokens"])), self._mesh.by_row)
         corruption_keys, dropout_keys = row_keys(seed, step, numbers)
         batch = self._objective.corrupt_batch(corruption_keys, rows, progress)
-        gradients, terms = self._gradients(state.weights, batch, dropout_keys)
+        gradients, terms = self._gradients(state.weights, frozen, batch, dropout_keys)
 
         norm = optax.tree.norm(gradients)
         if self._clip:
@@ -139,9 +140,11 @@ class Step:
         finite = jnp.isfinite(norm + sum(terms[name].total for name in self._objective.loss_weights))
         return optax.tree.where(finite, updated, state), Outcome(terms, norm, finite)
 
-    def _gradients(self, weights: Weights, batch: Batch, keys: Array) -> tuple[Weights, dict[str, Term]]:
+    def _gradients(
+        self, weights: Weights, frozen: Weights, batch: Batch, keys: Array
+    ) -> tuple[Weights, dict[str, Term]]:
         def terms_of(trained: Weights, part: tuple[Batch, Array]) -> dict[str, Term]:
-            return self._objective.terms(self._blueprint.bind(weights | trained), *part)
+            return self._objective.holding(frozen).terms(self._blueprint.bind(weights | trained), *part)
 
         def loss(trained: Weights, part: Any, whole: dict[str, Term] | None) -> tuple[Array, Any]:
             terms = terms_of(trained, part)

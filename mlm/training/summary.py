@@ -24,17 +24,41 @@ def headline(figures: Mapping[str, float]) -> str:
 
 def sum_up(workdir: Workdir) -> None:
     measured = [line for line in workdir.metrics_until(workdir.record().steps) if shortfall(line) is not None]
-    if measured:
-        (_sum_up_task if "valid_score" in measured[-1] else _sum_up_pretraining)(workdir, measured)
+    if not measured:
+        return
+    (_sum_up_task if "valid_score" in measured[-1] else _sum_up_pretraining)(workdir, measured)
+    if both := workdir.record().data.get("teacher"):
+        _print_side_by_side(both, _held_out_by_step(measured).get(workdir.step_to_use(), {}))
 
 
-def _sum_up_task(workdir: Workdir, measured: list[dict[str, Any]]) -> None:
-    by_step = {
+def _held_out_by_step(measured: list[dict[str, Any]]) -> dict[int, dict[str, float]]:
+    return {
         line["step"]: {
             name.removeprefix("valid_"): x for name, x in line.items() if name.startswith("valid_")
         }
         for line in measured
     }
+
+
+def _print_side_by_side(both: Mapping[str, Any], student: Mapping[str, float]) -> None:
+    """`both` is what `measure_both` found, and `student` the held-out figures at the end."""
+    teacher, sizes, speeds = both["figures"], both["weights"], both["tokens_per_s"]
+    rows = [
+        ["", "Teacher", "Student", ""],
+        ["weights", *(f"{size / 1e6:,.2f}M" for size in sizes), f"{sizes[0] / sizes[1]:.1f} times smaller"],
+        ["tokens/s", *(f"{speed:,.0f}" for speed in speeds), f"{speeds[1] / speeds[0]:.1f} times as fast"],
+    ]
+    for name in (*_HEADLINES, "masked_loss", "likeness"):
+        if name in teacher and name in student:
+            is_share = not name.endswith("loss") and teacher[name] > 0
+            kept = f"{student[name] / teacher[name]:.1%} kept" if is_share else ""
+            rows.append([name, f"{teacher[name]:.3f}", f"{student[name]:.3f}", kept])
+    for name, teachers, students, remark in rows:
+        log.info(f"  {name:<12}{teachers:>10}{students:>10}   {remark}".rstrip())
+
+
+def _sum_up_task(workdir: Workdir, measured: list[dict[str, Any]]) -> None:
+    by_step = _held_out_by_step(measured)
     step = workdir.step_to_use()
     before = f"; before training, {headline(by_step[0])}" if 0 in by_step else ""
     log.info(f"--model={workdir.path} is step {step:,}, with held-out {headline(by_step[step])}{before}.")

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from mlm.config import Config, is_task
+from mlm.config import Config
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.task_heads import projection_head, task_head
 from mlm.inference.tasks import Runner, predictor_for
-from mlm.models.architecture import USAGE, HeadSpec
+from mlm.models.architecture import USAGE, Architecture, HeadSpec
 from mlm.models.kernels import FUSED
-from mlm.models.model import Weights
+from mlm.models.model import Blueprint, Weights
+from mlm.objectives import Objective
 from mlm.objectives.span_corruption import writing_head
 from mlm.objectives.tasks import Task
 from mlm.objectives.tasks.embed import MEAN_POOLED
+from mlm.pipeline.items import Item
 from mlm.pipeline.packing import Rows
 from mlm.pipeline.task_batches import TaskBatches
 from mlm.text.tasks import Collection
@@ -24,10 +26,6 @@ from mlm.training.examples import Examples, TaskData
 from mlm.training.reach import WHOLE_TABLE, Reach
 from mlm.training.setup import Measure, Setup
 from mlm.training.step import Step
-
-
-def setup_for(config: Config) -> type[Setup]:
-    return TaskSetup if is_task(config) else Setup
 
 
 class TaskSetup(Setup):
@@ -42,17 +40,12 @@ class TaskSetup(Setup):
 
     def _choose_heads(self) -> None:
         config, task = self.config, self.texts.task
-        held_out = [] if isinstance(self.texts.valid, Collection) else self.texts.valid
-        # Without data.valid, a rare label may have been held out whole.
-        examples = self.texts.train + ([] if self.texts.digests["valid"] else held_out)
-        options = task.head_options(config, self.start.tokenizer, examples)
-        spec = self._kept_head(options) or self._new_head(options)
-        usage = {name: options[name] for name in USAGE if name in options}
+        spec, usage = self._head_and_usage()
         if config.task.prefix is not None:
             usage["prefix"] = config.task.prefix
         elif spec.prefix:
             log.info(f"Keeping the model's prefix {spec.prefix!r}; --config.task.prefix= would drop it.")
-        spec = dataclasses.replace(spec, **usage, length=config.data.length)
+        spec = dataclasses.replace(spec, **usage | {"length": config.data.length})
         if spec.pooling and config.task.pooling not in ("auto", spec.pooling):
             if spec.labels:
                 log.warning(
@@ -60,10 +53,19 @@ class TaskSetup(Setup):
                 )
             spec = dataclasses.replace(spec, pooling=config.task.pooling)
         self.heads = {task.head: spec, **task.other_heads}
-        if config.train.freeze_body and not any(name.startswith("heads.") for name in self.blueprint.shapes):
+        self.task = task(config, self.start.tokenizer, spec)
+        if config.train.freeze_body and not (spec.outputs or spec.dense_width):
             raise UserError(
                 f"train.freeze_body leaves nothing to train: this {task.head} head has no weights."
             )
+
+    def _head_and_usage(self) -> tuple[HeadSpec, dict[str, Any]]:
+        held_out = [] if isinstance(self.texts.valid, Collection) else self.texts.valid
+        # Without data.valid, a rare label may have been held out whole.
+        examples = self.texts.train + ([] if self.texts.digests["valid"] else held_out)
+        options = self.texts.task.head_options(self.config, self.start.tokenizer, examples)
+        spec = self._kept_head(options) or self._new_head(options)
+        return spec, {name: options[name] for name in USAGE if name in options}
 
     def _kept_head(self, options: dict[str, Any]) -> HeadSpec | None:
         """The head that `init` has for this task, with a new output layer unless that fits the labels."""
@@ -94,21 +96,29 @@ class TaskSetup(Setup):
         return dataclasses.replace(spec, multi_label=options.get("multi_label", False))
 
     @functools.cached_property
-    def objective(self) -> Task[Any]:
-        spec = self.heads[self.texts.task.head]
-        return self.texts.task(self.config, self.start.tokenizer, spec)
+    def objective(self) -> Objective:
+        return self.task
+
+    def _units(self) -> list[list[Item]]:
+        return self.task.units(self.texts.train)
+
+    @property
+    def _readers(self) -> list[Architecture]:
+        """Of the models that are given the rows."""
+        return [self.start.architecture]
 
     @functools.cached_property
     def data(self) -> TaskData:  # type: ignore[override]
-        config, arch, task = self.config, self.start.architecture, self.objective
-        units = task.units(self.texts.train)
+        config, arch, task = self.config, self.start.architecture, self.task
+        units = self._units()
         task.report()
         if not isinstance(valid := self.texts.valid, Collection):
             task.encode(valid)  # A label that it cannot take is better found now than after an hour.
             task.report()
         self._warn_of_new_positions(max(len(item.tokens) for items in units for item in items))
         unit = 8 if self.compute.attention == "plain" else FUSED[self.compute.attention].multiple
-        longest_row = arch.max_length if arch.learned_positions else 3 * config.data.length
+        limits = (reader.max_length for reader in self._readers if reader.learned_positions)
+        longest_row = min(limits, default=3 * config.data.length)
         batches = TaskBatches(
             units,
             config.train.batch,
@@ -146,9 +156,9 @@ class TaskSetup(Setup):
 
     def step(self) -> Step:
         rows = -(-self.data.batches.shape.rows // self.mesh.size)
-        parts = min(-(-self.config.train.batch // self.micro_batch), rows)
+        parts = min(self.parts, rows)
         self.data.batches.row_multiple = parts * self.mesh.size
-        if not self.objective.adds_up:
+        if isinstance(self.objective, Task) and not self.objective.adds_up:
             self.objective.parts, parts = parts, 1
         return Step(self.config, self.objective, self.blueprint, self.mesh, parts, self._reach())
 
@@ -158,8 +168,11 @@ class TaskSetup(Setup):
         return Reach(self.data.token_ids)
 
     def evaluation(self) -> Measure:
-        runner = Runner(self.objective, self.blueprint, self.mesh)
-        predictor = predictor_for(self.objective, runner)
+        return self._evaluation(self.task, self.blueprint)
+
+    def _evaluation(self, task: Task[Any], blueprint: Blueprint) -> Measure:
+        runner = Runner(task, blueprint, self.mesh)
+        predictor = predictor_for(task, runner)
 
         def measure(weights: Weights | None) -> dict[str, float]:
             if weights is None:

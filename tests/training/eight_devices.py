@@ -17,7 +17,7 @@ from mlm.config import is_task, override
 from mlm.objectives.evaluation import Evaluation, HeldOut
 from mlm.pipeline.batches import EvaluationRows
 from mlm.runtime.mesh import Mesh
-from mlm.training.tuning import setup_for
+from mlm.training.setups import setup_for
 from mlm.workdir.checkpoints import Checkpoints, restore
 from tests import recipes, toy_run
 

@@ -77,16 +77,22 @@ class Task(Objective, Generic[Example]):
 
     def outputs(self, model: Model, batch: Batch, dropout_keys: Array | None = None) -> Array:
         """The head's output for each token, or if it pools, for each slot."""
-        tokens, segments, pooling = batch["tokens"], batch["segments"], self.spec.pooling
         states = model.encoder(
-            tokens,
-            segments,
+            batch["tokens"],
+            batch["segments"],
             types=batch["types"] if model.architecture.token_types > 1 else None,
-            at=batch["first"] if pooling == "first" else None,
+            at=self.read_at(batch),
             dropout_keys=dropout_keys,
         )
-        if pooling in ("mean", "max"):
-            states = pool_documents(states, segments, batch["first"].shape[1], pooling)
+        return self.read_out(model, states, batch, dropout_keys)
+
+    def read_at(self, batch: Batch) -> Array | None:
+        """The positions whose states the head needs, unless it needs all."""
+        return batch["first"] if self.spec.pooling == "first" else None
+
+    def read_out(self, model: Model, states: Array, batch: Batch, dropout_keys: Array | None) -> Array:
+        if (pooling := self.spec.pooling) in ("mean", "max"):
+            states = pool_documents(states, batch["segments"], batch["first"].shape[1], pooling)
         if self.spec.labels:
             states = Dropout(other_keys(dropout_keys))(states, model.architecture.dropout)
         return model.heads[self.head].after_pooling(states, model.token_table)

@@ -1,0 +1,81 @@
+"""Puts together a task that is learnt from a teacher."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from mlm.config import Config
+from mlm.hub.contents import usage_of
+from mlm.models.architecture import Architecture, HeadSpec
+from mlm.objectives.distillation import TaskDistillation
+from mlm.pipeline.items import Item
+from mlm.training.examples import Examples
+from mlm.training.reach import WHOLE_TABLE, Reach
+from mlm.training.start import forget_head
+from mlm.training.teacher import Teacher
+from mlm.training.tuning import TaskSetup
+from mlm.training.unlabelled import read_for_student
+
+
+class TaughtTaskSetup(TaskSetup):
+    teacher: Teacher
+    _objective: TaskDistillation
+
+    @staticmethod
+    def read(config: Config) -> Examples:  # type: ignore[override]
+        return Examples.of(config, functools.partial(read_for_student, config))
+
+    def _choose_heads(self) -> None:
+        super()._choose_heads()
+        self._objective = self.teacher.on_task(self.task, self.mesh.device)
+        self.heads = self._objective.heads(self.start.architecture)
+        self._renew_projection(self.heads)
+
+    def _head_and_usage(self) -> tuple[HeadSpec, dict[str, Any]]:
+        """Its outputs are the teacher's, in number and in order."""
+        name = self.texts.task.head
+        had, theirs = self.start.heads.get(name), self.teacher.heads[name]
+        if name == "embed":
+            return self._embedding_head(had, theirs), usage_of(theirs)
+        options = {"labels": theirs.labels, "multi_label": theirs.multi_label}
+        if had and options.items() <= vars(had).items():
+            return had, usage_of(theirs)
+        forget_head(self.start, name)
+        return self._new_head(options), usage_of(theirs)
+
+    def _embedding_head(self, had: HeadSpec | None, theirs: HeadSpec) -> HeadSpec:
+        own, size = self.start.architecture, _vector_size(theirs, self.teacher.snapshot.architecture)
+        if had and _vector_size(had, own) == size:
+            return dataclasses.replace(had, unit_length=theirs.unit_length)
+        forget_head(self.start, "embed")
+        outputs = 0 if size == own.width else size
+        return HeadSpec(outputs=outputs, pooling=theirs.pooling, unit_length=theirs.unit_length)
+
+    @functools.cached_property
+    def objective(self) -> TaskDistillation:
+        objective = self.with_teachers_weights(self._objective)
+        if self.config.distil.swap_rate:
+            objective.neighbours = self.teacher.neighbours(self.data.token_ids)
+        return objective
+
+    def _units(self) -> list[list[Item]]:
+        """A student of embeddings is shown each text's vector, and so needs each once, and no pairs."""
+        units = super()._units()
+        if self.task.head != "embed":
+            return units
+        return list({item.tokens.tobytes(): [item] for items in units for item in items}.values())
+
+    @property
+    def _readers(self) -> list[Architecture]:
+        return [self.start.architecture, self.teacher.snapshot.architecture]
+
+    def _reach(self) -> Reach:
+        return WHOLE_TABLE  # The teacher needs the ids as they are.
+
+    def teachers_figures(self) -> dict[str, float]:
+        objective = self.objective
+        return self._evaluation(objective.tasks[1], objective.teacher)(dict(objective.frozen))
+
+
+def _vector_size(head: HeadSpec, architecture: Architecture) -> int:
+    return head.outputs or head.dense_width or architecture.width

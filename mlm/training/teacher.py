@@ -1,0 +1,156 @@
+"""The model that `teacher` names: what it can teach, and the objective that learns from it."""
+
+import copy
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from mlm.config import TASK_LENGTHS, TEACHERS_OBJECTIVE, Config, check_lengths, is_task
+from mlm.errors import UserError
+from mlm.hub.family import TOKEN_TABLE
+from mlm.hub.load import load_snapshot
+from mlm.hub.snapshot import Snapshot
+from mlm.inference.tasks.opening import task_of
+from mlm.inference.vectors import nearest, normalised
+from mlm.models.architecture import HeadSpec
+from mlm.models.model import Blueprint, Weights
+from mlm.objectives.distillation import Distillation, MaskedDistillation, TaskDistillation
+from mlm.objectives.tasks import TASKS, Task
+from mlm.runtime.choices import choose_compute, choose_precision
+from mlm.text.tokenizers import Tokenizer
+from mlm.training.student import copies_layers, new_student, student_shape
+
+TAUGHT = ("masked_lm", "classify", "tag", "answer", "text_to_text", "embed")
+NEW_LAYERS_RATE = 5e-4
+
+_TOKENS_AT_ONCE = 1_024
+
+
+@dataclasses.dataclass(frozen=True)
+class Teacher:
+    snapshot: Snapshot
+    config: Config  # With what it left to the teacher filled in.
+
+    @classmethod
+    def of(cls, config: Config) -> Self | None:
+        if not config.teacher:
+            if config.objective == TEACHERS_OBJECTIVE:
+                raise UserError(f"{config.name} needs a model to learn from; add --config.teacher=MODEL.")
+            return None
+        snapshot, config = load_snapshot(config.teacher, on_host=True), copy.deepcopy(config)
+        if config.objective == TEACHERS_OBJECTIVE:
+            config.objective = task_of(snapshot) or "masked_lm"
+        teacher = cls(snapshot, config)
+        teacher._check()
+        teacher._fill_in()
+        return teacher
+
+    @property
+    def head(self) -> str:
+        """The one that the student learns to imitate, or nothing."""
+        if is_task(self.config):
+            return TASKS[self.config.objective].head
+        return "masked_lm" if self.config.distil.soft or self.config.distil.hard else ""
+
+    @property
+    def heads(self) -> dict[str, HeadSpec]:
+        wanted = (self.head, "mask_decoder") if self.head == "masked_lm" else (self.head,)
+        return {name: self.snapshot.heads[name] for name in wanted if name in self.snapshot.heads}
+
+    def _check(self) -> None:
+        config, known = self.config, ", ".join(self.snapshot.heads) or "none"
+        if config.objective not in TAUGHT:
+            raise UserError(
+                f"objective={config.objective} cannot learn from a teacher; {', '.join(TAUGHT)} can."
+            )
+        for term in ("next_sentence", "span_boundary"):
+            if config.loss[term]:
+                raise UserError(f"loss.{term} does not combine with a teacher; set loss.{term}=0.")
+        if self.head in self.snapshot.heads:
+            self.snapshot.warn_if_stale(self.head)
+        elif is_task(config):
+            raise UserError(
+                f"teacher={config.teacher} has no {self.head} head (its heads: {known}); fine-tune it first "
+                f"with configs/{config.objective}.py."
+            )
+        elif config.distil.soft:
+            raise UserError(
+                f"soft targets need a teacher with a masked-LM head, and {config.teacher} has none (its "
+                f"heads: {known}); set distil.soft=0, or use configs/tinybert.py."
+            )
+
+    def _fill_in(self) -> None:
+        config, theirs = self.config, self.snapshot.architecture
+        if config.data.length is None:
+            usual = TASK_LENGTHS[config.objective] if is_task(config) else 128
+            own = self.heads[self.head].length if is_task(config) else 0
+            config.data.length = own or min(usual, self.snapshot.known_length)
+        check_lengths(config, theirs)
+        has_new_layers = not config.init and not copies_layers(student_shape(theirs, config), theirs)
+        if has_new_layers and config.train.learning_rate is None and config.optimizer.kind == "adamw":
+            config.train.learning_rate = NEW_LAYERS_RATE
+
+    def student(self) -> Snapshot:
+        """The model that `init` names, which must read the same ids, or else a new one."""
+        if not self.config.init:
+            return new_student(self.snapshot, self.config, self.heads)
+        student = load_snapshot(self.config.init, on_host=True)
+        if at_odds := _difference(student.tokenizer, self.snapshot.tokenizer):
+            raise UserError(
+                f"init={self.config.init} and teacher={self.config.teacher} must share a vocabulary, and "
+                f"{at_odds}; drop init to start a student from the teacher."
+            )
+        return student
+
+    def weights(self, blueprint: Blueprint, device: Any) -> Weights:
+        """Where products are in bfloat16, matrices are rounded once here, and not in every step."""
+        narrows = choose_precision(self.config.compute.precision, device).dtype == jnp.bfloat16
+        weights = {name: self.snapshot.weights[name] for name in blueprint.shapes}
+        return weights | {n: x.astype(jnp.bfloat16) for n, x in weights.items() if narrows and ".kernel" in n}
+
+    def _blueprint(self, device: Any) -> Blueprint:
+        """It runs without dropout, which therefore rules out no kernel."""
+        theirs, asked = self.snapshot.architecture, self.config.compute
+        decoder_layers = theirs.decoder_layers * (self.head == "generate")
+        theirs = dataclasses.replace(theirs, attention_dropout=0.0, decoder_layers=decoder_layers)
+        compute = choose_compute(theirs, self.config.data.length, device, asked.precision, asked.attention)
+        return Blueprint.of(theirs, self.heads, compute)
+
+    def on_text(self, config: Config, device: Any) -> Distillation:
+        kind = MaskedDistillation if self.head else Distillation
+        return kind(config, self.snapshot.tokenizer, self._blueprint(device))
+
+    def on_task(self, task: Task[Any], device: Any) -> TaskDistillation:
+        own = type(task)(task.config, self.snapshot.tokenizer, self.heads[self.head])
+        return TaskDistillation(task, own, self._blueprint(device))
+
+    def neighbours(self, ids: np.ndarray) -> np.ndarray:
+        """[V, candidates]: for each of `ids` that has letters, the nearest such pieces in the token table.
+
+        A word's first piece has first pieces beside it, and any other piece others. The rest have themselves.
+        """
+        tokenizer, count = self.snapshot.tokenizer, self.config.distil.swap_candidates
+        table = np.asarray(self.snapshot.weights[TOKEN_TABLE])[: tokenizer.size]
+        vectors = normalised(table - table.mean(axis=0))
+        surfaces = [tokenizer.surface(token) for token in range(tokenizer.size)]
+        is_word = tokenizer.is_text & np.array([surface.strip().isalpha() for surface in surfaces])
+        is_first = np.array([surface.startswith(" ") for surface in surfaces])
+        neighbours = np.repeat(np.arange(tokenizer.size, dtype=np.int32)[:, None], count, axis=1)
+        for kind in (np.flatnonzero(is_word & is_first), np.flatnonzero(is_word & ~is_first)):
+            wanted = np.intersect1d(kind, ids) if len(kind) > 1 else kind[:0]
+            for some in np.split(wanted, range(_TOKENS_AT_ONCE, len(wanted), _TOKENS_AT_ONCE)):
+                if len(some):
+                    others = nearest(vectors[some], [vectors[kind]], count + 1)[1][:, 1:]  # Not itself.
+                    neighbours[some] = kind[others[:, np.arange(count) % others.shape[1]]]
+        return neighbours
+
+
+def _difference(students: Tokenizer, teachers: Tokenizer) -> str:
+    if students.size != teachers.size:
+        return f"theirs have {students.size:,} and {teachers.size:,} pieces"
+    for token in range(students.size):
+        if (ours := students.piece(token)) != (theirs := teachers.piece(token)):
+            return f"id {token} is {ours!r} to the student and {theirs!r} to the teacher"
+    return ""
