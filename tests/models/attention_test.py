@@ -46,8 +46,8 @@ def long_row_gradients(architecture, compute):
 
 
 class ModelTest(parameterized.TestCase):
-    @pytest.mark.slow
     @parameterized.parameters("pallas", "splash")
+    @pytest.mark.slow
     def test_fused_global_and_local_layers_give_the_plain_gradients(self, kernel):
         architecture, random = dataclasses.replace(SMALL, window=9), np.random.default_rng(0)
         plain = Blueprint.of(architecture, {})
@@ -63,18 +63,18 @@ class ModelTest(parameterized.TestCase):
 
 
 class LongRowTest(parameterized.TestCase):
-    @pytest.mark.slow
     @parameterized.parameters(
         ({}, EXACT),
         ({"window": 64, "attention_dropout": 0.1}, Compute(jnp.float16)),
         ({"window": 4_096}, EXACT),
     )
+    @pytest.mark.slow
     def test_the_plain_path_needs_less_than_a_byte_for_each_pair_of_tokens(self, options, compute):
         program = long_row_gradients(dataclasses.replace(SMALL, **options), compute).lower().compile()
         self.assertLess(program.memory_analysis().temp_size_in_bytes, LONG**2)
 
-    @pytest.mark.slow
     @parameterized.parameters(("pallas", "cuda"), ("splash", "tpu"), ("plain", "cuda"))
+    @pytest.mark.slow
     def test_no_array_grows_with_the_square_of_the_length(self, attention, platform):
         architecture = dataclasses.replace(SMALL, head_width=64, window=64)
         traced = long_row_gradients(architecture, Compute(jnp.bfloat16, jnp.bfloat16, attention))

@@ -52,8 +52,8 @@ def random_weights(blueprint):
 
 
 class BlocksTest(parameterized.TestCase):
-    @pytest.mark.slow
     @parameterized.parameters(*KINDS)
+    @pytest.mark.slow
     def test_a_loop_gives_the_loss_and_gradients_of_single_layers_with_the_same_dropout(self, kind):
         architecture = dataclasses.replace(SMALL, **KINDS[kind])
         plain, looped = (Blueprint.of(architecture, {}, compute) for compute in (EXACT, LOOPED))

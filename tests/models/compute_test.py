@@ -134,8 +134,8 @@ class ModelTest(parameterized.TestCase):
     def test_bfloat16_gradients_are_close_to_float32_and_finite_on_rows_of_padding(self, **options):
         self.assertBetween(self.error(ON_CPUS, options), 1e-5, 0.03)
 
-    @pytest.mark.slow
     @parameterized.parameters({"loss_size": 1e-12}, {"ffn_size": 1e3})
+    @pytest.mark.slow
     def test_float16_gradients_are_close_when_tiny_or_when_activations_pass_a_million(self, **sizes):
         self.assertBetween(self.error(FLOAT16, {}, **sizes), 1e-5, 0.003)
 

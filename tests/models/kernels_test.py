@@ -124,8 +124,8 @@ class AttentionTest(parameterized.TestCase):
     def test_fused_matches_plain_within_documents_and_windows_at_any_length(self, kernel):
         self.assert_fused_matches_plain(kernel, documents(150), window=20, width=24)
 
-    @pytest.mark.slow
     @parameterized.product(kernel=["pallas", "splash"], case=[(128, 0), (600, 0), (600, 64), (600, 130)])
+    @pytest.mark.slow
     def test_fused_matches_plain_over_many_blocks(self, kernel, case):
         """At 600, splash has a backward kernel for queries too. One row has holes, as a user's mask may."""
         (length, window), random = case, np.random.default_rng(0)

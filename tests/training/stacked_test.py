@@ -65,8 +65,8 @@ class StackedTest(parameterized.TestCase):
             is_matrix = len(blueprint.shapes[weight]) == 2
             np.testing.assert_allclose(update, -0.5 * is_matrix, err_msg=weight)
 
-    @pytest.mark.slow
     @parameterized.parameters(("deberta_v3", 1.02), ("t5", 1.02), ("modernbert", 1.5))
+    @pytest.mark.slow
     def test_the_step_is_about_as_long_with_24_layers_as_with_4(self, name, growth):
         """ModernBERT's has six blocks in place of four: the first, a loop of three, a spare, and the last."""
 
