@@ -6,7 +6,6 @@ import json
 import lzma
 import os
 import random
-from pathlib import Path
 from unittest import mock
 
 import hypothesis
@@ -19,6 +18,7 @@ from mlm.text import digests, parts, plain
 from mlm.text.corpus import Corpus
 from mlm.text.streams import zstd
 from tests.shared_data import shared
+from tests.text.folders import FolderTest
 
 TEXTS = ["The café opened, in May.", 'It sold "good" bread; and more.', "The third is short."]
 LINES = "\n".join(TEXTS) + "\n"
@@ -42,17 +42,7 @@ def reviews(**options):
     return table([("id", "review"), *enumerate(TEXTS)], **options)
 
 
-class FilesTestCase(parameterized.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.folder = Path(self.create_tempdir().full_path)
-
-    def write(self, name, content):
-        path = self.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return str(path)
-
+class FilesTestCase(FolderTest):
     def read(self, name, content, **options):
         return list(Corpus.find(self.write(name, content), **options).documents())
 

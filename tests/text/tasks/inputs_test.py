@@ -64,7 +64,6 @@ class InputsTest(FileTest):
                 [found.tags for found in read_tagged("-", Reading(), labelled=True)], [["B-PER"], ["O"]]
             )
 
-    @pytest.mark.slow
     @parameterized.parameters(
         (
             "a.jsonl",
@@ -78,6 +77,7 @@ class InputsTest(FileTest):
             lambda path: read_related(path, Reading()),
         ),
     )
+    @pytest.mark.slow
     def test_memory_does_not_grow_with_the_file(self, name, row, read):
         path = self.write(name, "".join(row.format(f"{number:010000}") for number in range(2000)))
         tracemalloc.start()

@@ -9,7 +9,8 @@ from unittest import mock
 
 import pyarrow
 import pyarrow.parquet
-from absl.testing import parameterized
+
+from tests.text.folders import FolderTest
 
 SAMPLES = Path(__file__).resolve().parents[3] / "data"
 
@@ -28,17 +29,7 @@ def piped(content):
     return mock.patch.object(sys, "stdin", io.TextIOWrapper(stream))
 
 
-class FileTest(parameterized.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.folder = Path(self.create_tempdir().full_path)
-
-    def write(self, name, content):
-        path = self.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return str(path)
-
+class FileTest(FolderTest):
     def write_parquet(self, records, features=None):
         """`features` goes where the `datasets` library keeps them."""
         notes = features and {"huggingface": json.dumps({"info": {"features": features}})}
