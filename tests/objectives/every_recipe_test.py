@@ -110,7 +110,8 @@ class TrainingTest(parameterized.TestCase):
         result = toy_run.command(*recipes.flags(name), f"--workdir={workdir}")
         self.assertIn(f"after step {recipes.SAVE_EVERY}", result.err)
         self.assertEqual(toy_run.weight_bytes(workdir), toy_run.weight_bytes(unbroken))
-        last, expected = (toy_run.metrics(run)[-1] | {"tokens_per_s": 0} for run in (workdir, unbroken))
+        timings = dict.fromkeys(["seconds", "tokens_per_s", "flops_per_s"])
+        last, expected = (toy_run.metrics(run)[-1] | timings for run in (workdir, unbroken))
         self.assertEqual(last, expected)
 
     @parameterized.named_parameters(

@@ -44,7 +44,8 @@ def base_step(recipe, layout, device):
         setup = Setup.of(config, mesh=Mesh(jax.devices()[: layout.devices], layout))
         step, scalars = setup.step(), (np.int32(0), np.int32(0), np.float32(0), np.float32(0))
     with setup.mesh.active():
-        return step.program.trace(step.abstract_state(), setup.mesh.split(setup.data.batches[0]), *scalars)
+        rows = setup.mesh.split(setup.data.batches[0])
+        return step.program.trace(step.abstract_state(), setup.objective.frozen, rows, *scalars)
 
 
 def kernel_calls(recipe, platform):

@@ -74,10 +74,8 @@ class StackedTest(parameterized.TestCase):
 
         def operations(layers):
             setup = recipes.new_setup(name, sizes | {"model.layers": layers})
-            step, scalars = setup.step(), (0, 0, 0.1, 0.0)
-            return str(
-                step.program.trace(step.abstract_state(), setup.data.batches[0], *scalars).jaxpr
-            ).count(" = ")
+            step, inputs = setup.step(), (setup.objective.frozen, setup.data.batches[0], 0, 0, 0.1, 0.0)
+            return str(step.program.trace(step.abstract_state(), *inputs).jaxpr).count(" = ")
 
         self.assertLess(operations(24), growth * operations(4))
 
