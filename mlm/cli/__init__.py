@@ -18,6 +18,7 @@ VERBS = {
     "show": "print a config's corrupted rows, and the measured shares",
     "tokenizer": "train a tokenizer, or see how one splits a text",
     "fill": "list candidates for each [MASK] in a text",
+    "score": "give sentences' pseudo-log-likelihood, or the accuracy on minimal pairs",
     "predict": "give the labels, tags, answers or text that a model finds for each input",
     "eval": "measure a model on some text or examples",
     "embed": "write a vector for each text",

@@ -5,6 +5,7 @@ import dataclasses
 import json
 
 from mlm.cli.arguments import Parser
+from mlm.cli.tables import aligned
 from mlm.cli.terminal import printable
 from mlm.errors import UserError
 from mlm.runtime.process import cache_compilations
@@ -55,8 +56,4 @@ def table(results: Results) -> str:
         ),
         ["average", "", *cells(results.average)],
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(widths[at]) if at < 2 else cell.rjust(widths[at]) for at, cell in enumerate(row))
-        for row in rows
-    )
+    return aligned(rows, names=2)

@@ -16,6 +16,7 @@ from mlm.inference.detect import Detector
 from mlm.inference.fill import Candidate, Filler
 from mlm.inference.fill_spans import SpanFiller
 from mlm.inference.generate import Generator
+from mlm.inference.score import PairResults, Score, Scorer
 from mlm.inference.tasks import Embedder, Predictor
 from mlm.inference.tasks.base import CHUNK
 from mlm.inference.tasks.opening import Use, open_predictor, task_of
@@ -23,6 +24,7 @@ from mlm.models.model import Blueprint, Model
 from mlm.objectives.tasks import TASKS
 from mlm.text.corpus import Corpus
 from mlm.text.tasks import Collection, Reading, is_collection, read_collection, read_rewrites
+from mlm.text.tasks.minimal_pairs import read_minimal_pairs
 
 if TYPE_CHECKING:
     from mlm.inference.search import Index
@@ -58,6 +60,22 @@ class Pretrained:
     def fill(self, text: str, top: int = 5) -> list[list[Candidate]]:
         """For each `[MASK]` in `text`, the `top` candidates, likeliest first."""
         return self._filler(text, top)
+
+    def score(
+        self, texts: Iterable[str], *, within_word: bool = False, chunk: int = CHUNK
+    ) -> Iterator[Score]:
+        """Streams each text's pseudo-log-likelihood. `within_word` also masks the rest of a token's word."""
+        if isinstance(texts, str):
+            raise UserError("score takes a list of strings; put a single text in brackets.")
+        return self._scorer.sentences(texts, within_word=within_word, chunk=chunk)
+
+    def score_pairs(
+        self, pairs: str | os.PathLike[str] | Iterable[Sequence[str]], *, within_word: bool = False
+    ) -> PairResults:
+        """Accuracy on the minimal pairs in some files, or on tuples of `good, bad[, phenomenon]`."""
+        if isinstance(pairs, str | os.PathLike):
+            pairs = read_minimal_pairs(os.fspath(pairs), Reading())
+        return self._scorer.pairs(pairs, within_word=within_word)
 
     def predict(self, texts: Iterable[Any], **options: Any) -> Iterator[Any]:
         """Streams what the model finds for each input, in order. `options` are the fields of `Use`.
@@ -235,6 +253,11 @@ class Pretrained:
         if "replaced" in self.snapshot.heads and self.snapshot.is_onnx:
             raise UserError("this export only detects replaced tokens; to fill, export with --generator.")
         return Filler(self.snapshot.for_masks(), self.snapshot.known_length)
+
+    @functools.cached_property
+    def _scorer(self) -> Scorer:
+        self._refuse_onnx("cannot score sentences")
+        return Scorer(self.snapshot, self.precision)
 
     @functools.cached_property
     def _detector(self) -> Detector:

@@ -1,0 +1,67 @@
+"""Prints each sentence's pseudo-log-likelihood, or the accuracy on minimal pairs."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import mlm
+from mlm.cli.arguments import Parser
+from mlm.cli.embed import record_options
+from mlm.cli.tables import aligned
+from mlm.cli.terminal import printable
+from mlm.errors import UserError
+from mlm.inference.score import PairResults
+from mlm.inference.tasks.base import CHUNK
+from mlm.runtime.process import cache_compilations
+from mlm.text.tasks import Reading
+from mlm.text.tasks.minimal_pairs import MinimalPair, read_sentences_or_pairs
+
+_PAIR_COLUMNS = {
+    "pair_column": "in minimal pairs, the column of the bad sentence; --column is the good one's",
+    "label_column": "in minimal pairs, the column of the phenomenon",
+}
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_model()
+    parser.add_argument("text", nargs="*", help="sentences in place of --data, each in quotes")
+    parser.add_data(required=False)
+    for name, purpose in _PAIR_COLUMNS.items():
+        parser.add_argument(f"--{name}", f"--config.data.{name}", default="", help=purpose)
+    parser.add_argument(
+        "--within_word", "--within-word", action="store_true", help="also mask the later pieces of each word"
+    )
+    parser.add_precision()
+    parser.add_json()
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if bool(arguments.text) == bool(arguments.data):
+        raise UserError("give either sentences or --data; --data=- reads standard input.")
+    columns = {name: getattr(arguments, name) for name in _PAIR_COLUMNS}
+    reading = Reading(**record_options(arguments), **columns)
+    given: Iterator[Any] = iter(arguments.text or read_sentences_or_pairs(arguments.data, reading))
+    given = itertools.chain([first := next(given)], given)
+    cache_compilations()
+    model = mlm.load(arguments.model, precision=arguments.precision)
+    if isinstance(first, MinimalPair):
+        results = model.score_pairs(given, within_word=arguments.within_word)
+        print(json.dumps(dataclasses.asdict(results)) if arguments.json else table(results))
+        return
+    is_stream = arguments.data == "-"
+    chunk = 1 if is_stream and sys.stdin.isatty() else CHUNK
+    for score in model.score(given, within_word=arguments.within_word, chunk=chunk):
+        plain = f"{score.score:.4f}\t{printable(score.text)}"
+        print(json.dumps(dataclasses.asdict(score)) if arguments.json else plain, flush=is_stream)
+
+
+def table(results: PairResults) -> str:
+    rows = [
+        [printable(name), f"{each.examples:,}", f"{each.accuracy:.1%}"]
+        for name, each in [*results.phenomena.items(), ("all", results)]
+    ]
+    return aligned([["phenomenon", "pairs", "accuracy"], *rows])
