@@ -42,9 +42,12 @@ def model(seed=0):
 
 def reranker(labels, predict):
     heads = {"classify": HeadSpec(outputs=len(labels), labels=labels)}
-    return types.SimpleNamespace(
-        snapshot=types.SimpleNamespace(heads=heads), predict=lambda pairs: [predict(*pair) for pair in pairs]
-    )
+
+    def predict_all(pairs, task):
+        assert task in heads
+        return [predict(*pair) for pair in pairs]
+
+    return types.SimpleNamespace(snapshot=types.SimpleNamespace(heads=heads), predict=predict_all)
 
 
 class Case(parameterized.TestCase):
