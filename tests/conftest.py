@@ -18,7 +18,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 QUICK_COMPILER = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 # Tests that share trained runs go to one worker, which then trains each once.
-GROUPS = {"objectives": "recipes", **dict.fromkeys(["cli", "inference", "training", "workdir"], "toy_run")}
+GROUPS = dict.fromkeys(["cli", "inference", "instruments", "training", "workdir"], "toy_run")
+GROUPS["objectives"] = "recipes"
 
 
 def pytest_configure(config):
@@ -42,9 +43,12 @@ def is_known_to_xla(options):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Other tests stay with their file, as do slow ones, which would make one group most of their set."""
     for item in items:
-        if item.path.name.endswith("_test.py") and item.path.parent.name in GROUPS:
-            item.add_marker(pytest.mark.xdist_group(GROUPS[item.path.parent.name]))
+        if item.path.name.endswith("_test.py"):
+            folder = item.path.parent.name
+            shared = None if item.get_closest_marker("slow") else GROUPS.get(folder)
+            item.add_marker(pytest.mark.xdist_group(shared or f"{folder}.{item.path.stem}"))
 
 
 def pytest_collection_finish():
