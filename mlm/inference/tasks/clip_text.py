@@ -35,7 +35,8 @@ class ImageMatcher(Embedder):
     _has_said_how = False
 
     def measure(self, examples: Sequence[Captioned]) -> dict[str, float]:  # type: ignore[override]
-        check_width(examples[0], self._vectors([""], None, True).shape[1])
+        spec = self.task.spec
+        check_width(examples[0], spec.outputs or spec.dense_width or self._vectors([""], None, True).shape[1])
         classes = held_out_classes(examples, self.task.reading, self.task.config.task.templates)
         labelled = [each for each in examples if each.label]
         if labelled and not self._has_said_how:
