@@ -141,7 +141,10 @@ def _head_notes(spec: HeadSpec) -> list[str]:
 
 
 def _descent(snapshot: Snapshot) -> str:
-    if source := _plain(snapshot.origin.get("source", "")):
+    source = _plain(snapshot.origin.get("source", ""))
+    if snapshot.history.get("config", {}).get("teacher"):
+        return f"Distilled with mlm; it descends from {source}." if source else "Distilled with mlm."
+    if source:
         return (
             f"Trained further with mlm, from {source}." if snapshot.history else f"Converted from {source}."
         )

@@ -23,7 +23,7 @@ from mlm.text.tokenizers import Tokenizer
 from mlm.training.student import copies_layers, new_student, student_shape
 
 TAUGHT = ("masked_lm", "classify", "tag", "answer", "text_to_text", "embed")
-NEW_LAYERS_RATE = 5e-4
+NEW_LAYERS_RATE = 1e-3  # Up to TinyBERT's width of 312, and less in proportion beyond it.
 
 _TOKENS_AT_ONCE = 1_024
 
@@ -88,9 +88,10 @@ class Teacher:
             own = self.heads[self.head].length if is_task(config) else 0
             config.data.length = own or min(usual, self.snapshot.known_length)
         check_lengths(config, theirs)
-        has_new_layers = not config.init and not copies_layers(student_shape(theirs, config), theirs)
-        if has_new_layers and config.train.learning_rate is None and config.optimizer.kind == "adamw":
-            config.train.learning_rate = NEW_LAYERS_RATE
+        if config.init or config.train.learning_rate is not None or config.optimizer.kind != "adamw":
+            return
+        if not copies_layers(ours := student_shape(theirs, config), theirs):
+            config.train.learning_rate = round(NEW_LAYERS_RATE * min(1, 312 / ours.width), 6)
 
     def student(self) -> Snapshot:
         """The model that `init` names, which must read the same ids, or else a new one."""
