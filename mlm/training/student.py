@@ -75,12 +75,15 @@ def copied_layers(layers: int, teachers: int) -> list[int]:
 def new_student(teacher: Snapshot, config: Config, heads: dict[str, HeadSpec]) -> Snapshot:
     """It has only the weights that it inherits: layers and `heads`, or if it is narrower, the tables."""
     ours, theirs = student_shape(teacher.architecture, config), teacher.architecture
+    origin = dict(teacher.origin)
+    if origin:  # Its other entries may spell out the teacher's shape.
+        origin["config"] = {"model_type": origin["config"]["model_type"]}
     student = Snapshot(
         architecture=ours,
         heads={},
         weights={},
         tokenizer=teacher.tokenizer,
-        origin=teacher.origin,
+        origin=origin,
         last_run=teacher.last_run,
     )
     if not copies_layers(ours, theirs):

@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import json
+import os
 import shutil
 
 import jax
@@ -148,6 +149,12 @@ class RefusalTest(parameterized.TestCase):
 
 
 class RunTest(absltest.TestCase):
+    def test_plan_counts_the_teachers_weights(self):
+        directory, reference = teachers.teacher()
+        result = teachers.command("distilbert", directory, "text", {}, "plan", "--device=h100", "--json")
+        plan = json.loads(result.out)
+        self.assertEqual(plan["memory"]["weights"], 4 * (plan["parameters"] + reference.num_parameters()))
+
     def test_it_ends_with_both_side_by_side_as_eval_measures_them(self):
         directory, reference = teachers.teacher(head="classify", layers=2)
         workdir, result = finished()
@@ -183,6 +190,18 @@ class LearningTest(parameterized.TestCase):
         )
         for name, weight in mlm.load(general).snapshot.weights.items():
             np.testing.assert_array_equal(setup.first_weights()[name], weight)
+
+    def test_sharding_both_models_changes_nothing(self):
+        changes = {"mesh.shards": 2, "mesh.tensor": 2, "compute.remat": True}
+        settings = teachers.settings(teachers.teacher(head="classify", layers=2)[0], "classify", changes)
+        flags = [
+            f"--workdir={(workdir := toy_run.scratch())}",
+            *(f"--config.{k}={x}" for k, x in settings.items()),
+        ]
+        process = toy_run.process("--config=tinybert", *flags, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
+        self.assertIn("2 shards x 2 tensor", process.communicate()[1])
+        losses = ([line["loss"] for line in toy_run.metrics(each)] for each in (workdir, finished()[0]))
+        np.testing.assert_allclose(*losses, rtol=1e-4)
 
     def test_a_student_of_embeddings_gives_the_teachers_vectors_from_bare_text(self):
         teacher, student = toy_run.scratch(), toy_run.scratch()
