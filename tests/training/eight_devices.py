@@ -44,9 +44,11 @@ RECIPES = {
     "deberta_v3": {"generator.width_share": 1},
     "classify": _TASK | {"model.layers": 4},  # Two are stacked, and have different rates.
     "embed": _TASK,
+    "clip_text": _TASK,
 }
 PRETRAINING = [(name, layout) for name in ("mlm_base", "spanbert", "electra", "t5") for layout in LAYOUTS]
-CASES = [*PRETRAINING, ("deberta_v3", "shards"), ("classify", "mixed"), ("embed", "mixed")]
+TASKS = [(name, "mixed") for name in ("classify", "embed", "clip_text")]
+CASES = [*PRETRAINING, ("deberta_v3", "shards"), *TASKS]
 RESUMED = "t5", "classify"
 
 
