@@ -6,7 +6,7 @@ In names, Q is the pairs of a batch.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ class LockedImage(Contrastive[Captioned]):
     def encode(self, examples: Sequence[Captioned]) -> list[list[Item]]:
         check_width(examples[0], self.spec.outputs)
         items = self.framer.frame_texts([[each.caption] for each in examples], self.spec.prefix)
-        labels = (
+        labels: Iterator[dict[str, Any]] = (
             {"image": each.image, "picture": np.uint32(each.image.digest >> 32), "text": text_digest(item)}
             for each, item in zip(examples, items, strict=True)
         )

@@ -59,6 +59,10 @@ def _inputs(source: str, reading: Reading) -> Iterator[tuple[Input, Path | None]
 
 
 def _captioned(table: Table, named: Path | None, reading: Reading) -> Iterator[Captioned]:
+    if not table.sample:
+        if named:
+            _check_count(table, 0, VectorFile(named, reading.pair_column))
+        return
     images = _with_images(table, named, reading)
     label = table.find("label_column", reading.label_column, *map(table.called, CLASS_NAMES))
     caption = LINE if table.is_plain else _find_caption(table, reading, needed=label is None)
@@ -125,6 +129,10 @@ def _paired(table: Table, vectors: VectorFile) -> Iterator[tuple[Record, ImageVe
     for count, record in enumerate(records, 1):
         if count <= vectors.count:
             yield record, next(images)
+    _check_count(table, count, vectors)
+
+
+def _check_count(table: Table, count: int, vectors: VectorFile) -> None:
     if count != vectors.count:
         several = count > vectors.count > 0 and not count % vectors.count
         raise UserError(

@@ -114,6 +114,10 @@ class CaptionsTest(FileTest):
                 read(f"{captions},{file}")
         with self.assertRaisesRegex(UserError, "has no image vectors"):
             read(captions)
+        with self.assertRaisesRegex(UserError, "holds no examples"):
+            read(header := self.write("header.csv", "caption,label\n"))
+        with self.assertRaisesRegex(UserError, "has 0 records, but .* has 3 vectors"):
+            read(f"{header},{self.folder / 'whole.npy'}")
 
     @parameterized.parameters(
         ({"image": [1, 2]}, "has 2 values, but that of .*line 1 has 3"),
