@@ -1,4 +1,4 @@
-"""Times embedding a corpus beside sentence-transformers, in float32 and in bfloat16.
+"""Times embedding a corpus beside sentence-transformers, in float32, in bfloat16 and as an int8 ONNX export.
 
     python -m benchmarks.embed --data=scifact
 
@@ -11,6 +11,7 @@ import itertools
 import multiprocessing
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -24,7 +25,7 @@ from mlm.runtime import process
 from mlm.text.tasks import Reading, read_documents
 
 OURS, PEER = "mlm", "sentence-transformers"
-PRECISIONS = ("float32", "bfloat16")
+PRECISIONS = ("float32", "bfloat16", "int8")
 
 _embed: Callable[[list[str]], np.ndarray]  # In a contender's process.
 
@@ -36,7 +37,12 @@ def _start(library: str, precision: str, directory: str, batch: int) -> None:
     if library == OURS:
         import mlm
 
-        _embed = mlm.load(directory, precision=precision).embed
+        if precision == "int8":
+            with tempfile.TemporaryDirectory() as out:
+                mlm.load(directory).export(out, format="onnx", int8=True, task="embed")
+                _embed = mlm.load(out).embed
+        else:
+            _embed = mlm.load(directory, precision=precision).embed
     else:
         from sentence_transformers import SentenceTransformer
 
@@ -65,6 +71,8 @@ def main() -> None:
 
     pools = {}
     for precision, library in itertools.product(arguments.precisions, (PEER, OURS)):
+        if (library, precision) == (PEER, "int8"):
+            continue
         pool = pools[library, precision] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         pool.submit(_start, library, precision, directory, arguments.peer_batch).result()
     vectors, seconds = {}, {contender: [] for contender in pools}

@@ -17,7 +17,7 @@ from absl.testing import absltest, parameterized
 import mlm
 from mlm.errors import UserError
 from mlm.hub.load import find_architecture, load_snapshot
-from mlm.hub.onnx import exporting, layers
+from mlm.hub.onnx import exporting, layers, session
 from mlm.inference.pretrained import Pretrained
 from tests import task_models, toy_run
 from tests.hub import references
@@ -69,6 +69,13 @@ class SameResultsTest(parameterized.TestCase):
         inputs = [("who?", text) for text in TEXTS] if kind in ("single", "answer") else TEXTS
         models = mlm.load(exported(kind)), original(kind)
         self.assert_same(*(list(model.predict(inputs)) for model in models))
+
+    def test_many_batches_come_back_in_order(self):
+        texts = ["ab" * (number * 7 % 20) for number in range(60)]
+        model = mlm.load(exported("bare"))
+        with mock.patch.object(session, "_cores", return_value=2):
+            together = model.embed(texts)
+        np.testing.assert_allclose(together, np.vstack([model.embed([text]) for text in texts]), atol=1e-5)
 
     def test_a_pretrained_model_fills_and_embeds(self):
         models = mlm.load(exported("masked_lm") / "model.onnx"), original("masked_lm")

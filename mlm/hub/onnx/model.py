@@ -107,12 +107,11 @@ class _Writer(Layers):
     def _block(self, block: Block, x: Value, asking: Value, attend: Attention) -> Value:
         if self._architecture.norm_place == "pre":
             seen = self.norm(block.attention_norm, x)
-            x = asking + attend(
-                block.attention, seen, seen if asking is x else self.norm(block.attention_norm, asking)
-            )
-            return x + self.feed_forward(block.ffn, self.norm(block.ffn_norm, x))
-        x = self.norm(block.attention_norm, attend(block.attention, x, asking) + asking)
-        return self.norm(block.ffn_norm, self.feed_forward(block.ffn, x) + x)
+            query = seen if asking is x else self.norm(block.attention_norm, asking)
+            x = _residual(asking, attend(block.attention, seen, query))
+            return _residual(x, self.feed_forward(block.ffn, self.norm(block.ffn_norm, x)))
+        x = self.norm(block.attention_norm, _residual(asking, attend(block.attention, x, asking)))
+        return self.norm(block.ffn_norm, _residual(x, self.feed_forward(block.ffn, x)))
 
     def _convolved(self, index: int, before: Value, after: Value) -> Value:
         """The output of the block at `index`, joined by the convolution if that belongs there."""
@@ -132,3 +131,8 @@ class _Writer(Layers):
         if pooling == "max":
             return (x + (self._real.unsqueeze(2) - 1.0) * 1e30).op("ReduceMax", axes=[1], keepdims=0)
         return x.op("Gather", 0, axis=1) if pooling else x
+
+
+def _residual(stream: Value, branch: Value) -> Value:
+    """ONNX Runtime would fuse an `Add` with the norm after it, into a kernel much slower than the two."""
+    return stream.op("Sum", branch)

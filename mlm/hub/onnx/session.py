@@ -1,7 +1,11 @@
 """Runs one head of a graph in ONNX Runtime."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -14,6 +18,7 @@ IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
 _OUTPUTS = {"embed": ["sentence_embedding"], "answer": ["start_logits", "end_logits"]}
 _TOKENS_AT_ONCE = 512  # More would leave a CPU's cache.
 _MOST_PADDING = 0.2  # As a share of a batch's longest item.
+_ALL_CORES = 0
 _ONLY_FATAL = 4  # Other errors arrive as exceptions too.
 
 
@@ -44,31 +49,51 @@ def blaming(name: str) -> Iterator[None]:
 class Session:
     def __init__(self, graph: bytes, head: str, name: str) -> None:
         """`name` is the graph's in messages."""
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _ONLY_FATAL
-        with blaming(name):
-            self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        self._inputs = [each.name for each in self._session.get_inputs()]
-        self._head, self._name = head, name
+        self._graph, self._head, self._name = graph, head, name
+        self._runtime = functools.cache(self._start)
 
     def __call__(self, items: Sequence[Item]) -> list[np.ndarray]:
         """The head's output for each of `items`, in their order: [outputs], or [tokens, outputs]."""
+        if len(items) == 1:
+            return self.batch(items)
         results = dict(self.stream(items))
         return [results[number] for number in range(len(items))]
 
     def stream(self, items: Sequence[Item]) -> Iterator[tuple[int, np.ndarray]]:
         """Each item's number and output, longest first, so that a batch needs little padding."""
-        for numbers in _batches([len(item.tokens) for item in items]):
-            yield from zip(numbers, self.batch([items[number] for number in numbers]), strict=True)
+        sizes = [len(item.tokens) for item in items]
+        batches, cores = list(_batches(sizes)), _cores()
+        groups = ([items[number] for number in numbers] for numbers in batches)
+        # Long rows and a vocabulary's logits would take too much memory on every core at once.
+        if len(batches) < 2 * cores or max(sizes) > _TOKENS_AT_ONCE or self._head == "masked_lm":
+            outputs: Iterable[list[np.ndarray]] = map(self.batch, groups)
+        else:  # Cores that each have a batch to themselves never wait for one another.
+            self._runtime(1)  # Before the threads, or each would start its own.
+            with ThreadPoolExecutor(cores) as pool:
+                outputs = list(pool.map(functools.partial(self.batch, threads=1), groups))
+        return zip(itertools.chain(*batches), itertools.chain.from_iterable(outputs), strict=True)
 
-    def batch(self, items: Sequence[Item]) -> list[np.ndarray]:
-        rows = padded(items)
+    def batch(self, items: Sequence[Item], threads: int = _ALL_CORES) -> list[np.ndarray]:
+        rows, (runtime, inputs) = padded(items), self._runtime(threads)
         with blaming(self._name):
-            outputs = self._session.run(output_names(self._head), {name: rows[name] for name in self._inputs})
+            outputs = runtime.run(output_names(self._head), {name: rows[name] for name in inputs})
         result = np.stack(outputs, axis=-1) if self._head in ("answer", "replaced") else outputs[0]
         if result.ndim == 2:
             return list(result)
         return [row[: len(item.tokens)] for row, item in zip(result, items, strict=True)]
+
+    def _start(self, threads: int) -> tuple[onnxruntime.InferenceSession, list[str]]:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = _ONLY_FATAL, threads
+        with blaming(self._name):
+            runtime = onnxruntime.InferenceSession(
+                self._graph, options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        return runtime, [each.name for each in runtime.get_inputs()]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _batches(sizes: Sequence[int]) -> Iterator[list[int]]:
