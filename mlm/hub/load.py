@@ -89,8 +89,8 @@ def _find_onnx(source: str) -> Path | None:
 def _refuse_onnx(source: str) -> None:
     if _find_onnx(source):
         raise UserError(
-            f"{source} is an ONNX export, which can only be run; to train or distil, name the model that "
-            "it was exported from."
+            f"{source} is an ONNX export, which can only be run; here the weights are needed, so name the "
+            "model that it was exported from."
         )
 
 

@@ -18,8 +18,6 @@ from mlm.text.tasks.inputs import PIPE, not_empty
 
 MOST_INPUTS = 1_000
 
-_COMPANIONS = {"masked_lm": "mask_decoder", "embed": "temperature"}
-
 
 def export_for_task(
     snapshot: Snapshot, task: str, out: Path, *, int8: bool, data: str, reading: Reading
@@ -38,8 +36,10 @@ def export_for_task(
         spec = head_for(snapshot, task or "embed")
         heads = {TASKS[task or "embed"].head: spec}
     outputs = list(heads)
-    if (companion := _COMPANIONS.get(outputs[0])) in snapshot.heads:
-        heads[companion] = snapshot.heads[companion]
+    if outputs[0] == "masked_lm" and "mask_decoder" in snapshot.heads:
+        heads["mask_decoder"] = snapshot.heads["mask_decoder"]
+    if outputs[0] == "embed" and "temperature" in snapshot.current_heads:
+        heads["temperature"] = snapshot.heads["temperature"]
     narrowed = dataclasses.replace(
         snapshot,
         heads=heads,

@@ -16,6 +16,7 @@ from mlm.hub.contents import LastRun
 from mlm.hub.onnx.session import Session, blaming, output_names
 from mlm.hub.snapshot import ONNX_MANIFEST, Snapshot
 from mlm.models.architecture import Architecture, HeadSpec
+from mlm.models.temperature import LOG_SCALE, scale_of
 from mlm.text.tokenizers import TOKENIZER_FILES, load_tokenizer
 
 FORMAT_VERSION = 1
@@ -73,6 +74,9 @@ def write_description(snapshot: Snapshot, head: str, directory: Path, *, int8: b
         "max_length": length,
         "prefix": spec.prefix,
         "int8": int8,
+        "logit_scale": float(scale_of(snapshot.weights[LOG_SCALE]))
+        if LOG_SCALE in snapshot.weights
+        else None,
         "architecture": dataclasses.asdict(arch),
         "heads": {name: dataclasses.asdict(each) for name, each in snapshot.heads.items()},
         "last_run": snapshot.last_run and dataclasses.asdict(snapshot.last_run),
