@@ -70,7 +70,7 @@ class _EvaluationOfExport(Evaluation):
         super().__init__(*arguments)
         self._session, self._terms = session, self._terms_of_graph  # type: ignore[assignment]
 
-    def _terms_of_graph(self, _: Weights, batch: Batch) -> dict[str, Term]:
+    def _terms_of_graph(self, _weights: Weights, _frozen: Weights, batch: Batch) -> dict[str, Term]:
         """A graph takes one text in a row, so packed documents are taken apart."""
         rows = jax.device_get(batch)
         documents = [
