@@ -25,6 +25,7 @@ def get_config(size: str = "") -> mlm.Config:
     config.distil.prediction = 1.0
     config.distil.temperature = 1.0
     config.distil.final_share = 3 / 13  # Ten epochs on the layers, then three on the predictions.
+    config.checkpoint.keep_best = False  # An early one has no trained head, whatever it scores.
     config.distil.swap_rate = 0.4
     config.distil.swap_candidates = 15
     config.distil.swap_rounds = 30

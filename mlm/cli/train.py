@@ -10,7 +10,7 @@ import mlm
 from mlm.cli import program
 from mlm.cli.arguments import Parser
 from mlm.cli.fill import print_candidates
-from mlm.config import TASK_LENGTHS, is_demonstration
+from mlm.config import TASK_LENGTHS, TEACHERS_OBJECTIVE, is_demonstration
 from mlm.config.loading import split_size
 from mlm.console import log
 from mlm.runtime.process import cache_compilations
@@ -44,17 +44,22 @@ def run(arguments: argparse.Namespace) -> None:
         use = "search" if objective in ("embed", "clip_text") else "predict"
         log.info(f"Use it with `{program()} {use} --model={model} ...`; measure it with `eval`.")
     elif is_demonstration(arguments.config) and not arguments.config.teacher:
-        _show_off(workdir, arguments.config_name)
+        _show_off(workdir, arguments.config_name, arguments.config.objective == TEACHERS_OBJECTIVE)
 
 
-def _show_off(workdir: Path, config_name: str) -> None:
+def _show_off(workdir: Path, config_name: str, distils: bool) -> None:
     model = mlm.load(workdir)
     if model.snapshot.heads.keys() & {"masked_lm", "generator", "generate"}:
         for text in BLANKS:
             print_candidates(text, model.fill(text, top=3))
     config = shlex.quote(split_size(config_name)[0])
+    own = (
+        f"Distil a model of your own:\n  {program()} --config={config} --config.teacher=MODEL"
+        if distils
+        else "Train on your own text (without :tiny it is base size, which wants a GPU):\n"
+        f"  {program()} --config={config}:tiny"
+    )
     log.info(
         f"\nFill your own blanks:\n  {program()} fill --model={shlex.quote(str(workdir))} '{BLANKS[-1]}'\n"
-        "Train on your own text (without :tiny it is base size, which wants a GPU):\n"
-        f"  {program()} --config={config}:tiny --config.data.train='text/*.txt' --config.train.minutes=10"
+        f"{own} --config.data.train='text/*.txt' --config.train.minutes=10"
     )

@@ -78,7 +78,7 @@ def _with_small_teacher(config: Config, workdir: Path) -> Config:
         config.train.tokens = DEMONSTRATION.tokens // 10
     else:
         own.train.update({name: config.train[name] for name in BUDGETS})
-    config.teacher = str(run(own, workdir.with_name(f"{workdir.name}-teacher")))
+    config.teacher = str(run(own, workdir.parent / f"{workdir.name}-teacher"))
     return config
 
 

@@ -30,8 +30,10 @@ def student_shape(teacher: Architecture, config: Config) -> Architecture:
         return max(1, round(shares.depth_share * layers))
 
     unit = 2 * teacher.heads  # Rotary positions need heads of an even width.
-    narrowed = max(1, round(shares.width_share * teacher.width / unit)) * unit
-    width = asked.width or (size.width if size else narrowed if shares.width_share < 1 else teacher.width)
+    width = size.width if size else round(shares.width_share * teacher.width)
+    if width != teacher.width and (shares.attention or not size):
+        width = max(1, round(width / unit)) * unit
+    width = asked.width or width
     keeps_heads = shares.attention or width % HEAD_WIDTH or width == teacher.width
     heads = asked.heads or (teacher.heads if keeps_heads else width // HEAD_WIDTH)
     head_width = asked.head_width or (
@@ -72,6 +74,16 @@ def copied_layers(layers: int, teachers: int) -> list[int]:
     return np.linspace(0, teachers - 1, layers).round().astype(int).tolist()
 
 
+def _source_layers(student: Architecture, teacher: Architecture) -> list[int]:
+    """As `copied_layers`, but a local layer comes from the nearest local one, and a global from a global."""
+
+    def source(layer: int, even: int) -> int:
+        alike = (n for n in range(1, teacher.layers) if teacher.window_of(n) == student.window_of(layer))
+        return min(alike, key=lambda n: abs(n - even), default=even) if layer else even
+
+    return [source(*pair) for pair in enumerate(copied_layers(student.layers, teacher.layers))]
+
+
 def new_student(teacher: Snapshot, config: Config, heads: dict[str, HeadSpec]) -> Snapshot:
     """It has only the weights that it inherits: layers and `heads`, or if it is narrower, the tables."""
     ours, theirs = student_shape(teacher.architecture, config), teacher.architecture
@@ -90,7 +102,7 @@ def new_student(teacher: Snapshot, config: Config, heads: dict[str, HeadSpec]) -
         return dataclasses.replace(student, weights=_narrowed_tables(teacher, ours.embedding_width))
 
     sources = {
-        "encoder": copied_layers(ours.layers, theirs.layers),
+        "encoder": _source_layers(ours, theirs),
         "decoder": copied_layers(ours.decoder_layers, theirs.decoder_layers),
     }
     weights: dict[str, Any] = {}
@@ -103,7 +115,7 @@ def new_student(teacher: Snapshot, config: Config, heads: dict[str, HeadSpec]) -
 def describe_inheritance(student: Snapshot, teacher: Snapshot) -> str:
     ours, theirs = student.architecture, teacher.architecture
     if copies_layers(ours, theirs):
-        layers = ", ".join(map(str, copied_layers(ours.layers, theirs.layers)))
+        layers = ", ".join(map(str, _source_layers(ours, theirs)))
         return f"Of the teacher's {theirs.layers} layers, the student starts from {layers}."
     tables = "the teacher's embeddings, and " if student.weights else ""
     return f"The teacher is {theirs.layers} x {theirs.width}, so the student starts from {tables}new layers."

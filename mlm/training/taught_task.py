@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Any
+import itertools
+from typing import Any, cast
 
 from mlm.config import Config
+from mlm.errors import UserError
 from mlm.hub.contents import usage_of
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.objectives.distillation import TaskDistillation
+from mlm.objectives.tasks.base import all_alike
 from mlm.pipeline.items import Item
 from mlm.training.examples import Examples
 from mlm.training.reach import WHOLE_TABLE, Reach
@@ -37,11 +40,24 @@ class TaughtTaskSetup(TaskSetup):
         had, theirs = self.start.heads.get(name), self.teacher.heads[name]
         if name == "embed":
             return self._embedding_head(had, theirs), usage_of(theirs)
+        usage = usage_of(theirs)
+        if name in ("classify", "generate"):
+            usage["pair"] = self._are_pairs(theirs.pair)
         options = {"labels": theirs.labels, "multi_label": theirs.multi_label}
         if had and options.items() <= vars(had).items():
-            return had, usage_of(theirs)
+            return had, usage
         forget_head(self.start, name)
-        return self._new_head(options), usage_of(theirs)
+        return self._new_head(options), usage
+
+    def _are_pairs(self, teachers: bool | None) -> bool:
+        examples = itertools.chain(self.texts.train, cast(list[Any], self.texts.valid))
+        are_pairs = all_alike(((len(each.texts) == 2, each.place) for each in examples), "a second text")
+        if teachers not in (None, are_pairs):
+            kinds = "single texts", "pairs"
+            raise UserError(
+                f"the teacher reads {kinds[not are_pairs]}, and the examples are {kinds[are_pairs]}."
+            )
+        return are_pairs
 
     def _embedding_head(self, had: HeadSpec | None, theirs: HeadSpec) -> HeadSpec:
         own, size = self.start.architecture, _vector_size(theirs, self.teacher.snapshot.architecture)

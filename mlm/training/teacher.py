@@ -7,7 +7,16 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from mlm.config import TASK_LENGTHS, TEACHERS_OBJECTIVE, Config, check_lengths, is_task
+from mlm.config import (
+    TASK_LENGTHS,
+    TEACHERS_OBJECTIVE,
+    Config,
+    check_lengths,
+    default_config,
+    is_task,
+    longest_row,
+)
+from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.family import TOKEN_TABLE
 from mlm.hub.load import load_snapshot
@@ -36,8 +45,8 @@ class Teacher:
     @classmethod
     def of(cls, config: Config) -> Self | None:
         if not config.teacher:
-            if config.objective == TEACHERS_OBJECTIVE:
-                raise UserError(f"{config.name} needs a model to learn from; add --config.teacher=MODEL.")
+            if config.objective == TEACHERS_OBJECTIVE or config.distil != default_config().distil:
+                raise UserError("distillation needs a model to learn from; add --config.teacher=MODEL.")
             return None
         snapshot, config = load_snapshot(config.teacher, on_host=True), copy.deepcopy(config)
         if config.objective == TEACHERS_OBJECTIVE:
@@ -68,6 +77,8 @@ class Teacher:
         for term in ("next_sentence", "span_boundary"):
             if config.loss[term]:
                 raise UserError(f"loss.{term} does not combine with a teacher; set loss.{term}=0.")
+        if config.task.sizes:
+            raise UserError("a student's vectors are nested as far as its teacher's are; drop task.sizes.")
         if self.head in self.snapshot.heads:
             self.snapshot.warn_if_stale(self.head)
         elif is_task(config):
@@ -88,6 +99,8 @@ class Teacher:
             own = self.heads[self.head].length if is_task(config) else 0
             config.data.length = own or min(usual, self.snapshot.known_length)
         check_lengths(config, theirs)
+        if not is_task(config) and longest_row(config) > (known := self.snapshot.known_length):
+            log.warning(f"rows have {longest_row(config)} tokens, and the teacher was trained on {known}.")
         if config.init or config.train.learning_rate is not None or config.optimizer.kind != "adamw":
             return
         if not copies_layers(ours := student_shape(theirs, config), theirs):

@@ -172,7 +172,7 @@ class TaskSetup(Setup):
 
     def _evaluation(self, task: Task[Any], blueprint: Blueprint) -> Measure:
         runner = Runner(task, blueprint, self.mesh)
-        predictor = predictor_for(task, runner)
+        predictor: Any = predictor_for(task, runner)  # An embedder measures on a `Collection` too.
 
         def measure(weights: Weights | None) -> dict[str, float]:
             if weights is None:

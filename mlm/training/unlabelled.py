@@ -14,18 +14,35 @@ from mlm.text.tasks import Related, read_documents
 
 def read_for_student(config: Config, source: str) -> Iterator[Any]:
     """The task's examples; or bare inputs, if the file has no more than that and no loss needs more."""
-    task, reading = TASKS[config.objective], reading_of(config)
     try:
-        examples = task.read(source, reading)
-        return itertools.chain([next(examples)], examples)
+        return _begun(TASKS[config.objective].read(source, reading_of(config)))
     except UserError as error:
-        if config.objective == "text_to_text":  # Teacher and student are both shown the target.
-            raise
-        if not config.data.valid or (config.distil.hard and config.objective != "embed"):
-            cure = "" if config.objective == "embed" else "set distil.hard=0 and "
-            raise UserError(f"{error}\nTo learn from bare texts, {cure}add a labelled data.valid.") from None
+        problem = error
+    try:
+        bare = _begun(_bare_inputs(config, source))
+    except UserError:
+        raise problem from None
+    needs = {
+        "set distil.hard=0": config.distil.hard and config.objective != "embed",
+        "add a labelled data.valid": not config.data.valid,
+    }
+    lacking = " and ".join(need for need, applies in needs.items() if applies)
+    on_text = "set objective=masked_lm to distil the encoder on plain text"
+    if config.objective == "text_to_text":  # Teacher and student are both shown the target.
+        raise UserError(f"{problem}\nOr {on_text}.")
+    if lacking:
+        raise UserError(f"{problem}\nTo learn the task from bare texts, {lacking}; or {on_text}.")
     log.info(f"Reading {source} as bare inputs, with the teacher's outputs for labels.")
-    if config.objective == "embed":
-        texts = (document.text for document in read_documents(source, reading))
-        return (Related(text, text) for text in texts if text.strip())
-    return task.read(source, reading, labelled=False)
+    return bare
+
+
+def _bare_inputs(config: Config, source: str) -> Iterator[Any]:
+    if config.objective != "embed":
+        return TASKS[config.objective].read(source, reading_of(config), labelled=False)
+    texts = (document.text for document in read_documents(source, reading_of(config)))
+    return (Related(text, text) for text in texts if text.strip())
+
+
+def _begun(examples: Iterator[Any]) -> Iterator[Any]:
+    """The same, after the first has been read, which shows whether the file has the columns."""
+    return itertools.chain(list(itertools.islice(examples, 1)), examples)

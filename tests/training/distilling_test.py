@@ -51,7 +51,7 @@ class StudentTest(parameterized.TestCase):
         self.assertLess(np.linalg.lstsq(theirs, ours)[1].max(), 1e-8)
 
     @parameterized.parameters(
-        ("distilbert", (6, 768, 12)), ("tinybert", (4, 312, 12)), ("distilbert:mini", (4, 256, 4))
+        ("distilbert", (6, 768, 12)), ("tinybert", (4, 312, 12)), ("tinybert:mini", (4, 264, 12))
     )
     def test_the_papers_shapes_follow_from_bert_base(self, name, wanted):
         base = mlm.config.architecture_of(mlm.config.resolve(mlm.load_config("bert:base")), 30_522)
@@ -69,6 +69,16 @@ class StudentTest(parameterized.TestCase):
         setup = teachers.setup("tinybert", directory, changes={"distil.depth_share": 0.5})
         rows, alone = setup.data.batches[0], Blueprint.of(setup.start.architecture, setup.heads)
         self.assertGreater(model_flops(setup.objective, alone, rows), 0)
+
+    def test_local_layers_come_from_local_ones_and_global_from_global(self):
+        setup = teachers.setup(
+            "tinybert",
+            teachers.teacher("modernbert", "", 9)[0],
+            changes={"distil.width_share": 1, "model.layers": 4},
+        )
+        for own, source in enumerate([0, 2, 5, 6]):  # Evenly spaced, they would be 0, 3, 5 and 8.
+            ours, theirs = (f"encoder.blocks.{n}.ffn.up.kernel" for n in (own, source))
+            np.testing.assert_array_equal(setup.start.weights[ours], setup.teacher.snapshot.weights[theirs])
 
     def test_swaps_are_pieces_of_the_same_kind_that_lie_nearest(self):
         setup = teachers.setup(
@@ -123,6 +133,7 @@ class RefusalTest(parameterized.TestCase):
         ("electra", "masked_lm", {}, "replaced_tokens cannot learn from a teacher"),
         ("bert", "masked_lm", {}, "next_sentence does not combine"),
         ("distilbert", "masked_lm", {"teacher": None}, "add --config.teacher"),
+        ("mlm_base", "masked_lm", {"teacher": None, "distil.soft": 3}, "add --config.teacher"),
     )
     def test_what_cannot_be_matched_is_refused_with_the_reason(self, name, head, changes, reason):
         with self.assertRaisesRegex(UserError, reason):
@@ -137,10 +148,16 @@ class RefusalTest(parameterized.TestCase):
         with self.assertRaisesRegex(UserError, "id 5 is 'b' to the student and 'a' to the teacher"):
             teachers.setup("distilbert", directory, changes={"init": student})
 
+    def test_pairs_are_refused_beside_single_texts(self):
+        (pairs := toy_run.scratch() / "pairs.csv").write_text("sentence1,sentence2\na b,c d\ne f,g h\n")
+        changes = {"data.train": pairs, "data.valid": teachers.data("classify")}
+        with self.assertRaisesRegex(UserError, "pairs.csv, line 2 has a second text and .* has not"):
+            teachers.setup("tinybert", teachers.teacher(head="classify", layers=2)[0], changes=changes)
+
     def test_bare_texts_do_where_no_loss_needs_labels_and_there_are_some_to_measure_on(self):
         directory, valid = teachers.teacher(head="classify", layers=2)[0], teachers.data("classify")
         for name, changes in {"tinybert": {}, "distilbert": {"data.valid": valid}}.items():
-            with self.assertRaisesRegex(UserError, "To learn from bare texts"):
+            with self.assertRaisesRegex(UserError, "To learn the task from bare texts"):
                 teachers.setup(name, directory, "text", changes)
         setup = teachers.setup("tinybert", directory, "text", {"data.valid": valid})
         self.assertIn(
@@ -211,7 +228,7 @@ class LearningTest(parameterized.TestCase):
             "data.valid": teachers.data("embed"),
         }
         self.assertEqual(train(teacher, None, "embed", "embed", changes).status, 0)
-        changes = {"data.valid": teachers.data("embed"), "train.steps": 300, "checkpoint.every": 300}
+        changes = {"data.valid": teachers.data("embed"), "train.steps": 300, "checkpoint.every": None}
         result = train(student, teacher, kind="text", changes=changes | {"train.learning_rate": 0.01})
         self.assertRegex(result.err, r"ndcg_at_10 .* kept")
         ours, theirs = (mlm.load(each).embed(["a bc def", "zy x"]) for each in (student, teacher))

@@ -48,7 +48,7 @@ class Distillation(Objective):
         }
         self.loss_weights = {name: weight for name, weight in {**inside, **on_outputs}.items() if weight}
         self._inside = inside.keys() & self.loss_weights.keys()
-        self._in_turn = settings.final_share and self._inside and any(on_outputs.values())
+        self._in_turn = bool(settings.final_share and self._inside and any(on_outputs.values()))
         if not self.loss_weights:
             raise UserError(
                 f"no distil loss that applies to objective={config.objective} has a weight; set distil.soft "

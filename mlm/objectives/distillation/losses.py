@@ -6,9 +6,6 @@ from jax import Array
 
 from mlm.models.heads import unit_length
 
-NEVER = -1e9
-"""The logit of a class that is no choice at all, such as another example's token."""
-
 
 def soft_targets(logits: Array, teachers: Array, temperature: float) -> Array:
     """KL(teacher || student) over the last axis, times the temperature squared (Hinton et al. 2015).
@@ -21,9 +18,8 @@ def soft_targets(logits: Array, teachers: Array, temperature: float) -> Array:
 
 
 def soft_cross_entropy(logits: Array, teachers: Array, temperature: float) -> Array:
-    """TinyBERT's prediction loss (Jiao et al. 2020, equation 10), a mean over classes as in its code."""
-    surprise = -(jax.nn.softmax(teachers / temperature) * jax.nn.log_softmax(logits / temperature))
-    return surprise.sum(axis=-1) / jnp.maximum((teachers > NEVER / 2).sum(axis=-1), 1)
+    """TinyBERT's prediction loss (Jiao et al. 2020, equation 10)."""
+    return -(jax.nn.softmax(teachers / temperature) * jax.nn.log_softmax(logits / temperature)).sum(axis=-1)
 
 
 def cosine_distance(states: Array, teachers: Array) -> Array:

@@ -13,10 +13,11 @@ from mlm.models.layers import select
 from mlm.models.model import Blueprint, Model
 from mlm.objectives.base import Batch, Term
 from mlm.objectives.distillation.base import Distillation
-from mlm.objectives.distillation.losses import NEVER, soft_cross_entropy, soft_targets
+from mlm.objectives.distillation.losses import soft_cross_entropy, soft_targets
 from mlm.objectives.losses import cross_entropy
 from mlm.objectives.span_corruption import decode, shifted
 from mlm.objectives.tasks.base import Task, in_slot
+from mlm.objectives.tasks.embed import NEVER
 from mlm.pipeline.items import UNTAGGED
 
 
@@ -39,6 +40,8 @@ class TaskDistillation(Distillation):
         }
         super().__init__(task.config, task.tokenizer, teacher, on_outputs)
         self.tasks = task, teachers_task
+        if task.head == "generate":  # No loss on the encoder's layers reaches the decoder.
+            self._in_turn = False
         self.neighbours: np.ndarray | None = None
         """[V, candidates]: what each token may be swapped for."""
 
@@ -63,9 +66,11 @@ class TaskDistillation(Distillation):
         def distance(wanted: Any) -> Array:
             return jnp.square(values - wanted).sum(axis=-1)
 
+        # TinyBERT's code averages over classes. Over a window or a vocabulary, that would leave no gradient.
+        classes = values.shape[-1] if self.tasks[0].head == "classify" else 1
         losses = {
             "soft_loss": lambda: soft_targets(values, theirs, temperature),
-            "prediction_loss": lambda: soft_cross_entropy(values, theirs, temperature),
+            "prediction_loss": lambda: soft_cross_entropy(values, theirs, temperature) / classes,
             "label_loss": lambda: cross_entropy(values, jnp.asarray(ours.gold))[0],
         }
         if not ours.are_logits:

@@ -144,7 +144,7 @@ class TaskTest(Case):
                 continue
             values["soft_loss"].append(kl(ours, theirs, 2))
             surprise = -functional.softmax(theirs / 2, -1) * functional.log_softmax(ours / 2, -1)
-            values["prediction_loss"].append(surprise.mean(-1))
+            values["prediction_loss"].append(surprise.mean(-1) if head == "classify" else surprise.sum(-1))
             values["label_loss"].append(functional.cross_entropy(ours, gold.long(), reduction="none"))
         self.assert_means(found, values)
 
