@@ -10,7 +10,6 @@ from typing import Any
 
 import mlm
 from mlm.cli.arguments import Parser
-from mlm.cli.embed import record_options
 from mlm.cli.tables import aligned
 from mlm.cli.terminal import printable
 from mlm.errors import UserError
@@ -42,8 +41,9 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if bool(arguments.text) == bool(arguments.data):
         raise UserError("give either sentences or --data; --data=- reads standard input.")
-    columns = {name: getattr(arguments, name) for name in _PAIR_COLUMNS}
-    reading = Reading(**record_options(arguments), **columns)
+    if arguments.documents not in ("auto", "line"):
+        raise UserError(f"--documents={arguments.documents} does not apply: each line or record is scored.")
+    reading = Reading(**{name: getattr(arguments, name) for name in ("column", "encoding", *_PAIR_COLUMNS)})
     given: Iterator[Any] = iter(arguments.text or read_sentences_or_pairs(arguments.data, reading))
     given = itertools.chain([first := next(given)], given)
     cache_compilations()

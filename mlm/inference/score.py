@@ -123,6 +123,7 @@ class Scorer:
 
     def _copies(self, ids: list[int], within_word: bool) -> Iterator[Item]:
         special, room = self._tokenizer.special, self._length - FRAME
+        assert special.mask is not None
         starts = self._tokenizer.starts_word[ids] if within_word else np.ones(len(ids), bool)
         edges = np.append(np.flatnonzero(starts), len(ids))
         word_ends = edges[np.searchsorted(edges, np.arange(len(ids)), side="right")].tolist()
