@@ -165,4 +165,4 @@ class CommandsTest(parameterized.TestCase):
             self.assertTrue(all(token["replaced"] == (token["score"] > 0.5) for token in detection["tokens"]))
         refusal = toy_run.command("predict", f"--model={recipes.trained('bert')[0]}", "Kamo.")
         self.assertEqual(refusal.status, 2)
-        self.assertIn("trained to detect replaced tokens", refusal.err)
+        self.assertIn("not been fine-tuned for a task (its heads: masked_lm, next_sentence)", refusal.err)
