@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -45,8 +46,13 @@ _LONGEST_PROBE = 160  # Beyond ModernBERT's window, and the distances that DeBER
 _MASK_EVERY = 5
 
 
-def gaps_to_jax(snapshot: Snapshot, sessions: dict[str, Session]) -> tuple[float, float]:
-    """The largest difference at three shapes, and the largest of those as a share of the outputs' size."""
+class Gap(NamedTuple):
+    absolute: float
+    relative: float  # As a share of the text's largest output, where that is above 1.
+
+
+def gap_to_jax(snapshot: Snapshot, sessions: dict[str, Session]) -> Gap:
+    """The largest difference in batches of three, two and one, which are ever shorter."""
     framer = Framer(snapshot.tokenizer, min(_LONGEST_PROBE, snapshot.architecture.max_length))
     texts = [[" ".join(SENTENCES)], SENTENCES[:2], ["Yes."]]
     items, gaps = framer.frame_texts(texts), []
@@ -55,8 +61,7 @@ def gaps_to_jax(snapshot: Snapshot, sessions: dict[str, Session]) -> tuple[float
             for row, found in zip(expected[first:], sessions[head].batch(items[first:]), strict=True):
                 gap = np.abs(row[: len(found)] - found).max()
                 gaps.append((gap, gap / max(1, np.abs(found).max())))
-    largest, share = np.max(gaps, axis=0)
-    return largest, share
+    return Gap(*np.max(gaps, axis=0).tolist())
 
 
 def _in_jax(snapshot: Snapshot, heads: list[str], items: Sequence[Item]) -> dict[str, np.ndarray]:

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from mlm import files
 from mlm.errors import UserError
 from mlm.hub.contents import LastRun
-from mlm.hub.onnx.session import Session, blaming, output_names
+from mlm.hub.onnx.session import Session, output_names
 from mlm.hub.snapshot import ONNX_MANIFEST, Snapshot
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.temperature import LOG_SCALE, scale_of
@@ -56,9 +56,8 @@ class OnnxSnapshot(Snapshot):
             raise UserError(f"{self.name} has no output {wanted[0]}, only {', '.join(offered)}{cure}.")
         if offered == wanted:
             return self.graph
-        with blaming(self.name):
-            inputs = [each.name for each in model.graph.input]
-            return onnx.utils.Extractor(model).extract_model(inputs, wanted).SerializeToString()
+        _keep_only(model.graph, wanted)
+        return model.SerializeToString()
 
 
 def write_description(snapshot: Snapshot, head: str, directory: Path, *, int8: bool) -> None:
@@ -125,6 +124,20 @@ def _parse(graph: bytes, name: str) -> onnx.ModelProto:
     if any(tensor.data_location == tensor.EXTERNAL for tensor in _tensors(model)):
         raise UserError(f"{name} keeps weights in other files, which are never read; export the model again.")
     return model
+
+
+def _keep_only(graph: onnx.GraphProto, outputs: list[str]) -> None:
+    """In place, as `onnx.utils.Extractor` would hold two more copies of the weights."""
+    needed = set(outputs)
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+        else:
+            needed.update(graph.node[index].input)
+    for named in (graph.output, graph.initializer, graph.value_info):
+        for index in reversed(range(len(named))):
+            if named[index].name not in needed:
+                del named[index]
 
 
 def _tensors(message: Message) -> Iterator[onnx.TensorProto]:

@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.hub.importing import read_directory
-from mlm.hub.onnx.checks import gaps_to_jax
+from mlm.hub.onnx.checks import gap_to_jax
 from mlm.hub.onnx.model import build_graph
 from mlm.hub.onnx.session import Session, padded
 from mlm.hub.snapshot import Snapshot
@@ -116,8 +116,8 @@ class GraphTest(parameterized.TestCase):
         snapshot = Snapshot(
             architecture=architecture, heads=heads, weights=weights, tokenizer=load_tokenizer(self.directory)
         )
-        gap, _ = gaps_to_jax(snapshot, sessions_of(snapshot, [h for h in heads if h != "mask_decoder"]))
-        self.assertLess(gap, 1e-4)
+        gap = gap_to_jax(snapshot, sessions_of(snapshot, [h for h in heads if h != "mask_decoder"]))
+        self.assertLess(gap.absolute, 1e-4)
 
 
 if __name__ == "__main__":
