@@ -44,6 +44,7 @@ SENTENCES = (
 )
 _LONGEST_PROBE = 160  # Beyond ModernBERT's window, and the distances that DeBERTa tells apart exactly.
 _MASK_EVERY = 5
+_TEXTS_AT_ONCE = 128
 
 
 class Gap(NamedTuple):
@@ -107,10 +108,11 @@ def agreement(
 
     sides: tuple[list[np.ndarray], ...] = [], []
     with Progress("Comparing", len(items), unit="texts") as progress:
-        for done, pair in enumerate(zip(exact.stream(items), rounded.stream(items), strict=True), 1):
-            for side, (_, output) in zip(sides, pair, strict=True):
-                side.append(decide(output))
-            progress.update(done)
+        for start in range(0, len(items), _TEXTS_AT_ONCE):
+            some = items[start : start + _TEXTS_AT_ONCE]
+            for side, session in zip(sides, (exact, rounded), strict=True):
+                side.extend(decide(output) for _, output in session.stream(some))
+            progress.update(start + len(some))
     return _summary(head, *map(np.concatenate, sides))
 
 
