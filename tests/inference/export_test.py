@@ -19,6 +19,7 @@ from mlm.errors import UserError
 from mlm.hub.load import find_architecture, load_snapshot
 from mlm.hub.onnx import exporting, layers, session
 from mlm.inference.pretrained import Pretrained
+from mlm.models.architecture import HeadSpec
 from tests import task_models, toy_run
 from tests.hub import references
 
@@ -86,6 +87,21 @@ class SameResultsTest(parameterized.TestCase):
         text = written("text.txt", "\n".join(toy_run.sentences(12, seed=0)))
         models = mlm.load(exported("masked_lm")), original("masked_lm")
         self.assert_same(*(model.evaluate(text, documents="line") for model in models))
+
+    def test_a_text_tower_keeps_its_projection_and_temperature(self):
+        snapshot = original("bare").snapshot
+        heads = {
+            "embed": HeadSpec(outputs=4, pooling="mean", output_bias=False, unit_length=True),
+            "temperature": HeadSpec(kind="temperature", outputs=0),
+        }
+        weights = snapshot.weights | {
+            "heads.embed.output.embedding": np.random.default_rng(0).standard_normal((4, 16), np.float32),
+            "heads.temperature.log_scale": np.log(np.float32([20])),
+        }
+        tower = Pretrained(dataclasses.replace(snapshot, heads=heads, weights=weights))
+        tower.export(out := toy_run.scratch(), format="onnx")
+        self.assertEqual(mlm.load(out).embed(TEXTS).shape, (4, 4))
+        self.assertAlmostEqual(json.loads((out / "export.json").read_text())["logit_scale"], 20, places=4)
 
     def test_search_keeps_an_index_for_each_graph(self):
         corpus, models = (

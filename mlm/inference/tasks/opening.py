@@ -74,7 +74,9 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
     return predictor
 
 
-def _in_jax(snapshot: Snapshot, task: Task[Any], precision: str, **writing: int) -> Predictor[Any, Any]:
+def _in_jax(
+    snapshot: Snapshot, task: Task[Any], precision: str, *, beams: int, max_tokens: int
+) -> Predictor[Any, Any]:
     arch, mesh = snapshot.architecture, Mesh(jax.local_devices())
     without_dropout = dataclasses.replace(arch, attention_dropout=0.0)  # Which would rule fused kernels out.
     attention = "plain" if precision == "float32" else "auto"
@@ -83,7 +85,8 @@ def _in_jax(snapshot: Snapshot, task: Task[Any], precision: str, **writing: int)
     weights = mesh.replicate({key: snapshot.weights[key] for key in blueprint.shapes})
     predictor = predictor_for(task, Runner(task, blueprint, mesh, weights))
     if isinstance(predictor, Rewriter):
-        predictor.generate = functools.partial(Generator(snapshot, compute).generate_ids, **writing)
+        write = Generator(snapshot, compute).generate_ids
+        predictor.generate = functools.partial(write, beams=beams, max_tokens=max_tokens)
     return predictor
 
 
