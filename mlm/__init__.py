@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from mlm.api import load, train
     from mlm.config import BERT_BLOCK, DEBERTA_BLOCK, T5_BLOCK, Config, default_config, load_config
     from mlm.inference.tower import TextTower
+    from mlm.instruments.compare import compare
+    from mlm.instruments.report import report
     from mlm.training.suite import suite
 
 __all__ = [
@@ -18,9 +20,11 @@ __all__ = [
     "Config",
     "TextTower",
     "UserError",
+    "compare",
     "default_config",
     "load",
     "load_config",
+    "report",
     "suite",
     "train",
 ]
@@ -34,6 +38,8 @@ def __getattr__(name: str) -> Any:
         "load": "mlm.api",
         "train": "mlm.api",
         "suite": "mlm.training.suite",
+        "compare": "mlm.instruments.compare",
+        "report": "mlm.instruments.report",
         "TextTower": "mlm.inference.tower",
     }
     return getattr(importlib.import_module(homes.get(name, "mlm.config")), name)

@@ -37,13 +37,17 @@ class Parser(argparse.ArgumentParser):
     _takes_config = False
 
     def add_config(self, default: str = "") -> None:
-        self._takes_config = True
+        self.add_settings()
         self.add_argument(
             "--config",
             default=default,
             required=not default,
             help="a file or a shipped name, then optionally :SIZE",
         )
+
+    def add_settings(self) -> None:
+        """For a verb that names its configs in another way. They are left as typed, in `settings`."""
+        self._takes_config = True
         self.epilog = "Change any setting with --config.KEY=VALUE; docs/configuration.md lists them."
 
     def add_model(self, *, required: bool = True) -> None:
@@ -80,6 +84,9 @@ class Parser(argparse.ArgumentParser):
         if typed.get("data.train") == "":  # An unset shell variable must not start the demonstration.
             raise UserError("--config.data.train is empty; name the text, or leave the flag out.")
         parsed = self._parse_all(others)
+        parsed.settings = typed
+        if "config" not in parsed:
+            return parsed
         config: Config = load_config(parsed.config)
         override(config, typed)
         parsed.config_name, parsed.config = parsed.config, config

@@ -67,7 +67,7 @@ class Window:
         seconds = time.monotonic() - self.began
         speed = {"tokens_per_s": self.tokens / seconds} | utilisation.figures(self.flops / seconds)
         means = {name: x for name, x in objective.means(self.terms).items() if not name.startswith(BASELINE)}
-        return means | speed | {"gradient_norm": self.gradient_norm}
+        return means | speed | {"seconds": seconds, "gradient_norm": self.gradient_norm}
 
 
 @dataclasses.dataclass

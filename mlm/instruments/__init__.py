@@ -1,0 +1,1 @@
+"""Ways to look at runs and to set recipes against each other."""

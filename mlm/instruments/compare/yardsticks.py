@@ -1,0 +1,83 @@
+"""Figures that are measured in the same way on every model, however it was trained."""
+
+import abc
+import collections
+import dataclasses
+from pathlib import Path
+
+from mlm import files
+from mlm.config import load_config
+from mlm.hub.load import load_snapshot
+from mlm.hub.snapshot import Snapshot
+from mlm.inference.evaluate import evaluate
+from mlm.inference.score import Scorer
+from mlm.text.corpus import Corpus
+from mlm.text.digests import digest_of
+from mlm.text.tasks import Reading, fingerprint, read_labelled
+from mlm.text.tasks.minimal_pairs import read_minimal_pairs
+from mlm.training.suite import suite
+from mlm.training.suite_tasks import Task
+
+
+class Yardstick(abc.ABC):
+    def __init__(self, name: str, *depends_on: object) -> None:
+        self.name = name
+        self.key = f"{name} {digest_of(depends_on)[:16]}"
+        """Under which its figures are kept. It changes with whatever they depend on, but for the model."""
+
+    @abc.abstractmethod
+    def measure(self, run: Path, seed: int) -> float | None:
+        """None if the model lacks the head for it."""
+
+
+class HeldOutLoss(Yardstick):
+    """Of single tokens, masked by the default settings at the same places in the same rows."""
+
+    def __init__(self, corpus: Corpus, length: int) -> None:
+        super().__init__("loss", corpus.fingerprint, length)
+        self._corpus, self._length = corpus, length
+
+    def measure(self, run: Path, seed: int) -> float | None:
+        if (snapshot := _masked_lm(run)) is None:
+            return None
+        # Without the account of its last run, a model is not measured under its own masking.
+        return evaluate(dataclasses.replace(snapshot, last_run=None), self._corpus, self._length)["loss"]
+
+
+class MinimalPairs(Yardstick):
+    def __init__(self, source: str) -> None:
+        super().__init__("pairs", fingerprint(source, Reading()))
+        self._pairs = list(read_minimal_pairs(source, Reading()))
+
+    def measure(self, run: Path, seed: int) -> float | None:
+        snapshot = _masked_lm(run)
+        return Scorer(snapshot).pairs(self._pairs).accuracy if snapshot else None
+
+
+class Probe(Yardstick):
+    """A short fine-tuning on one of the suite's tasks. It takes the seed of the run."""
+
+    def __init__(self, folder: Path, task: Task, steps: int, length: int) -> None:
+        contents = [fingerprint(source, Reading()) for source in (task.train, task.dev)]
+        super().__init__(f"probe/{task.name}", contents, steps, length)
+        for source in (task.train, task.dev):  # A fault in one is better found before any training.
+            collections.deque(read_labelled(source, Reading(), labelled=True), maxlen=0)
+        self._folder, self._task, self._steps, self._length = folder, task, steps, length
+
+    def measure(self, run: Path, seed: int) -> float:
+        config = load_config("classify")
+        config.init, config.seed = str(run), seed
+        config.train.steps, config.data.length = self._steps, self._length
+        scratch = run.with_name(f"{run.name}-probe-{digest_of(self.key)[:8]}")
+        results = suite(config, self._folder, scratch, tasks=[self._task.name], seeds=1)
+        files.remove_directory(scratch)
+        return results.average.mean
+
+
+def _masked_lm(run: Path) -> Snapshot | None:
+    """ELECTRA's generator does not count: it is not the model that will be used."""
+    snapshot = load_snapshot(str(run))
+    if "masked_lm" not in snapshot.current_heads:
+        return None
+    heads = {name: head for name, head in snapshot.heads.items() if name in ("masked_lm", "mask_decoder")}
+    return dataclasses.replace(snapshot, heads=heads)
