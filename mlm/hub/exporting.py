@@ -123,4 +123,5 @@ def _changes(before: Snapshot, after: Snapshot) -> list[str]:
 
 
 def _behaviour(tokenizer: Tokenizer) -> object:
-    return tokenizer.size, tokenizer.special, [tokenizer.encode(text).ids for text in _PROBES]
+    ids = [tokenizer.encode(text).ids for text in _PROBES]
+    return tokenizer.size, tokenizer.special, tokenizer.separators, ids

@@ -255,5 +255,8 @@ def _separators(spec: Spec) -> int:
     framing = spec.get("post_processor")
     for step in steps(framing):
         if step["type"] == "TemplateProcessing":
-            return max(1, len(step["pair"]) - len(step["single"]) - 2)
+            parts = [part.get("SpecialToken", {}).get("id") for part in step["pair"]]
+            texts = [place for place, token in enumerate(parts) if token is None]
+            between = parts[texts[0] + 1 : texts[-1]] if texts else []
+            return between.count(between[0]) if between else 1
     return 2 if has_step(framing, "RobertaProcessing") else 1
