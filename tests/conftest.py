@@ -14,6 +14,8 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # PyTorch's idle threads spin, on the core that the other worker needs.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# ONNX Runtime reads this when it is first imported, which a peer library may do before mlm does.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # XLA's older code generator, on one thread, needs only a third of that.
 QUICK_COMPILER = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 

@@ -83,7 +83,14 @@ def _find_onnx(source: str) -> Path | None:
     path = user_path(source)
     directory = path.parent if path.name == "model.onnx" else path
     with reading(directory):
-        return directory if (directory / ONNX_MANIFEST).is_file() else None
+        if (directory / ONNX_MANIFEST).is_file():
+            return directory
+        if path.suffix == ".onnx" and path.is_file():
+            raise UserError(
+                f"{source} is a graph alone; name the directory that `export --format=onnx` wrote, with its "
+                f"model.onnx, {ONNX_MANIFEST} and tokenizer."
+            )
+    return None
 
 
 def _refuse_onnx(source: str) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import xxhash
 
+from mlm.config import TASK_LENGTHS
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.contents import LastRun
@@ -63,6 +64,10 @@ class Snapshot:
         """The most tokens that it has been trained on at once."""
         limit = self.architecture.max_length
         return min(self.last_run.known_length, limit) if self.last_run else limit
+
+    def usual_length(self, task: str, spec: HeadSpec) -> int:
+        """The tokens of an input that the head `spec` reads, unless the user says otherwise."""
+        return spec.length or min(TASK_LENGTHS.get(task, self.known_length), self.known_length)
 
     def warn_if_stale(self, head: str) -> None:
         if head not in self.current_heads:

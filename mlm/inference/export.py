@@ -13,7 +13,15 @@ from mlm.inference.tasks.opening import head_for, task_of
 from mlm.models.model import Blueprint
 from mlm.objectives.tasks import TASKS
 from mlm.objectives.tasks.embed import MEAN_POOLED
-from mlm.text.tasks import Reading, read_documents, read_labelled, read_pairs, read_questions, read_tagged
+from mlm.text.tasks import (
+    Reading,
+    read_captions,
+    read_documents,
+    read_labelled,
+    read_pairs,
+    read_questions,
+    read_tagged,
+)
 from mlm.text.tasks.inputs import PIPE, not_empty
 
 MOST_INPUTS = 1_000
@@ -46,21 +54,34 @@ def export_for_task(
         weights={name: snapshot.weights[name] for name in Blueprint.of(snapshot.architecture, heads).shapes},
         last_run=snapshot.last_run and dataclasses.replace(snapshot.last_run, heads=list(heads)),
     )
-    inputs = _read_inputs(data, reading, outputs[0], heads[outputs[0]].pair) if data else None
+    kind = "clip_text" if "temperature" in heads else outputs[0]
+    inputs = _read_inputs(data, reading, kind, heads[outputs[0]].pair) if data else None
     export_onnx(narrowed, outputs, out, int8=int8, inputs=inputs)
 
 
-def _read_inputs(data: str, reading: Reading, head: str, pair: bool | None) -> Inputs:
+def _read_inputs(data: str, reading: Reading, kind: str, pair: bool | None) -> Inputs:
     def first(inputs: Iterator[Sequence[str]]) -> Inputs:
         return list(itertools.islice(not_empty(inputs, data), MOST_INPUTS))
 
-    if head == "classify":
+    if kind == "classify":
         return first(each.texts for each in read_labelled(data, reading, labelled=False, pair=pair))
-    if head == "tag":
+    if kind == "tag":
         return first([each.text] for each in read_tagged(data, reading, labelled=False))
-    if head == "answer":
+    if kind == "answer":
         return first((each.question, each.passage) for each in read_questions(data, reading, labelled=False))
-    if head == "embed" and not reading.column and data != PIPE:
-        with contextlib.suppress(UserError):  # A file of pairs, such as `eval` takes, has no one text column.
-            return first([text] for each in read_pairs(data, reading) for text in (each.query, each.positive))
+    if kind in ("embed", "clip_text"):
+        texts = (_captions if kind == "clip_text" else _both_texts)(data, reading)
+        if reading.pair_column:
+            return first(texts)
+        if data != PIPE and (kind == "clip_text" or not reading.column):
+            with contextlib.suppress(UserError):  # A file such as `eval` takes has no one text column.
+                return first(texts)
     return first([each.text] for each in read_documents(data, reading))
+
+
+def _both_texts(data: str, reading: Reading) -> Iterator[Sequence[str]]:
+    yield from ([text] for each in read_pairs(data, reading) for text in (each.query, each.positive))
+
+
+def _captions(data: str, reading: Reading) -> Iterator[Sequence[str]]:
+    yield from ([each.caption] for each in read_captions(data, reading) if each.caption)

@@ -155,7 +155,13 @@ class Pretrained:
         `options` are the fields of `Use` and of `Reading`, or `documents` as for `Corpus.find`.
         """
         source, (use, reading) = os.fspath(data), _split(options)
-        if not (name := use.task or self._task_for(source, reading)):
+        name = use.task or self._task_for(source, reading)
+        if use.templates and name != "clip_text":
+            raise UserError(
+                "templates are prompts to compare with image vectors; add --task=clip_text if this model's "
+                "vectors lie among those, or leave --templates out."
+            )
+        if not name:
             from mlm.inference.evaluate import evaluate
 
             run = self.snapshot.last_run
@@ -223,7 +229,8 @@ class Pretrained:
         """It reads the columns that were named in training, if none are named now and the file has them."""
         trained = self.snapshot.history.get("config", {}).get("data", {})
         columns = {name: value for name, value in trained.items() if name.endswith("column") and value}
-        if self.task and columns and source != "-" and reading == Reading(encoding=reading.encoding):
+        names_some = any(value for name, value in vars(reading).items() if name.endswith("column"))
+        if self.task and columns and source != "-" and not names_some:
             as_trained, task = dataclasses.replace(reading, **columns), TASKS.get(use.task, TASKS[self.task])
             with contextlib.suppress(UserError):
                 next(task.read(source, as_trained, labelled=labelled), None)

@@ -34,7 +34,7 @@ class TextTower(nnx.Module):
         self.encoder, self.head = whole.encoder, whole.heads["embed"]
         self.temperature = whole.heads["temperature"] if "temperature" in heads else None
         self.tokenizer = snapshot.tokenizer
-        self.length: int = heads["embed"].length or snapshot.known_length
+        self.length = snapshot.usual_length("embed", heads["embed"])
         self.width: int = heads["embed"].outputs or heads["embed"].dense_width or snapshot.architecture.width
 
     def __call__(self, tokens: Array, mask: Array, *, dropout_key: Array | None = None) -> Array:

@@ -1,5 +1,6 @@
 """ONNX exports as users meet them: written, refused, and given to the other verbs."""
 
+import copy
 import dataclasses
 import functools
 import importlib
@@ -15,6 +16,7 @@ import onnx
 from absl.testing import absltest, parameterized
 
 import mlm
+from mlm.config import TASK_LENGTHS
 from mlm.errors import UserError
 from mlm.hub.load import find_architecture, load_snapshot
 from mlm.hub.onnx import exporting, layers, session
@@ -71,6 +73,26 @@ class SameResultsTest(parameterized.TestCase):
         models = mlm.load(exported(kind)), original(kind)
         self.assert_same(*(list(model.predict(inputs)) for model in models))
 
+    def test_a_pair_keeps_robertas_two_separators(self):
+        snapshot = original("single").snapshot
+        (tokenizer := copy.copy(snapshot.tokenizer)).separators = 2
+        model = Pretrained(dataclasses.replace(snapshot, tokenizer=tokenizer))
+        model.export(out := toy_run.scratch(), format="onnx")
+        self.assert_same(*(list(each.predict([("who?", "a cat")])) for each in (mlm.load(out), model)))
+
+    def test_the_manifest_and_the_tower_cut_texts_where_embed_does(self):
+        with mock.patch.dict(TASK_LENGTHS, embed=20):
+            model = Pretrained(original("bare").snapshot)
+            model.export(out := toy_run.scratch(), format="onnx")
+            self.assertEqual(model.embedder.task.framer.length, 20)
+            self.assertEqual(mlm.TextTower(task_models.saved("bare")[0]).length, 20)
+        self.assertEqual(json.loads((out / "export.json").read_text())["max_length"], 20)
+
+    def test_telemetry_is_off_in_a_runtime_that_was_imported_earlier(self):
+        with mock.patch.object(session.onnxruntime, "disable_telemetry_events") as disable:
+            mlm.load(exported("bare")).embed(["a"])
+        disable.assert_called()
+
     def test_many_batches_come_back_in_order(self):
         texts = ["ab" * (number * 7 % 20) for number in range(60)]
         model = mlm.load(exported("bare"))
@@ -102,6 +124,10 @@ class SameResultsTest(parameterized.TestCase):
         tower.export(out := toy_run.scratch(), format="onnx")
         self.assertEqual(mlm.load(out).embed(TEXTS).shape, (4, 4))
         self.assertAlmostEqual(json.loads((out / "export.json").read_text())["logit_scale"], 20, places=4)
+        captions = toy_run.ROOT / "data/clip_text/valid.jsonl"  # Two captions and a label for each of 48.
+        with self.assertLogs("mlm") as logs:
+            tower.export(toy_run.scratch(), format="onnx", int8=True, data=captions)
+        self.assertIn("on 96 inputs", "\n".join(logs.output))
 
     def test_search_keeps_an_index_for_each_graph(self):
         corpus, models = (
@@ -177,6 +203,14 @@ class RefusalTest(parameterized.TestCase):
         self.assert_nothing_is_written(
             Pretrained(dataclasses.replace(snapshot, weights=weights)), "not numbers"
         )
+
+    def test_a_pair_column_that_is_not_there(self):
+        data = written("pairs.csv", "text,other\na cat,a dog\n")
+        self.assert_nothing_is_written(original("bare"), "absent", int8=True, data=data, pair_column="absent")
+
+    def test_a_graph_without_its_directory(self):
+        with self.assertRaisesRegex(UserError, "is a graph alone"):
+            mlm.load(shutil.copy(exported("single") / "model.onnx", toy_run.scratch()))
 
     def test_an_export_can_only_be_run(self):
         out = exported("single")

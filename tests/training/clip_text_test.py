@@ -15,6 +15,7 @@ import mlm
 from mlm.config import override
 from mlm.errors import UserError
 from mlm.hub.task_heads import projection_head
+from mlm.inference.pretrained import Pretrained
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import weights_of
 from mlm.models.temperature import LOG_SCALE
@@ -149,6 +150,22 @@ class MeasureTest(absltest.TestCase):
         result = toy_run.command("eval", f"--model={workdir}", f"--data={file}", *flags)
         expected = accuracy_score(gold, (vectors @ classes.T).argmax(axis=1))
         self.assertEqual(json.loads(result.out), {"examples": 48, "zero_shot_accuracy": expected})
+
+    def test_naming_labels_keeps_the_columns_of_training(self):
+        (model, _), (records, vectors) = finished(), sample("valid")
+        history = {"config": {"data": {"pair_column": "mine"}}}
+        model = Pretrained(dataclasses.replace(model.snapshot, history=history))
+        both = [
+            record | {"mine": vector.tolist(), "image_vector": (-vector).tolist()}
+            for record, vector in zip(records, vectors, strict=True)
+        ]
+        (file := toy_run.scratch() / "both.jsonl").write_text(jsonl(*both))
+        figures = model.evaluate(file, labels=",".join(sorted({record["label"] for record in records})))
+        self.assertAlmostEqual(figures["mean_recall"], finished()[0].metrics["valid_mean_recall"])
+
+    def test_templates_are_refused_where_they_would_do_nothing(self):
+        with self.assertRaisesRegex(UserError, "add --task=clip_text"):
+            task_models.loaded("bare").evaluate(VALID, templates="a {}")
 
 
 class UseTest(absltest.TestCase):

@@ -63,7 +63,7 @@ class OnnxSnapshot(Snapshot):
 def write_description(snapshot: Snapshot, head: str, directory: Path, *, int8: bool) -> None:
     """All but the graph. The first entries of the manifest are for programs that run it without mlm."""
     arch, spec = snapshot.architecture, snapshot.heads.get(head, HeadSpec(outputs=0))
-    length = spec.length or snapshot.known_length
+    length = snapshot.usual_length(head, spec)
     snapshot.tokenizer.export(directory, max_length=length, token_types=arch.token_types > 1)
     data = snapshot.history.get("config", {}).get("data", {})
     manifest = {

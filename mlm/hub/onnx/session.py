@@ -83,6 +83,9 @@ class Session:
         return [row[: len(item.tokens)] for row, item in zip(result, items, strict=True)]
 
     def _start(self, threads: int) -> tuple[onnxruntime.InferenceSession, list[str]]:
+        # The variable comes too late for a runtime that was imported earlier, and some builds ignore it.
+        if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+            onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = _ONLY_FATAL, threads
         with blaming(self._name):

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from mlm.config import TASK_LENGTHS, default_config
+from mlm.config import default_config
 from mlm.config.checks import check
 from mlm.console import log
 from mlm.errors import UserError, suggest
@@ -52,9 +52,7 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
 
     config = default_config()
     config.data.update(dataclasses.asdict(reading))
-    config.data.length = (
-        (spec.length or min(TASK_LENGTHS[name], snapshot.known_length)) if use.length is None else use.length
-    )
+    config.data.length = snapshot.usual_length(name, spec) if use.length is None else use.length
     config.task.stride, config.compute.precision = use.stride, precision
     config.task.templates = use.templates
     max_tokens = spec.output_length or config.task.target_length
