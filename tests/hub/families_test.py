@@ -1,5 +1,6 @@
 import dataclasses
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -7,6 +8,7 @@ from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.hub.importing import import_model
+from mlm.models import kernels
 from mlm.models.model import Blueprint
 from tests.hub.references import LABELS, VARIANTS, random_documents, save_reference, torch
 
@@ -68,6 +70,7 @@ class FamiliesTest(parameterized.TestCase):
         self.assertEqual(snapshot.heads[head].labels, LABELS if head in ("classify", "tag") else ())
         np.testing.assert_allclose(logits, expected, atol=TOLERANCE)
 
+    @mock.patch.object(kernels, "LONGEST_WHOLE", 4096)  # XLA counts only one turn of a loop over blocks.
     def test_a_local_layer_costs_in_proportion_to_the_length(self):
         save_reference(self.directory, "modernbert", num_hidden_layers=2)
         architecture = import_model(str(self.directory)).architecture
