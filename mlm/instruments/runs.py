@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlm import files
-from mlm.config import TASK_LENGTHS, flatten
+from mlm.config import TASK_LENGTHS, default_config, flatten
 from mlm.errors import UserError
 from mlm.workdir.directory import Workdir, shortfall
 
@@ -24,13 +24,20 @@ class Run:
     def __init__(self, path: Path, name: str = "") -> None:
         self.name, self.workdir = name or path.name, Workdir(path)
         self.record = self.workdir.record()
-        self.settings: dict[str, Any] = flatten(self.record.config)
+        # A setting that came with a later release is not in the record.
+        self.settings: dict[str, Any] = flatten(default_config()) | flatten(self.record.config)
         self.is_task = self.settings["objective"] in TASK_LENGTHS
 
     @property
     def group(self) -> str:
         """Its name without the seed, which it shares with its repeats."""
         return re.sub(r"/seed-\d+$", "", self.name)
+
+    @property
+    def learns_layers_alone(self) -> bool:
+        """Whether it is a student that reads plain text and predicts nothing, as TinyBERT does at first."""
+        predicts = self.is_task or self.settings["distil.soft"] or self.settings["distil.hard"]
+        return bool(self.settings["teacher"]) and not predicts
 
     @functools.cached_property
     def lines(self) -> list[Line]:

@@ -110,6 +110,21 @@ class PageTest(parameterized.TestCase):
         words = words_of(edited(toy_run.copy(), lines, objective="classify"))
         self.assertRegex(words, "was 0.900 before training.*Held-out score.*Examples.*masks nothing")
 
+    def test_a_student_of_layers_is_not_shown_masks_that_it_never_saw(self):
+        settings = {"teacher": "some/model", "distil.soft": 0.0, "distil.hard": 0.0}
+        words = words_of(edited(toy_run.copy(), **settings))
+        self.assertRegex(words, "layers, from a teacher.*7 / 7 / 7.*Nothing was masked")
+        self.assertNotRegex(words, "[✓✗]")
+
+    def test_a_students_losses_count_as_its_objective_and_a_setting_that_a_run_predates_does_not(self):
+        usual, file = Run(toy_run.unbroken()[0]), (older := toy_run.copy(up_to=0)) / "config.json"
+        settings = json.loads(file.read_text())
+        del settings["teacher"], settings["distil"]
+        file.write_text(json.dumps(settings))
+        self.assertEmpty(health.unlike([usual, Run(older)]))
+        other = edited(toy_run.copy(up_to=0), **{"distil.soft": 5.0})
+        self.assertEqual(health.unlike([usual, Run(other)]), ["objective"])
+
     def test_only_a_page_is_written(self):
         workdir = toy_run.copy(up_to=0)
         with self.assertRaisesRegex(mlm.UserError, "ends in .html"):
@@ -134,6 +149,27 @@ class HealthTest(parameterized.TestCase):
         self.assertLen(found, int(bool(expected)))
         if expected:
             self.assertIn(expected, found[0])
+
+    def warnings(self, lines, **settings):
+        return " ".join(health.warnings(Run(edited(toy_run.copy(up_to=0), lines, **settings)), None, None))
+
+    def test_a_students_turn_to_another_loss_is_no_divergence(self):
+        layers, outputs = {"loss": 1.0, "hidden_loss": 1.0}, {"loss": 3.0, "prediction_loss": 3.0}
+        self.assertEmpty(self.warnings([{"step": n} | (layers if n < 19 else outputs) for n in range(1, 25)]))
+
+    def test_a_students_score_is_not_judged_before_its_head_is_trained(self):
+        settings = {"objective": "classify", "teacher": "some/model", "distil.final_share": 0.25}
+        lines = [{"step": step, "valid_score": score} for step, score in {0: 0.5, 8: 0.4, 24: 0.45}.items()]
+        self.assertEmpty(self.warnings(lines[:2], **settings))
+        self.assertIn("0.500 before training", self.warnings(lines, **settings))
+
+    def test_a_score_can_fall_from_its_first_measurement(self):
+        lines = [{"step": 8, "valid_score": 0.9}, {"step": 16, "valid_score": 0.6}]
+        self.assertIn("fallen from 0.900 at step 8", self.warnings(lines, objective="classify"))
+
+    def test_a_student_is_set_against_the_baseline_of_its_masked_loss(self):
+        line = {"step": 24, "valid_loss": 9.0, "valid_masked_loss": 2.95, "baseline_masked_loss": 3.0}
+        self.assertIn("masked loss, 2.950, is not clearly", self.warnings([line], teacher="some/model"))
 
 
 class ExamplesTest(absltest.TestCase):

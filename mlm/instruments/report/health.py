@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from mlm.instruments.runs import Run, held_out_figures
+from mlm.instruments.runs import Line, Run, held_out_figures
 from mlm.objectives import Objective
 from mlm.text.prepare import HIGH_REPEATED_SHARE, HIGH_UNKNOWN_SHARE
 from mlm.training.budget import MOST_EPOCHS_BY_DEFAULT
@@ -30,7 +30,7 @@ def unlike(runs: Sequence[Run]) -> list[str]:
         return repr([pair for pair in sorted(run.settings.items()) if pair[0].startswith(beginnings)])
 
     aspects = {
-        "objective": [settings(run, "objective", "loss.", "teacher") for run in runs],
+        "objective": [settings(run, "objective", "loss.", "teacher", "distil.") for run in runs],
         "masking": [settings(run, "masking.") for run in runs if not run.is_task],
         "tokenizer": [run.workdir.tokenizer().fingerprint for run in runs] if runs[1:] else [],
         "row length": [settings(run, "data.length") for run in runs],
@@ -46,13 +46,23 @@ def _tenths(values: Sequence[float]) -> list[float]:
     return [statistics.median(values[count * n // 10 : count * (n + 1) // 10]) for n in range(10)]
 
 
+def _losses_of_this_stage(run: Run) -> list[float]:
+    """Those made of the same terms as the latest. A student may turn from one kind of loss to another."""
+
+    def terms(line: Line) -> set[str]:
+        return {n for n in line if n.endswith("_loss") and not n.startswith(("valid_", "baseline_"))}
+
+    lines = [line for line in run.lines if "loss" in line]
+    return [line["loss"] for line in lines if terms(line) == terms(lines[-1])]
+
+
 def _of_stability(run: Run) -> Iterator[str]:
     if skipped := run.latest("skipped_steps"):
         yield (
             f"{skipped:,.0f} of {run.step:,} steps had a loss or gradient that was not a finite number, and "
             "were skipped. If that goes on, lower train.learning_rate or set compute.precision=float32."
         )
-    losses = _tenths(run.values("loss"))
+    losses = _tenths(_losses_of_this_stage(run))
     # A loss near zero rises by large shares all the time.
     if losses and losses[-1] > max((1 + DIVERGED_RISE) * min(losses), min(losses) + DIVERGED_RISE):
         yield (
@@ -102,18 +112,21 @@ def _of_pretraining(run: Run, objective: Objective | None) -> Iterator[str]:
     figures = held_out_figures(last)
     signs = objective.warnings(figures) if objective else []
     yield from (sign[0].upper() + sign[1:] if sign.startswith("the ") else sign for sign in signs)
-    if not signs and figures.get("baseline_loss", float("inf")) - figures["loss"] < LEAST_GAIN:
+    name = "masked_loss" if run.settings["teacher"] else "loss"  # A student's other terms have no baseline.
+    baseline = figures.get(f"baseline_{name}")
+    if not signs and baseline is not None and baseline - figures[name] < LEAST_GAIN:
         yield (
-            f"The held-out loss, {figures['loss']:.3f}, is not clearly better than the "
-            f"{figures['baseline_loss']:.3f} of guessing by word frequency. It needs more steps or more text."
+            f"The held-out {name.replace('_', ' ')}, {figures[name]:.3f}, is not clearly better than the "
+            f"{baseline:.3f} of guessing by word frequency. It needs more steps or more text."
         )
 
 
 def _of_task(run: Run) -> Iterator[str]:
-    first, *later = [line for line in run.measured if "valid_score" in line] or [{}]
-    if not later:
+    scored = [line for line in run.measured if "valid_score" in line]
+    share = run.settings["distil.final_share"] or 1  # A student trains its head in this share of the run.
+    if not (later := [line for line in scored if line["step"] > (1 - share) * run.record.steps]):
         return
-    best = max(later, key=lambda line: line["valid_score"])
+    first, best = scored[0], max(later, key=lambda line: line["valid_score"])
     if first["step"] == 0 and best["valid_score"] <= first["valid_score"]:
         yield (
             f"The held-out score was {first['valid_score']:.3f} before training, and no checkpoint since is "

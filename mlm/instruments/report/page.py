@@ -95,7 +95,9 @@ def _findings(run: Run, text: bool | None) -> Findings:
         except UserError as error:
             gaps.append(f"The text could not be read: {error}")
             log.warning(f"the text of {run.name} is left out: {error}")
-    if data:
+    if run.learns_layers_alone:
+        gaps.append("Nothing was masked: the student imitates its teacher's layers on plain text.")
+    elif data:
         try:
             snapshot = load_snapshot(str(run.workdir.path))
         except UserError as error:  # A run in progress may have none yet, or delete the one being read.
@@ -106,7 +108,7 @@ def _findings(run: Run, text: bool | None) -> Findings:
     return Findings(
         warnings=health.warnings(run, objective, data),
         statistics=statistics_of(run, data),
-        examples=list(examples(data, snapshot)) if data else [],
+        examples=list(examples(data, snapshot)) if data and not run.learns_layers_alone else [],
         step=snapshot.history["step"] if snapshot else None,
         gaps=gaps,
     )
@@ -118,8 +120,9 @@ def _overview(run: Run) -> dict[str, str]:
     totals = {charts.AXES[axis]: run.latest(axis) for axis in ("tokens", "flops", "minutes")}
     totals |= {"Epochs": run.epochs, "Tokens/s": statistics.median(speeds) if speeds else None}
     shares = run.values("utilisation")
+    objective = "layers" if run.learns_layers_alone else run.settings["objective"]
     return {
-        "Objective": run.settings["objective"],
+        "Objective": f"{objective}, from a teacher" if run.settings["teacher"] else objective,
         "Model": f"{arch.layers} \N{MULTIPLICATION SIGN} {arch.width}",
         "Steps": f"{run.step:,}" + ("" if run.is_finished else f" of {run.record.steps:,}, unfinished"),
         **{title: charts.compact(value) for title, value in totals.items() if value},

@@ -7,6 +7,7 @@ from mlm.errors import UserError
 from mlm.files import is_remote
 from mlm.instruments.runs import Run
 from mlm.objectives import SHIPPED, Objective
+from mlm.objectives.tasks import TASKS
 from mlm.text.sources import split_list
 from mlm.text.tfds import is_tfds
 from mlm.training.data import Data, Source, Texts
@@ -47,8 +48,8 @@ def statistics_of(run: Run, data: Data | None) -> dict[str, dict[str, str]]:
         "Tokens": f"{tokens:,}",
         "Mean length": f"{tokens / max(count, 1):,.1f}",
     }
-    labels = max((len(head.labels) for head in run.record.heads.values()), default=0)
-    return {"": figures | ({"Labels": f"{labels:,}"} if run.is_task and labels > 1 else {})}
+    head = run.record.heads.get(TASKS[run.settings["objective"]].head) if run.is_task else None
+    return {"": figures | ({"Labels": f"{len(head.labels):,}"} if head and head.labels[1:] else {})}
 
 
 def _of_source(source: Source, share: float) -> dict[str, str]:
@@ -67,6 +68,6 @@ def _of_source(source: Source, share: float) -> dict[str, str]:
 
 def _config_of(run: Run) -> Config:
     config = default_config()
-    known = [key for key in flatten(config) if key.startswith(_SHAPING_ROWS) and key in run.settings]
+    known = [key for key in flatten(config) if key.startswith(_SHAPING_ROWS)]
     config.update_from_flattened_dict({key: run.settings[key] for key in ("objective", *known)})
     return config
