@@ -9,13 +9,13 @@ from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.cli.compare import described
-from mlm.instruments.compare import Comparison, entrant, yardsticks
+from mlm.instruments.compare import Comparison, comparison, entrant, yardsticks
 from mlm.instruments.compare.budget import Budget
 from mlm.instruments.compare.ranking import ranked
 from mlm.instruments.runs import Run
 from mlm.training.setup import Setup
 from mlm.training.suite_tasks import find_tasks
-from tests import toy_run
+from tests import recipes, toy_run
 
 TOY = "mlm_base:tiny"
 TOKENS = f"--tokens={toy_run.SAVE_EVERY * 16 * 16}"
@@ -90,6 +90,17 @@ class MistakesTest(parameterized.TestCase):
             result = command(toy_run.scratch(), *arguments)
         self.assertEqual(result.status, 2)
         self.assertIn(message, result.err)
+
+    def test_a_recipe_that_nothing_would_rank_is_named_before_any_run(self):
+        with mock.patch.object(entrant, "run", side_effect=mlm.UserError("begun")):
+            result = command(toy_run.scratch(), TOY, "t5:tiny", TOKENS)
+        self.assertRegex(result.err, "(?s)nothing ranks t5:tiny, for want.*begun")
+
+    def test_a_mixture_is_measured_on_the_same_text_as_a_plain_recipe(self):
+        changes = dict.fromkeys(("data.train", "data.valid"), recipes.corpus())
+        with mock.patch.object(comparison, "_enter", side_effect=mlm.UserError("accepted")):
+            result = command(toy_run.scratch(), TOY, TOY, "data.alpha=0.3", TOKENS, changes=changes)
+        self.assertIn("accepted", result.err)
 
 
 class BudgetTest(absltest.TestCase):

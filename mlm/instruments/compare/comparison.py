@@ -66,7 +66,7 @@ def compare(
     chosen = find_tasks(folder, tasks) if probes else []
     of_pairs = [MinimalPairs(os.fspath(pairs))] if pairs else []
     texts = {name: Texts.of(config) for name, config in configs.items()}
-    if len({each.fingerprints()["valid"] for each in texts.values()}) > 1:
+    if len({each.valid and each.valid.fingerprint for each in texts.values()}) > 1:
         raise UserError("the runs are measured on one text; give them all the same data.valid.")
     entrants = _enter(configs, texts, budget, root)
 
@@ -74,6 +74,8 @@ def compare(
     assert valid is not None
     of_tasks = [Probe(folder, task, probe_steps, length) for task in chosen]
     yardsticks = [HeldOutLoss(valid, length), *of_pairs, *of_tasks]
+    if not chosen and (headless := [entrant.name for entrant in entrants if not entrant.fills_masks]):
+        log.warning(f"without --probes, nothing ranks {', '.join(headless)}, for want of a masked-LM head.")
     first = next(iter(configs.values())).seed
     numbers = list(range(first, first + seeds))
     # Every recipe has its turn before any has a second, so that a fault shows early.

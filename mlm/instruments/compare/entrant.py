@@ -50,6 +50,7 @@ class Entrant:
         if not inherits_shape(config):
             self._config.tokenizer.path = tokenizer
         self.steps = self.length = 0
+        self.fills_masks = True
 
     def settle(self) -> None:
         """Checks the config, reads its text and counts its steps, unless an earlier call has."""
@@ -66,9 +67,14 @@ class Entrant:
             setup = set_up(self._config)
             if is_task(setup.config):
                 raise UserError("it fine-tunes, and only pretraining is compared; see `suite`.")
-            saved = {"steps": self._budget.steps(setup), "length": setup.config.data.length}
+            saved = {
+                "steps": self._budget.steps(setup),
+                "length": setup.config.data.length,
+                "fills_masks": "masked_lm" in setup.heads,
+            }
             _write(file, saved | {"settings": self.settings})
         self.steps, self.length = saved["steps"], saved["length"]
+        self.fills_masks = saved.get("fills_masks", True)
 
     def figures(self, seed: int) -> dict[str, Any]:
         """What is known so far of one run: its `COSTS`, and figures by the yardsticks' keys."""

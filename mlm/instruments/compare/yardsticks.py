@@ -69,6 +69,7 @@ class Probe(Yardstick):
         config.init, config.seed = str(run), seed
         config.train.steps, config.data.length = self._steps, self._length
         scratch = run.with_name(f"{run.name}-probe-{digest_of(self.key)[:8]}")
+        files.remove_directory(scratch)  # An interrupted one would refuse to resume if `run` has moved.
         results = suite(config, self._folder, scratch, tasks=[self._task.name], seeds=1)
         files.remove_directory(scratch)
         return results.average.mean
