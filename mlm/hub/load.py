@@ -83,7 +83,8 @@ def _find_onnx(source: str) -> Path | None:
     path = user_path(source)
     directory = path.parent if path.name == "model.onnx" else path
     with reading(directory):
-        if (directory / ONNX_MANIFEST).is_file():
+        is_other_model = (directory / CONFIG).is_file() and not (directory / "model.onnx").exists()
+        if (directory / ONNX_MANIFEST).is_file() and not is_other_model:
             return directory
         if path.suffix == ".onnx" and path.is_file():
             raise UserError(

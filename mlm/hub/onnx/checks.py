@@ -104,7 +104,7 @@ def agreement(
             return output.argmax(axis=0)
         if head == "replaced" or spec.multi_label:
             return output.ravel() > 0
-        return np.atleast_1d((output if mask_id is None else output[blanks]).argmax(axis=-1))
+        return np.atleast_1d((output if mask_id is None else output[:-1][blanks]).argmax(axis=-1))
 
     sides: tuple[list[np.ndarray], ...] = [], []
     with Progress("Comparing", len(items), unit="texts") as progress:

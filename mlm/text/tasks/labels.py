@@ -28,6 +28,7 @@ class Labels:
     """Whether an example has a `single` class, `multiple` classes or a `number`."""
     names: tuple[str, ...]
     """One for each output of the model; a number has the one name `score`."""
+    _said: set[str] = dataclasses.field(default_factory=set, init=False, repr=False, compare=False)
 
     @classmethod
     def found_in(cls, examples: Sequence[Labelled], reading: Reading) -> Self:
@@ -106,7 +107,7 @@ class Labels:
         for row, example in zip(rows, examples, strict=True):
             for name in row:
                 places.setdefault(name, example.place)
-        return match_labels(places, self.renamed(reading).names, given_names(reading))
+        return match_labels(places, self.renamed(reading).names, given_names(reading), self._said)
 
 
 def given_names(reading: Reading) -> tuple[str, ...]:

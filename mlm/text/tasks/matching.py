@@ -14,11 +14,13 @@ def key_of(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold() if whole is None else str(whole)
 
 
-def match_labels(places: Mapping[str, str], names: Sequence[str], given: Sequence[str]) -> dict[str, int]:
+def match_labels(
+    places: Mapping[str, str], names: Sequence[str], given: Sequence[str], said: set[str] | None = None
+) -> dict[str, int]:
     """The index among `names` of each label in `places`, which says where each first occurs.
 
     `given` names the file's numbers. One rule must fit every label: a mix would take a file's 0 to 4 for a
-    model's 1 to 5, and be wrong without a word.
+    model's 1 to 5, and be wrong without a word. A remark that is in `said` is not made again.
 
     >>> match_labels({"0": "line 2", "1": "line 3"}, ["POSITIVE", "NEGATIVE"], ["negative", "positive"])
     {'0': 1, '1': 0}
@@ -48,7 +50,10 @@ def match_labels(places: Mapping[str, str], names: Sequence[str], given: Sequenc
             f"{label[:40]!r} as {names[best[label]][:40]!r}" for label in sorted(best, key=best.__getitem__)
         ]
         cure = "" if given else " If the file numbers them otherwise, set --config.data.labels."
-        log.info(f"Reading the label {', '.join(pairs[:10])}{', ...' if len(pairs) > 10 else ''}.{cure}")
+        remark = f"Reading the label {', '.join(pairs[:10])}{', ...' if len(pairs) > 10 else ''}.{cure}"
+        if remark not in (said := set() if said is None else said):
+            said.add(remark)
+            log.info(remark)
     return best
 
 

@@ -67,6 +67,13 @@ class LabelsTest(FileTest):
         )
         np.testing.assert_array_equal(encoded, np.array(expected, np.int32), strict=True)
 
+    def test_a_run_that_measures_again_and_again_says_so_once(self):
+        labels = Labels("single", ("bad", "good"))
+        with self.assertLogs("mlm") as said:
+            for _ in range(2):
+                labels.encode(examples(["0", "1"]), Reading())
+        self.assertLen(said.output, 1)
+
     def test_matching_by_position_is_said(self):
         with self.says("'0' as 'NEGATIVE', '1' as 'POSITIVE'"):
             Labels("single", ("NEGATIVE", "POSITIVE")).encode(examples("10"), Reading())
