@@ -12,6 +12,7 @@ from mlm.models.architecture import Architecture
 HEAD_WIDTH = 64
 TASK_BATCH = 32
 PROBE_RATE = 1e-3  # For a head on a frozen encoder.
+T5_RATE = 3e-4  # For AdamW. T5's weights are many times larger than BERT's, and so must its steps be.
 ADAFACTOR_RATES = {"new": 1e-2, "pretrained": 1e-3}  # Relative to the weights, so the same at every size.
 
 
@@ -94,6 +95,8 @@ def _fill_task(config: Config, pretrained: Architecture | None) -> None:
         _fill(
             config, {"train.learning_rate": PROBE_RATE, "model.dropout": 0.0, "model.attention_dropout": 0.0}
         )
+    if config.objective == "text_to_text" and pretrained is not None and config.optimizer.kind == "adamw":
+        _fill(config, {"train.learning_rate": T5_RATE})
     # Few examples need dropout, even where a corpus did not.
     _fill(config, {"model.dropout": (pretrained and pretrained.dropout) or 0.1})
 
