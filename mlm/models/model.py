@@ -48,10 +48,14 @@ class Model(nnx.Module):
         """[V, D]: the encoder's, which the decoder and tied heads share."""
         return self.encoder.embeddings.tokens.embedding[...]
 
+    @property
+    def mask_positions(self) -> nnx.Embed | None:
+        """The mask decoder's table, if there is one."""
+        return self.heads["mask_decoder"].positions if "mask_decoder" in self.heads else None
+
     def at_masks(self, tokens: Array, segments: Array, at: Array, **options: Array | None) -> Array:
         """The states from which tokens `at` are predicted: the mask decoder's, if there is one."""
-        decoding = self.heads["mask_decoder"].positions if "mask_decoder" in self.heads else None
-        return self.encoder(tokens, segments, at=at, decoding=decoding, **options)
+        return self.encoder(tokens, segments, at=at, decoding=self.mask_positions, **options)
 
     def logits(self, head: str, hidden: Array, segments: Array | None = None) -> Array:
         """Applies the named head to the encoder's or the decoder's output."""

@@ -110,9 +110,8 @@ class Distillation(Objective):
 
     def _trace(self, model: Model, batch: Batch, keys: Array | None) -> Trace:
         types = batch.get("types") if model.architecture.token_types > 1 else None
-        decoding = model.heads["mask_decoder"].positions if "mask_decoder" in model.heads else None
         return model.encoder.trace(
-            batch["inputs"], batch["segments"], types=types, dropout_keys=keys, decoding=decoding
+            batch["inputs"], batch["segments"], types=types, dropout_keys=keys, decoding=model.mask_positions
         )
 
     def _inside_terms(self, model: Model, ours: Trace, theirs: Trace, real: Array) -> dict[str, Term]:

@@ -1,6 +1,5 @@
 """DistilBERT (Sanh et al. 2019, section 3): both models see one masked text, and predict its tokens."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from mlm.config import Config
@@ -52,4 +51,4 @@ class MaskedDistillation(Distillation):
         return terms | {"soft_loss": Term.of(soft_targets(ours, theirs, settings.temperature), counted)}
 
     def baselines(self, batch: Batch, log_frequencies: Array) -> dict[str, Term]:
-        return {"masked_loss": Term.of(-jnp.asarray(log_frequencies)[batch["targets"]], batch["counted"])}
+        return {"masked_loss": self.alone.baselines(batch, log_frequencies)["loss"]}
