@@ -28,6 +28,7 @@ CASES = {
     "vocabulary": ("multilingual:mini", 1, "tokenizer.size=250000 train.batch=64"),
     "bfloat16": ("bert:base", 1, "train.batch=32 compute.scan=true compute.precision=bfloat16"),
     "task": ("classify:small", 1, ""),
+    "muon": ("mlm_base:base", 1, "model.layers=4 train.batch=2 data.length=64"),
     "adafactor": (
         "mlm_base:base",
         2,

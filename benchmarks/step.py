@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from mlm.cli.arguments import Parser
-from mlm.config import Config
+from mlm.config import Config, default_config
 from mlm.console import log
 from mlm.masking import most_chosen
 from mlm.models.architecture import Architecture
@@ -37,6 +37,10 @@ _trainer: Any = None  # In a contender's process.
 def _start(config: Config, tuning: Sequence[str] | None) -> tuple[Config, Architecture, str]:
     global _trainer
     log.setLevel("ERROR")
+    # Both sides do the same arithmetic here. `benchmarks.speedrun` races the recipes.
+    config.start = default_config().start
+    if config.optimizer.kind == "auto":
+        config.optimizer.kind = "adamw"
     if tuning is None:
         from benchmarks import step_ours
 

@@ -22,4 +22,10 @@ def get_config(size: str = "") -> mlm.Config:
     config.model.norm_place = "pre"
     config.model.relative_positions = "rotary"
     config.model.gated = True
+
+    # docs/speedrun.md says what each of these is worth.
+    config.start.token_vectors = True
+    config.start.local_attention = True
+    config.optimizer.kind = "auto"  # Muon, or AdamW with `init`.
+    config.train.decay = 0.5
     return config

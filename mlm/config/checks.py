@@ -46,6 +46,8 @@ _BETWEEN = {
     "train.decay": (0, 1),
     "optimizer.beta1": (0, 0.999999),
     "optimizer.beta2": (0, 0.999999),
+    "optimizer.momentum": (0, 0.999999),
+    "optimizer.iterations": (1, 100),
     "optimizer.weight_decay": (0, 10),
 }
 _POSITIVE = (
@@ -66,7 +68,7 @@ _CHOICES = {
     "masking.unit": ("token", "word", "span"),
     "generator.embeddings": ("shared", "disentangled"),
     "train.decay_shape": ("linear", "sqrt", "inverse_sqrt"),
-    "optimizer.kind": ("adamw", "adafactor"),
+    "optimizer.kind": ("adamw", "adafactor", "muon", "auto"),
     "compute.precision": ("auto", "float32", "bfloat16", "float16"),
     "data.label_kind": ("auto", "single", "multiple", "number"),
     "task.pooling": ("auto", "first", "mean", "max"),

@@ -88,6 +88,7 @@ def default_config(size: str = "") -> Config:
             "swap_rounds": 30,
         },
         "model": _model_settings(),
+        "start": {"token_vectors": False, "local_attention": False},
         "heads": {"mask_decoder": False, "detector_sees_first": False},
         "generator": {"width_share": placeholder(float), "depth_share": 1.0, "embeddings": "shared"},
         "task": {
@@ -121,6 +122,8 @@ def default_config(size: str = "") -> Config:
             "beta1": 0.9,
             "beta2": 0.98,
             "epsilon": 1e-6,
+            "momentum": 0.85,
+            "iterations": 5,
             "weight_decay": 0.01,
             "clip": 1.0,
         },
@@ -148,6 +151,10 @@ def inherits_shape(config: Config) -> bool:
     return bool(config.init or config.teacher)
 
 
+def pretrains_anew(config: Config) -> bool:
+    return not (inherits_shape(config) or is_task(config))
+
+
 def _model_settings() -> dict[str, Any]:
     settings = {
         field.name: placeholder(int) if field.default is dataclasses.MISSING else field.default
@@ -158,6 +165,7 @@ def _model_settings() -> dict[str, Any]:
         settings
         | unset
         | {
+            "attention_bias": placeholder(bool),
             "tied_output": True,
             "offset_by_padding": False,
             "decoder": False,

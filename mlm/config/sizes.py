@@ -5,7 +5,7 @@ import dataclasses
 import math
 
 from mlm.config.checks import check
-from mlm.config.defaults import TASK_LENGTHS, Config, is_task
+from mlm.config.defaults import TASK_LENGTHS, Config, is_task, pretrains_anew
 from mlm.errors import UserError, suggest
 from mlm.models.architecture import Architecture
 
@@ -57,6 +57,7 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
     check(config)
     config = copy.deepcopy(config)
     check_size(config)
+    _choose_start(config)
     adafactor = config.optimizer.kind == "adafactor"
     if is_task(config):
         _fill_task(config, pretrained)
@@ -84,6 +85,17 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
 def check_size(config: Config) -> None:
     if config.size and config.size not in SIZES:
         raise UserError(f"the size {config.size!r} is not known; {suggest(config.size, SIZES)}")
+
+
+def _choose_start(config: Config) -> None:
+    """Muon and an informed start are for new encoders. Weights that AdamW has trained go on with it."""
+    is_new, model, start = pretrains_anew(config), config.model, config.start
+    if config.optimizer.kind == "auto":
+        config.optimizer.kind = "muon" if is_new else "adamw"
+    has_room = model.relative_positions == "rotary" and model.attention_bias is not False and model.key_bias
+    start.token_vectors &= is_new
+    start.local_attention &= is_new and has_room
+    _fill(model, {"attention_bias": start.local_attention})
 
 
 def _fill_task(config: Config, pretrained: Architecture | None) -> None:

@@ -96,7 +96,7 @@ class Blueprint:
     def __init__(
         self, architecture: Architecture, heads: Mapping[str, HeadSpec], compute: Compute = EXACT
     ) -> None:
-        self.architecture = architecture
+        self.architecture, self.compute = architecture, compute
         self._build = functools.partial(Model, architecture, heads)
         abstract = nnx.eval_shape(lambda: self._build(compute, rngs=nnx.Rngs(0)))
         self._graph, state = nnx.split(abstract)

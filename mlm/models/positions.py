@@ -25,11 +25,15 @@ def positions_in_documents(segments: Array) -> Array:
     return index - jax.lax.cummax(jnp.where(starts, index, 0), axis=1)
 
 
+def rotary_speeds(head_width: int, base: float) -> np.ndarray:
+    """The radians by which each of a head's pairs turns from one token to the next."""
+    half = head_width // 2
+    return 1 / np.float32(base) ** (np.arange(half, dtype=np.float32) / half)
+
+
 def rotate(x_BLHK: Array, length: int, base: float, at: Array | None = None) -> Array:
     """Rotary positions (Su et al. 2021), pairing each head's two halves. `at` says where `x` was taken."""
-    half = x_BLHK.shape[-1] // 2
-    speeds = 1 / np.float32(base) ** (np.arange(half, dtype=np.float32) / half)
-    angles = np.arange(length, dtype=np.float32)[:, None, None] * speeds
+    angles = np.arange(length, dtype=np.float32)[:, None, None] * rotary_speeds(x_BLHK.shape[-1], base)
     cos, sin = jnp.asarray(np.cos(angles)), jnp.asarray(np.sin(angles))
     if at is not None:
         cos, sin = cos[at], sin[at]

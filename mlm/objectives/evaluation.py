@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from mlm.console import Progress
 from mlm.models.model import Blueprint, Weights
@@ -17,6 +18,10 @@ from mlm.runtime.mesh import Mesh
 from mlm.text.tokenizers import Tokenizer
 
 _SEED = 20181011  # Not the run's seed: runs that differ in theirs are then measured on the same masks.
+
+
+def held_out_keys(indices: ArrayLike) -> Array:
+    return row_keys(_SEED, 0, indices)[0]
 
 
 def log_frequencies_of(counts: np.ndarray, tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
@@ -43,7 +48,7 @@ class Evaluation:
             return objective.holding(frozen).terms(blueprint.bind(weights), batch, None)
 
         def corrupt(indices: Array, rows: Batch, table: Array | None) -> tuple[Batch, dict[str, Term]]:
-            batch = objective.corrupt_batch(row_keys(_SEED, 0, indices)[0], rows)
+            batch = objective.corrupt_batch(held_out_keys(indices), rows)
             baselines = {} if table is None else objective.baselines(batch, table)
             return batch, {BASELINE + name: term for name, term in baselines.items()}
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +15,7 @@ from mlm.hub.load import find_tokenizer
 from mlm.objectives import Objective
 from mlm.objectives.evaluation import HeldOut, log_frequencies_of
 from mlm.pipeline.batches import EvaluationRows, TrainingBatches, TrainingRows
-from mlm.pipeline.packing import PackedRows
+from mlm.pipeline.packing import PackedRows, Rows
 from mlm.text.corpus import Corpus
 from mlm.text.demo import demo_corpus
 from mlm.text.digests import digest_of
@@ -21,6 +23,8 @@ from mlm.text.mixture import Mixture, read_weights, split_sources
 from mlm.text.prepare import prepare
 from mlm.text.tokenizer_cache import trained_tokenizer
 from mlm.text.tokenizers import Tokenizer, TokenizerSettings
+
+_SAMPLED_AT_A_TIME = 1 << 21  # Tokens.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,6 +169,15 @@ class Data:
                 raise UserError(f"{label} is too short for rows of {length}; lower train.long_factor.")
             parts.append(TrainingRows(rows.split(held_out)[0], held_out, share))
         return TrainingBatches(parts, batch, self.config.seed, filler)
+
+    def sample(self, tokens: int) -> Iterator[Rows]:
+        """Evenly spaced training rows, some at a time. Each source has its share of `tokens`, if it can."""
+        length = self.config.data.length
+        for source in self.batches.sources:
+            count = min(len(source), math.ceil(source.share * tokens / length))
+            indices = source.indices(np.arange(count) * len(source) // count)
+            for part in np.array_split(indices, min(count, math.ceil(count * length / _SAMPLED_AT_A_TIME))):
+                yield source.rows.take(part)
 
     @functools.cached_property
     def log_frequencies(self) -> np.ndarray:

@@ -8,19 +8,25 @@ from typing import Any
 import optax
 
 from mlm.config import Config, is_task
+from mlm.models.compute import EXACT, Compute
 from mlm.models.model import Weights, followed_tables
+from mlm.training.muon import muon
 
 LEVEL_STEPS = 10_000  # T5 holds its rate this long before the inverse square root begins.
 
 
-def make_optimizer(settings: Config) -> optax.GradientTransformation:
+def make_optimizer(settings: Config, compute: Compute = EXACT) -> optax.GradientTransformation:
     """An optimiser at a rate of 1. The step scales its updates, so one program serves any schedule."""
     decay = settings.weight_decay
     if settings.kind == "adafactor":
         # Optax's defaults are T5's.
         return _disentangled(optax.adafactor(1.0, weight_decay_rate=decay or None, weight_decay_mask=decays))
     betas = settings.beta1, settings.beta2
-    return _disentangled(optax.adamw(1.0, *betas, eps=settings.epsilon, weight_decay=decay, mask=decays))
+    adamw = optax.adamw(1.0, *betas, eps=settings.epsilon, weight_decay=decay, mask=decays)
+    if settings.kind == "muon":
+        options = {"momentum": settings.momentum, "iterations": settings.iterations}
+        return _disentangled(muon(adamw, **options, decay=decay, compute=compute))
+    return _disentangled(adamw)
 
 
 def decays(weights: Weights) -> dict[str, bool]:

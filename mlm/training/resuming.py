@@ -1,5 +1,7 @@
 """Decides whether a command continues the run in a work directory."""
 
+import copy
+
 from mlm.config import Config, default_config, flatten
 from mlm.training.data import Texts
 from mlm.workdir.directory import Record
@@ -23,6 +25,19 @@ def differences(record: Record, config: Config, texts: Texts) -> list[str]:
         if record.data[part] != fingerprint:
             changed.append(f"the text of data.{part} is not what it was ({_spell(before[f'data.{part}'])})")
     return changed
+
+
+def as_begun(config: Config, record: Record) -> Config:
+    """A run from before `mlm_base.py` had Muon and an informed start goes on as it began."""
+    if "start" in record.config or config.name != "mlm_base":
+        return config
+    config = copy.deepcopy(config)
+    config.start = default_config().start
+    if config.optimizer.kind == "auto":
+        config.optimizer.kind = "adamw"
+    if config.train.decay == 0.5:
+        config.train.decay = record.config["train"]["decay"]
+    return config
 
 
 def is_free(key: str) -> bool:

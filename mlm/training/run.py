@@ -32,7 +32,7 @@ from mlm.training.loop import Loop, steps_between_saves
 from mlm.training.metrics import open_metrics
 from mlm.training.out_of_memory import explain_out_of_memory
 from mlm.training.profiling import Profile
-from mlm.training.resuming import differences
+from mlm.training.resuming import as_begun, differences
 from mlm.training.setup import Setup
 from mlm.training.setups import setup_for
 from mlm.training.side_by_side import measure_both
@@ -116,7 +116,7 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts, teacher: Teacher |
 
 
 def _resolve_again(config: Config, record: Record) -> Config:
-    return resolve(config, record.architecture if inherits_shape(config) else None)
+    return resolve(as_begun(config, record), record.architecture if inherits_shape(config) else None)
 
 
 def _finish(hosts: Hosts, workdir: Workdir, config: Config, texts: Texts, teacher: Teacher | None) -> None:

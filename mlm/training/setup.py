@@ -23,6 +23,7 @@ from mlm.pipeline.packing import Rows
 from mlm.runtime.choices import choose_compute
 from mlm.runtime.mesh import Mesh, check_tensor
 from mlm.training.data import Data, Texts
+from mlm.training.informed_start import informed_weights
 from mlm.training.memory import MemoryModel
 from mlm.training.start import adapt, added_words, check_heads, first_weights, forget_head
 from mlm.training.step import Step
@@ -201,9 +202,8 @@ class Setup:
         return {"masked_loss": figures["loss"], "accuracy": figures["accuracy"]} if figures else {}
 
     def first_weights(self) -> Weights:
-        return first_weights(
-            self.blueprint, self.config.seed, self.objective.head_start(), self.start.weights, self.mesh
-        )
+        head_start = self.objective.head_start() | informed_weights(self.config, self.stacks, self.data)
+        return first_weights(self.blueprint, self.config.seed, head_start, self.start.weights, self.mesh)
 
     def describe(self) -> str:
         arch, batch = self.start.architecture, self.config.train.batch

@@ -44,7 +44,7 @@ def _is_named(x: Any) -> bool:
 
 
 def _only(names: list[str], tree: Any) -> Any:
-    return map_by_name(lambda arrays: {name: arrays[name] for name in names}, tree)
+    return map_by_name(lambda arrays: {name: arrays[name] for name in names if name in arrays}, tree)
 
 
 def _join(*parts: Any) -> Any:

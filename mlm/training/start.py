@@ -20,6 +20,7 @@ from mlm.text.tokenizers.word_list import read_words
 from mlm.training.student import SHAPE
 
 _ADJUSTABLE = ("dropout", "attention_dropout")
+_RESOLVED = {"model.attention_bias": False}  # What `resolve` fills in even with `init`.
 
 
 def adapt(snapshot: Snapshot, config: Config) -> Snapshot:
@@ -45,7 +46,7 @@ def _warn_of_unused_settings(config: Config, *, has_decoder: bool) -> None:
         for key, value in flatten(config).items()
         if key.startswith(("size", "model.", "tokenizer."))
         and key not in adjustable
-        and value not in (defaults[key], plain[key])
+        and value not in (defaults[key], plain[key], _RESOLVED.get(key))
     ]
     if unused:
         source = f"init={config.init}" if config.init else f"teacher={config.teacher}"

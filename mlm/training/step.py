@@ -50,7 +50,7 @@ class Step:
         self._objective, self._blueprint, self._mesh = objective, blueprint, mesh
         self._seed, self._clip, self._micro_batches = config.seed, config.optimizer.clip, micro_batches
         self._reach = reach
-        self._optimizer = layer_by_layer(make_optimizer(config.optimizer))
+        self._optimizer = layer_by_layer(make_optimizer(config.optimizer, blueprint.compute))
         self._rates = rate_factors(blueprint.shapes, blueprint.architecture.layers, config)
         self._shardings = mesh.shardings(self._outline(blueprint.stacked_shapes))
         self.program = jax.jit(

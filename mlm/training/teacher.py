@@ -101,7 +101,7 @@ class Teacher:
         check_lengths(config, theirs)
         if not is_task(config) and longest_row(config) > (known := self.snapshot.known_length):
             log.warning(f"rows have {longest_row(config)} tokens, and the teacher was trained on {known}.")
-        if config.init or config.train.learning_rate is not None or config.optimizer.kind != "adamw":
+        if config.init or config.train.learning_rate is not None or config.optimizer.kind == "adafactor":
             return
         if not copies_layers(ours := student_shape(theirs, config), theirs):
             config.train.learning_rate = round(NEW_LAYERS_RATE * min(1, 312 / ours.width), 6)

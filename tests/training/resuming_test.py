@@ -160,6 +160,18 @@ class ChangeTest(parameterized.TestCase):
         (workdir / "config.json").write_text(json.dumps(recorded))
         self.assertEqual(toy_run.train(workdir).status, 0)
 
+    def test_a_run_from_before_muon_was_the_default_goes_on_as_it_began(self):
+        former = {"optimizer.kind": "adamw", "start.token_vectors": 0, "start.local_attention": 0}
+        with toy_run.signalled(signal.SIGINT, during=3):
+            toy_run.train(workdir := toy_run.scratch(), former | {"train.decay": 1})
+        recorded = json.loads((workdir / "config.json").read_text())
+        del recorded["start"], recorded["optimizer"]["momentum"], recorded["optimizer"]["iterations"]
+        (workdir / "config.json").write_text(json.dumps(recorded))
+        result = toy_run.train(workdir)
+        self.assertEqual(result.status, 0, result.err)
+        self.assertIn("after step 3 of 24", result.err)
+        self.assertAlmostEqual(curve(workdir)[-1][-1], 2e-3 / 23)  # It has been falling since the warm-up.
+
     def test_a_run_that_saved_nothing_gives_way_to_other_settings(self):
         workdir = toy_run.copy(up_to=0)
         self.assertEqual(toy_run.train(workdir, {"train.steps": 2}).status, 0)

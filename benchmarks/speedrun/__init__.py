@@ -1,0 +1,1 @@
+"""The race to a held-out loss between `configs/mlm_fast.py` and two recipes in transformers."""
