@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from mlm.cli.arguments import Parser
-from mlm.config import Config, default_config
+from mlm.config import Config, with_plain_start
 from mlm.console import log
 from mlm.masking import most_chosen
 from mlm.models.architecture import Architecture
@@ -37,10 +37,7 @@ _trainer: Any = None  # In a contender's process.
 def _start(config: Config, tuning: Sequence[str] | None) -> tuple[Config, Architecture, str]:
     global _trainer
     log.setLevel("ERROR")
-    # Both sides do the same arithmetic here. `benchmarks.speedrun` races the recipes.
-    config.start = default_config().start
-    if config.optimizer.kind == "auto":
-        config.optimizer.kind = "adamw"
+    config = with_plain_start(config)  # So that both sides do the same arithmetic.
     if tuning is None:
         from benchmarks import step_ours
 

@@ -26,6 +26,7 @@ def get_config(size: str = "") -> mlm.Config:
     # docs/speedrun.md says what each of these is worth.
     config.start.token_vectors = True
     config.start.local_attention = True
+    config.model.attention_bias = None  # On where `local_attention` needs it.
     config.optimizer.kind = "auto"  # Muon, or AdamW with `init`.
-    config.train.decay = 0.5
+    config.train.decay = None  # Over the second half, or throughout with `init`.
     return config

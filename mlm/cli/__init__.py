@@ -40,7 +40,9 @@ def main() -> None:
     sys.unraisablehook = _hide_late_callbacks
     if isinstance(sys.stdout, io.TextIOWrapper):  # Tokens and queries hold characters of any script.
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    process.skip_last_collection()
+    sys.exit(status)
 
 
 def _hide_late_callbacks(unraisable: "sys.UnraisableHookArgs") -> None:

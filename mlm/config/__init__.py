@@ -20,6 +20,7 @@ from mlm.config.sizes import (
     longest_row,
     resolve,
     scale_of,
+    with_plain_start,
 )
 
 __all__ = [
@@ -43,4 +44,5 @@ __all__ = [
     "override",
     "resolve",
     "scale_of",
+    "with_plain_start",
 ]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 from ml_collections.config_dict import placeholder
 
 from mlm.models.architecture import Architecture
@@ -110,7 +110,7 @@ def default_config(size: str = "") -> Config:
             "micro_batch": placeholder(int),
             "learning_rate": placeholder(float),
             "warmup": 0.06,
-            "decay": 1.0,
+            "decay": FieldReference(1.0),  # It keeps its type if a config leaves it open.
             "decay_shape": "linear",
             "long_share": 0.0,
             "long_factor": 8,
@@ -165,7 +165,7 @@ def _model_settings() -> dict[str, Any]:
         settings
         | unset
         | {
-            "attention_bias": placeholder(bool),
+            "attention_bias": FieldReference(False),  # As `train.decay`, a config may leave it open.
             "tied_output": True,
             "offset_by_padding": False,
             "decoder": False,

@@ -58,14 +58,11 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
     config = copy.deepcopy(config)
     check_size(config)
     _choose_start(config)
-    adafactor = config.optimizer.kind == "adafactor"
     if is_task(config):
         _fill_task(config, pretrained)
     if pretrained is not None:
-        # About a quarter of BERT-base's pretraining rate, and more for narrower models.
-        rate = ADAFACTOR_RATES["pretrained"] if adafactor else round(5e-5 * 768 / pretrained.width, 6)
         _fill(config, {"data.length": min(256, pretrained.max_length), "train.batch": 16})
-        _fill(config, {"train.learning_rate": rate})
+        _fill(config, {"train.learning_rate": continuing_rate(config, pretrained)})
         return config
 
     config.size = config.size or ("tiny" if is_demonstration(config) else "base")
@@ -74,12 +71,19 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
     # Deep post-norm stacks diverge sooner. A third gives BERT's own rate at base size.
     is_fragile = config.model.norm_place == "post" and config.model.layers > 4
     rate = round(size.learning_rate / (3 if is_fragile else 1), 6)
-    _fill(config, {"train.learning_rate": ADAFACTOR_RATES["new"] if adafactor else rate})
+    is_relative = config.optimizer.kind == "adafactor"
+    _fill(config, {"train.learning_rate": ADAFACTOR_RATES["new"] if is_relative else rate})
     _fill(config, {"data.length": scale_of(config).length, "train.batch": scale_of(config).batch})
     _fill_model(config)
     # Made only to be checked now, before a tokenizer takes minutes to train.
     architecture_of(config, config.tokenizer.size or 1)
     return config
+
+
+def continuing_rate(config: Config, pretrained: Architecture) -> float:
+    """About a quarter of BERT-base's pretraining rate, and more for narrower models."""
+    is_relative = config.optimizer.kind == "adafactor"
+    return ADAFACTOR_RATES["pretrained"] if is_relative else round(5e-5 * 768 / pretrained.width, 6)
 
 
 def check_size(config: Config) -> None:
@@ -95,7 +99,17 @@ def _choose_start(config: Config) -> None:
     has_room = model.relative_positions == "rotary" and model.attention_bias is not False and model.key_bias
     start.token_vectors &= is_new
     start.local_attention &= is_new and has_room
-    _fill(model, {"attention_bias": start.local_attention})
+    _fill(config, {"model.attention_bias": start.local_attention, "train.decay": 0.5 if is_new else 1.0})
+
+
+def with_plain_start(config: Config) -> Config:
+    """A copy with random first weights and, where that was left open, AdamW and a linear decay."""
+    config = copy.deepcopy(config)
+    config.start.token_vectors = config.start.local_attention = False
+    if config.optimizer.kind == "auto":
+        config.optimizer.kind = "adamw"
+    _fill(config, {"train.decay": 1.0})
+    return config
 
 
 def _fill_task(config: Config, pretrained: Architecture | None) -> None:

@@ -26,6 +26,11 @@ def collect_garbage_seldom() -> None:
     gc.set_threshold(100_000)
 
 
+def skip_last_collection() -> None:
+    """On its way out, Python would spend a second searching those objects once more."""
+    gc.freeze()
+
+
 def allow_many_files() -> None:
     """A mixture keeps two files open for each source, and the usual soft limit is 256 or 1,024."""
     with contextlib.suppress(ImportError, OSError, ValueError):  # Windows has no such limit.

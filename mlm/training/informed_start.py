@@ -1,12 +1,14 @@
 """What a new encoder knows before its first step: which tokens are alike, and to look at its neighbours."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import numpy as np
 from jax.experimental import multihost_utils
 
 from mlm.config import Config
+from mlm.console import log
 from mlm.hub.family import TOKEN_TABLE
 from mlm.models.architecture import Architecture
 from mlm.models.positions import rotary_speeds
@@ -16,9 +18,18 @@ TABLE_GAIN = 4  # Over a random table. The first steps would wipe out smaller ve
 PEAK_SCORE = 16  # Of a head's favourite neighbour, in nats above a token that is far away.
 
 
-def informed_weights(config: Config, stacks: Sequence[Architecture], data: Data) -> dict[str, Any]:
+def informed_weights(
+    config: Config, stacks: Sequence[Architecture], data: Data, meanwhile: Callable[[], None]
+) -> dict[str, Any]:
     """`stacks` are the model's architecture, and then any generator's, which shares the token table."""
-    weights = {TOKEN_TABLE: _token_table(stacks[0], data, config.seed)} if config.start.token_vectors else {}
+    weights = {}
+    if config.start.token_vectors:
+        log.info("Counting the tokens' neighbours, for their first vectors.")
+        with ThreadPool(1) as pool:  # Its thread is a daemon, so Ctrl-C need not wait for it.
+            table = pool.apply_async(_token_table, (stacks[0], data, config.seed))
+            meanwhile()
+            # Hosts with other processors would round differently, and their copies must be the same.
+            weights[TOKEN_TABLE] = multihost_utils.broadcast_one_to_all(table.get())
     if config.start.local_attention:
         for prefix, stack in zip(("", "heads.generator."), stacks, strict=False):
             weights |= {prefix + name: bias for name, bias in local_attention_biases(stack).items()}
@@ -55,5 +66,4 @@ def _token_table(architecture: Architecture, data: Data, seed: int) -> np.ndarra
     vectors = token_vectors.token_vectors(counts, architecture.embedding_width, chance)
     table = TABLE_GAIN * vectors + chance.standard_normal(vectors.shape, np.float32)
     std = 1 / TABLE_GAIN if architecture.init_by_fan_in else architecture.init_std
-    # Hosts with other processors would round differently, and their copies must be the same.
-    return multihost_utils.broadcast_one_to_all(std * table)
+    return std * table

@@ -5,6 +5,7 @@ Optax's own multiplies in float32 and compiles a loop for each matrix, which cos
 
 import collections
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -71,6 +72,20 @@ def orthogonalised(matrices: Weights, iterations: int, compute: Compute) -> Weig
     return results
 
 
+def muon_flops(shapes: Mapping[str, tuple[int, ...]], iterations: int) -> int:
+    """Of the matrix products in one update.
+
+    >>> muon_flops({"a.kernel": (3, 2), "a.bias": (2,)}, iterations=5)
+    320
+    """
+    sides = (sorted(shape) for name, shape in shapes.items() if _is_matrix(name))
+    return iterations * sum(4 * short**2 * long + 2 * short**3 for short, long in sides)
+
+
+def _is_matrix(name: str) -> bool:
+    return name.endswith(".kernel")
+
+
 def _split(arrays: Weights) -> tuple[Weights, Weights]:
-    matrices = {name: x for name, x in arrays.items() if name.endswith(".kernel")}
+    matrices = {name: x for name, x in arrays.items() if _is_matrix(name)}
     return matrices, {name: x for name, x in arrays.items() if name not in matrices}

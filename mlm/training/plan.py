@@ -16,6 +16,7 @@ from mlm.training.budget import MOST_STEPS, count_steps
 from mlm.training.examples import sample_file
 from mlm.training.flops import model_flops
 from mlm.training.memory import Memory, resized
+from mlm.training.muon import muon_flops
 from mlm.training.setup import Setup
 from mlm.training.setups import setup_for
 from mlm.training.stand_ins import TextlessSetup, word_tokenizer
@@ -60,7 +61,7 @@ def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> P
         for phase in phases
     )
     peak = peak_flops(mesh.device, setup.compute.dtype) or measure_flops(mesh.device, setup.compute)
-    seconds = flops / (utilisation * peak * len(mesh.devices))
+    seconds = (flops + _optimiser_flops(setup)) / (utilisation * peak * len(mesh.devices))
     return Plan(
         setup,
         memory=max((_memory(setup, phase) for phase in phases), key=sum),
@@ -108,6 +109,13 @@ def _with_stand_ins(config: Config, start: Snapshot, mesh: Mesh, teacher: Teache
     if is_task(config):
         return setup_for(config)(config, setup_for(config).read(config), start, mesh, teacher)
     return TextlessSetup(config, cast(Any, None), start, mesh, teacher)
+
+
+def _optimiser_flops(setup: Setup) -> int:
+    """Each copy of the weights is updated on its own devices."""
+    settings = setup.config.optimizer
+    each = muon_flops(setup.blueprint.shapes, settings.iterations) if settings.kind == "muon" else 0
+    return each * setup.mesh.layout.data
 
 
 def _phases(setup: Setup) -> list[_Phase]:

@@ -1,8 +1,6 @@
 """Decides whether a command continues the run in a work directory."""
 
-import copy
-
-from mlm.config import Config, default_config, flatten
+from mlm.config import Config, default_config, flatten, with_plain_start
 from mlm.training.data import Texts
 from mlm.workdir.directory import Record
 
@@ -29,15 +27,7 @@ def differences(record: Record, config: Config, texts: Texts) -> list[str]:
 
 def as_begun(config: Config, record: Record) -> Config:
     """A run from before `mlm_base.py` had Muon and an informed start goes on as it began."""
-    if "start" in record.config or config.name != "mlm_base":
-        return config
-    config = copy.deepcopy(config)
-    config.start = default_config().start
-    if config.optimizer.kind == "auto":
-        config.optimizer.kind = "adamw"
-    if config.train.decay == 0.5:
-        config.train.decay = record.config["train"]["decay"]
-    return config
+    return config if "start" in record.config else with_plain_start(config)
 
 
 def is_free(key: str) -> bool:

@@ -102,6 +102,7 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts, teacher: Teacher |
             raise UserError(f"{workdir.path} has checkpoints but no run.json; choose another --workdir.")
         return None
     record = workdir.record()
+    config = as_begun(config, record) if workdir.saved_steps() else config
     changed = differences(record, _resolve_again(config, record), texts)
     if teacher and record.data.get("teacher", {}).get("fingerprint") != teacher.snapshot.fingerprint:
         changed.append(f"the teacher's weights are not what they were ({config.teacher})")
@@ -116,7 +117,7 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts, teacher: Teacher |
 
 
 def _resolve_again(config: Config, record: Record) -> Config:
-    return resolve(as_begun(config, record), record.architecture if inherits_shape(config) else None)
+    return resolve(config, record.architecture if inherits_shape(config) else None)
 
 
 def _finish(hosts: Hosts, workdir: Workdir, config: Config, texts: Texts, teacher: Teacher | None) -> None:
@@ -147,7 +148,7 @@ def _setup_again(
     start = Snapshot(
         architecture=record.architecture, heads=record.heads, weights={}, tokenizer=workdir.tokenizer()
     )
-    return setup_for(config)(_resolve_again(config, record), texts, start, Mesh(), teacher)
+    return setup_for(config)(_resolve_again(as_begun(config, record), record), texts, start, Mesh(), teacher)
 
 
 def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> None:
@@ -160,7 +161,7 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
         log.info(describe_inheritance(start, setup.teacher.snapshot))
     carried = tensors_to_carry(start, set(setup.blueprint.shapes))
     step = setup.step()
-    state = step.start(setup.first_weights())
+    state = step.start(setup.first_weights(meanwhile=step))
     start.weights.clear()  # The state has them now, and the first update reuses their memory.
     taught = {"teacher": measure_both(setup, state.weights)} if setup.teacher else {}
     record = Record(

@@ -201,8 +201,16 @@ class Setup:
         figures = measure(dict(objective.frozen))
         return {"masked_loss": figures["loss"], "accuracy": figures["accuracy"]} if figures else {}
 
-    def first_weights(self) -> Weights:
-        head_start = self.objective.head_start() | informed_weights(self.config, self.stacks, self.data)
+    def first_weights(self, meanwhile: Step | None = None) -> Weights:
+        """Counting the text and compiling each keep one core busy, so a step may be compiled `meanwhile`."""
+
+        def compile_step() -> None:
+            if meanwhile:
+                rows = self.mesh.split_local(self.data.batches.part(0, self.mesh.local_rows))
+                meanwhile.compile(meanwhile.abstract_state(), rows)
+
+        informed = informed_weights(self.config, self.stacks, self.data, compile_step)
+        head_start = self.objective.head_start() | informed
         return first_weights(self.blueprint, self.config.seed, head_start, self.start.weights, self.mesh)
 
     def describe(self) -> str:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlm.config import T5_BLOCK, Config, check_lengths, default_config, flatten, longest_row
+from mlm.config import T5_BLOCK, Config, check_lengths, default_config, flatten, is_task, longest_row
+from mlm.config.sizes import continuing_rate
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.family import TOKEN_TABLE
@@ -20,7 +21,7 @@ from mlm.text.tokenizers.word_list import read_words
 from mlm.training.student import SHAPE
 
 _ADJUSTABLE = ("dropout", "attention_dropout")
-_RESOLVED = {"model.attention_bias": False}  # What `resolve` fills in even with `init`.
+_RASH_FACTOR = 20  # Times the default rate.
 
 
 def adapt(snapshot: Snapshot, config: Config) -> Snapshot:
@@ -28,6 +29,11 @@ def adapt(snapshot: Snapshot, config: Config) -> Snapshot:
     architecture = snapshot.architecture
     _warn_of_unused_settings(config, has_decoder=architecture.decoder_layers > 0)
     check_lengths(config, architecture)
+    rate, usual = config.train.learning_rate, continuing_rate(config, architecture)
+    if config.init and not is_task(config) and rate > _RASH_FACTOR * usual:
+        log.warning(
+            f"train.learning_rate={rate:g} may undo what {config.init} has learnt; {usual:g} is usual."
+        )
     changes: dict[str, Any] = {n: config.model[n] for n in _ADJUSTABLE if config.model[n] is not None}
     changes["max_length"] = max(architecture.max_length, longest_row(config))
     snapshot = dataclasses.replace(snapshot, architecture=dataclasses.replace(architecture, **changes))
@@ -46,7 +52,7 @@ def _warn_of_unused_settings(config: Config, *, has_decoder: bool) -> None:
         for key, value in flatten(config).items()
         if key.startswith(("size", "model.", "tokenizer."))
         and key not in adjustable
-        and value not in (defaults[key], plain[key], _RESOLVED.get(key))
+        and value not in (defaults[key], plain[key])
     ]
     if unused:
         source = f"init={config.init}" if config.init else f"teacher={config.teacher}"

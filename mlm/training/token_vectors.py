@@ -14,6 +14,7 @@ from mlm.pipeline.packing import Rows
 TOKENS_PER_ID = 1_500  # So much text is counted for each id in the vocabulary...
 MOST_TOKENS = 1 << 25  # ...but no more than this.
 _ROUNDS = 3  # Of subspace iteration.
+_BLOCK = 8_192  # Rows that are held in float64 at a time.
 
 
 def count_neighbours(parts: Iterable[Rows], vocabulary: int) -> scipy.sparse.csr_array:
@@ -47,7 +48,7 @@ def _root_shares(counts: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
 
 def _gram_power(x: np.ndarray, power: float) -> np.ndarray:
     """(x'x) to a power. Directions that a small text leaves empty stay so."""
-    wide = x.astype(np.float64)
-    values, directions = np.linalg.eigh(wide.T @ wide)
+    blocks = (x[start : start + _BLOCK].astype(np.float64) for start in range(0, len(x), _BLOCK))
+    values, directions = np.linalg.eigh(np.asarray(sum(block.T @ block for block in blocks)))
     kept = values > 1e-12 * values[-1]
     return (directions[:, kept] * values[kept] ** power @ directions[:, kept].T).astype(np.float32)
