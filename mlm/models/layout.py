@@ -44,6 +44,13 @@ class Layout:
         """The ways in which a batch is split."""
         return self.data * self.shards
 
+    @property
+    def dealing_axis(self) -> str | None:
+        """For `dealt_out`. The compiler cannot move two axes at once, so with `tensor` it has its own way."""
+        if self.tensor > 1 or self.devices == 1:
+            return None
+        return SHARD_AXIS if self.shards > 1 else DATA_AXIS
+
     def stored(self, name: str, shape: Sequence[int]) -> PartitionSpec:
         """How a weight is cut between steps. An axis moves on from a side that it does not divide.
 
@@ -103,6 +110,12 @@ def by_row(x: Array) -> Array:
     """Keeps hidden states with their rows, and whole across the width."""
     layout = current_layout()
     return x if layout.devices == layout.data else jax.lax.with_sharding_constraint(x, BY_ROW)
+
+
+def dealt_out(stack: Array) -> Array:
+    """Gives devices some whole matrices of a stack each, so that they share the work on it."""
+    axis = current_layout().dealing_axis
+    return jax.lax.with_sharding_constraint(stack, jax.P(axis)) if axis else stack
 
 
 def _role(name: str, shape: Sequence[int]) -> tuple[str | None, ...]:

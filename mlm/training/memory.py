@@ -21,7 +21,6 @@ from mlm.training.optimizer import make_optimizer, rate_factors
 
 HEADROOM = 0.15  # Of a device's memory, for the estimate's error.
 CPU_ACTIVATION_BYTES = 2 << 30  # A CPU has no limit to read, and gains nothing from more at a time.
-_MUON_COPIES = 2  # Of the matrices, while it iterates.
 _SURELY_FITS = 1 << 27  # Weights times tokens. A token's activations are fewer than the weights.
 
 
@@ -77,8 +76,8 @@ class MemoryModel:
         rest = peak if accumulates else max(0, peak - gradients)
         if config.optimizer.kind == "adafactor":  # It measures its updates before it applies them.
             rest = max(rest, gradients)
-        if config.optimizer.kind == "muon":
-            rest = max(rest, _MUON_COPIES * self._stored(moments.momentum))
+        if config.optimizer.kind == "muon":  # Each iteration makes a stack of matrices from the one before.
+            rest = max(rest, 2 * self._stored(moments.momentum))
         held = self._stored(weights) + self._stored(self.objective.frozen)
         return Memory(held, self._stored(moments), gradients, rest + self._gathered())
 

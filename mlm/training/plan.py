@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 from mlm.config import Config, architecture_of, inherits_shape, is_task, longest_row, resolve, scale_of
 from mlm.hub.load import find_architecture, find_tokenizer
 from mlm.hub.snapshot import Snapshot
+from mlm.models.compute import DATA_AXIS
 from mlm.models.model import Blueprint
 from mlm.objectives import find_objective
 from mlm.pipeline.packing import Rows
@@ -112,10 +113,10 @@ def _with_stand_ins(config: Config, start: Snapshot, mesh: Mesh, teacher: Teache
 
 
 def _optimiser_flops(setup: Setup) -> int:
-    """Each copy of the weights is updated on its own devices."""
-    settings = setup.config.optimizer
+    """Over all devices. Copies of the weights each repeat the work, unless it is dealt out among them."""
+    settings, layout = setup.config.optimizer, setup.mesh.layout
     each = muon_flops(setup.blueprint.shapes, settings.iterations) if settings.kind == "muon" else 0
-    return each * setup.mesh.layout.data
+    return each if layout.dealing_axis == DATA_AXIS else each * layout.data
 
 
 def _phases(setup: Setup) -> list[_Phase]:

@@ -12,6 +12,8 @@ from absl.testing import absltest, parameterized
 from tests import toy_run
 from tests.training.eight_devices import CASES, LAYOUTS, PRETRAINING, RATE
 
+WITH_MUON = {"mlm_base"}  # Its update needs whole matrices.
+
 
 @functools.cache
 def finished():
@@ -60,13 +62,15 @@ class EightDevicesTest(parameterized.TestCase):
     @parameterized.parameters(*named("data"))
     def test_data_parallelism_only_adds_up_gradients_and_sums(self, name):
         found = {(kind, has_rows) for kind, _, has_rows in seen()[name, "data"]["collectives"]}
-        self.assertEqual(found, {("all-reduce", False)})
+        dealt_out = {("all-gather", False)} if name in WITH_MUON else set()
+        self.assertEqual(found, {("all-reduce", False)} | dealt_out)
 
     @parameterized.parameters(*named("shards"), "deberta_v3")
     def test_full_sharding_gathers_weights_and_adds_up_gradients_but_moves_no_activations(self, name):
         run = seen()[name, "shards"]
         found = {(kind.replace("reduce-scatter", "all-reduce"), rows) for kind, _, rows in run["collectives"]}
-        self.assertEqual(found, {("all-gather", False), ("all-reduce", False)})
+        dealt_out = {("all-to-all", False)} if name in WITH_MUON else set()
+        self.assertEqual(found, {("all-gather", False), ("all-reduce", False)} | dealt_out)
         gathered = {shape for kind, shape, _ in run["collectives"] if kind == "all-gather"}
         self.assertContainsSubset(gathered, {x.shape for x in jax.tree.leaves(run["state"])})
 
@@ -80,7 +84,8 @@ class EightDevicesTest(parameterized.TestCase):
                 self.assertNotIn(shape[-2:], (up.shape, up.shape[::-1]))
                 self.assertFalse(len(table) <= shape[-2] < len(table) + 4, shape)  # It may be padded.
                 # Only the heads' own layers are square and whole, and only shards are joined to make them.
-                self.assertFalse(layout == "tensor" and shape == (len(up), len(up)), shape)
+                is_square = shape == (len(up), len(up))
+                self.assertFalse(layout == "tensor" and is_square and name not in WITH_MUON, shape)
         self.assertIn(("all-reduce", True), {(kind, has_rows) for kind, _, has_rows in run["collectives"]})
 
     def test_the_compiler_never_gives_up_on_a_sharding(self):

@@ -155,6 +155,12 @@ class InitTest(StartCase):
         self.assertEqual(setup.config.data.length, 48)
         np.testing.assert_equal(*jax.device_get((setup.first_weights(), imported.weights)))
 
+    def test_a_rate_that_is_meant_for_a_new_model_gets_a_warning(self):
+        save_reference(self.source)
+        with self.assertLogs("mlm", "WARNING") as logs:
+            self.setup_from({"train.learning_rate": 0.1})
+        self.assertIn("train.learning_rate=0.1 may undo", logs.output[0])
+
     @parameterized.parameters((1, 512), (3, 510))
     def test_a_row_longer_than_robertas_positions_is_refused(self, pad_id, usable):
         save_reference(self.source, "roberta", pad_token_id=pad_id, max_position_embeddings=514)
@@ -181,6 +187,16 @@ class InitTest(StartCase):
 class FromNothingTest(StartCase):
     @parameterized.named_parameters(
         ("sentencepiece", {"tokenizer.lowercase": True, "model.activation": "silu"}, "modernbert"),
+        (
+            "informed",
+            {
+                "start.token_vectors": True,
+                "start.local_attention": True,
+                "model.attention_bias": True,
+                "optimizer.kind": "muon",
+            },
+            "modernbert",
+        ),
         ("bpe", {"tokenizer.kind": "bpe", "model.tied_output": False}, "modernbert"),
         (
             "wordpiece",
