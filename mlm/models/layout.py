@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 from jax import Array
@@ -112,10 +112,17 @@ def by_row(x: Array) -> Array:
     return x if layout.devices == layout.data else jax.lax.with_sharding_constraint(x, BY_ROW)
 
 
-def dealt_out(stack: Array) -> Array:
-    """Gives devices some whole matrices of a stack each, so that they share the work on it."""
-    axis = current_layout().dealing_axis
-    return jax.lax.with_sharding_constraint(stack, jax.P(axis)) if axis else stack
+def dealt_out(function: Callable[[Array], Array], stack: Array) -> Array:
+    """Applies `function` to a stack of matrices, of which the devices each take some whole ones."""
+    if (axis := current_layout().dealing_axis) is None:
+        return function(stack)
+
+    def as_copies(x: Array) -> Array:
+        """Or the compiler would split the matrices that the stack is made of, too."""
+        return jax.lax.with_sharding_constraint(x, jax.P()) if axis == DATA_AXIS else x
+
+    result = function(jax.lax.with_sharding_constraint(as_copies(stack), jax.P(axis)))
+    return as_copies(jax.lax.with_sharding_constraint(result, jax.P(axis)))
 
 
 def _role(name: str, shape: Sequence[int]) -> tuple[str | None, ...]:

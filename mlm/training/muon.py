@@ -63,11 +63,13 @@ def orthogonalised(matrices: Weights, iterations: int, compute: Compute) -> Weig
         linear, cubic, quintic = _QUINTIC
         gram = compute.einsum("nik,njk->nij", x, x, jnp.float32)
         factor = cubic * gram + quintic * compute.einsum("nik,njk->nij", gram, gram, jnp.float32)
-        return dealt_out(linear * x + compute.einsum("nij,njk->nik", factor, x, jnp.float32))
+        return linear * x + compute.einsum("nij,njk->nik", factor, x, jnp.float32)
 
     results = {}
     for group in by_shape.values():
-        stack = jax.lax.fori_loop(0, iterations, iterate, dealt_out(jnp.stack(list(group.values()))))
+        stack = dealt_out(
+            lambda x: jax.lax.fori_loop(0, iterations, iterate, x), jnp.stack(list(group.values()))
+        )
         for name, result in zip(group, stack, strict=True):
             results[name] = result if result.shape == matrices[name].shape else result.T
     return results
