@@ -4,7 +4,7 @@ Each model's config is the one that we would export, so shape and dropout are ou
 """
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -29,6 +29,13 @@ def model_like(snapshot: Snapshot, tuning: Collection[str]) -> Any:
 
 def snapshot_of(setup: Setup) -> Snapshot:
     return dataclasses.replace(setup.start, heads=setup.heads, weights=dict.fromkeys(setup.blueprint.shapes))
+
+
+def head_of(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """From a masked language model's hidden states to its logits."""
+    if model.config.model_type == "modernbert":
+        return lambda hidden: model.decoder(model.head(hidden))
+    return model.cls
 
 
 class Masking:
@@ -72,16 +79,8 @@ class MaskedLM(Masking):
         super().__init__(setup, tuning)
         self.model = model_like(snapshot_of(setup), tuning)
 
-    def _head(self, hidden: torch.Tensor) -> torch.Tensor:
-        model = self.model
-        return (
-            model.decoder(model.head(hidden))
-            if model.config.model_type == "modernbert"
-            else model.cls(hidden)
-        )
-
     def loss(self, *batch: torch.Tensor) -> torch.Tensor:
-        return self.predict(self.model, self._head, *batch)[0]
+        return self.predict(self.model, head_of(self.model), *batch)[0]
 
 
 class Electra(Masking):

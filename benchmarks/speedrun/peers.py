@@ -19,7 +19,7 @@ import torch
 import transformers
 from torch.nn import functional
 
-from benchmarks.peer_recipes import IGNORED, Masking
+from benchmarks.peer_recipes import IGNORED, Masking, head_of
 from benchmarks.speedrun.trial import LENGTH, Trial
 from mlm.runtime import process
 from mlm.training.setup import Setup
@@ -64,7 +64,7 @@ class Peer:
         torch.manual_seed(seed)
         self._recipe, self._tuning = RECIPES[name], tuning
         settings = {"masking.rate": self._recipe.masking, "train.batch": batch, "seed": seed}
-        self._setup = trial.setup("mlm_base", **settings)
+        self._setup = trial.setup(**settings)
         self._masking, self._model = Masking(self._setup, tuning), make_model(name, self._setup, tuning)
         self._held_out = {name: torch.tensor(x).long() for name, x in trial.held_out().items()}
 
@@ -103,7 +103,7 @@ class Peer:
             *(x.split(32) for x in (rows["inputs"], rows["at"], targets)), strict=True
         ):
             hidden = self._model.base_model(inputs).last_hidden_state.take_along_dim(at[..., None], dim=1)
-            logits = self._head(hidden).flatten(0, 1)
+            logits = head_of(self._model)(hidden).flatten(0, 1)
             total += functional.cross_entropy(logits, wanted.flatten(), reduction="sum").item()
         self._model.train()
         return total / int(np.count_nonzero(rows["counted"]))
@@ -113,12 +113,8 @@ class Peer:
         is_bert = self._model.config.model_type == "bert"
         self._setup.start.tokenizer.export(out, max_length=LENGTH, token_types=is_bert)
 
-    def _head(self, hidden: torch.Tensor) -> torch.Tensor:
-        model = self._model
-        return model.cls(hidden) if model.config.model_type == "bert" else model.decoder(model.head(hidden))
-
     def _loss(self, *batch: torch.Tensor) -> torch.Tensor:
-        return self._masking.predict(self._model, self._head, *batch)[0]
+        return self._masking.predict(self._model, head_of(self._model), *batch)[0]
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -47,14 +47,14 @@ class Trial:
             "tokenizer.path": str(self.workdir / "vocabulary"),
         }
 
-    def setup(self, recipe: str, **settings: float) -> Setup:
-        config = mlm.load_config(f"{recipe}:{self.size}")
+    def setup(self, **settings: float) -> Setup:
+        config = mlm.load_config(f"mlm_base:{self.size}")
         config.update_from_flattened_dict({"data.length": LENGTH, **self.settings, **settings})
         return Setup.of(config)
 
     def held_out(self) -> dict[str, np.ndarray]:
         """The very rows and masks that a run of mlm is measured on."""
-        setup = self.setup("mlm_base")
+        setup = self.setup()
         valid = setup.data.held_out[0].rows
         indices, rows = next(valid.batches(len(valid.indices)))
         return jax.device_get(jax.jit(setup.objective.corrupt_batch)(held_out_keys(indices), rows))

@@ -24,9 +24,9 @@ class PlanTest(parameterized.TestCase):
         self.assertTrue(found["fits"])
         self.assertAlmostEqual(found["memory"]["weights"] / found["parameters"], 4 / 4, delta=0.01)
         self.assertAlmostEqual(found["flops"] / (6 * found["parameters"] * 1e11), 1, delta=0.1)
-        # Five iterations on each of 24 layers' matrices, for each of the 64 copies of the weights.
-        muon = 5 * 24 * (4 * 6 * 1_024 + 3 * (4 * 2_752 + 2 * 1_024)) * 1_024**2 * 64 * found["steps"]
-        self.assertAlmostEqual(found["seconds"] * 0.5 * 256 * 197e12 / (found["flops"] + muon), 1, delta=0.01)
+        # Five iterations on each of 24 layers' matrices and the head's, for each of 64 copies of them.
+        muon = 5 * (97 * 6 * 1_024 + 72 * (4 * 2_752 + 2 * 1_024)) * 1_024**2 * 64 * found["steps"]
+        self.assertAlmostEqual(found["seconds"] * 0.5 * 256 * 197e12 / (found["flops"] + muon), 1)
 
     @parameterized.parameters("bert", "t5")
     def test_it_has_the_weights_of_a_real_run(self, name):
