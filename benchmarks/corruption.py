@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from mlm.cli.arguments import Parser
-from mlm.config import load_config, resolve
+from mlm.config import load_config, resolve, with_plain_start
 from mlm.console import log
 from mlm.objectives import ReplacedTokens, find_objective
 from mlm.objectives.base import row_keys
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_config()
     process.keep_freed_memory()
     log.setLevel("ERROR")
-    base = Setup.of(parser.parse(sys.argv[1:]).config)
+    base = Setup.of(with_plain_start(parser.parse(sys.argv[1:]).config))  # AdamW is the quicker step.
     step = base.step()
     states = [step.start(base.first_weights())]
 

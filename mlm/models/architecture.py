@@ -115,6 +115,9 @@ class Architecture:
     def window_of(self, layer: int) -> int:
         return self.window if layer % self.global_every else 0
 
+    def rotary_base_of(self, window: int) -> float:
+        return self.local_rotary_base if window else self.rotary_base
+
     def check_length(self, length: int, setting: str) -> None:
         """Refuses more tokens than there are position rows, since a JAX lookup would not."""
         if self.learned_positions and length > self.max_length:

@@ -102,7 +102,7 @@ class SelfAttention(Projections):
         query, key = self.split_heads(self.query(asking)) * self.scale, self.split_heads(self.key(x))
         if arch.relative_positions != "rotary":
             return query, key
-        base = arch.local_rotary_base if self.window else arch.rotary_base
+        base = arch.rotary_base_of(self.window)
         return rotate(query, length, base, at), rotate(key, length, base)
 
     def _bias(self, query: Array, key: Array, relative: Array, at: Array | None) -> Array:

@@ -37,7 +37,7 @@ class Attention:
         query = self._heads(layer, layer.query, asking)
         key, value = self._heads(layer, layer.key, x), self._heads(layer, layer.value, x)
         if arch.relative_positions == "rotary":
-            turn = arch.local_rotary_base if layer.window else arch.rotary_base, arch.head_width
+            turn = arch.rotary_base_of(layer.window), arch.head_width
             query = _rotated(query, *self._turn(self._query_places, *turn))
             key = _rotated(key, *self._turn(self._places, *turn))
         scores = query @ key.transpose(0, 1, 3, 2)
