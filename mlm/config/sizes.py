@@ -13,6 +13,8 @@ HEAD_WIDTH = 64
 TASK_BATCH = 32
 PROBE_RATE = 1e-3  # For a head on a frozen encoder.
 T5_RATE = 3e-4  # For AdamW. T5's weights are many times larger than BERT's, and so must its steps be.
+WELL_READ = 10**10  # Tokens of pretraining, from which on the rates of published models hold.
+MOST_BOOST = 8  # Over those rates. At every size, that is about the rate of a new model.
 ADAFACTOR_RATES = {"new": 1e-2, "pretrained": 1e-3}  # Relative to the weights, so the same at every size.
 
 
@@ -52,8 +54,11 @@ def longest_row(config: Config) -> int:
     return config.data.length * (config.train.long_factor if config.train.long_share else 1)
 
 
-def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
-    """A checked copy of `config` with the open settings filled in; `pretrained` is the shape of `init`."""
+def resolve(config: Config, pretrained: Architecture | None = None, pretraining_tokens: int = 0) -> Config:
+    """A checked copy of `config` with the open settings filled in.
+
+    `pretrained` is the shape of `init`, and `pretraining_tokens` what that has read, where this is known.
+    """
     check(config)
     config = copy.deepcopy(config)
     check_size(config)
@@ -62,7 +67,7 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
         _fill_task(config, pretrained)
     if pretrained is not None:
         _fill(config, {"data.length": min(256, pretrained.max_length), "train.batch": 16})
-        _fill(config, {"train.learning_rate": continuing_rate(config, pretrained)})
+        _fill(config, {"train.learning_rate": continuing_rate(config, pretrained, pretraining_tokens)})
         return config
 
     config.size = config.size or ("tiny" if is_demonstration(config) else "base")
@@ -80,10 +85,15 @@ def resolve(config: Config, pretrained: Architecture | None = None) -> Config:
     return config
 
 
-def continuing_rate(config: Config, pretrained: Architecture) -> float:
-    """About a quarter of BERT-base's pretraining rate, and more for narrower models."""
-    is_relative = config.optimizer.kind == "adafactor"
-    return ADAFACTOR_RATES["pretrained"] if is_relative else round(5e-5 * 768 / pretrained.width, 6)
+def continuing_rate(config: Config, pretrained: Architecture, pretraining_tokens: int = 0) -> float:
+    """About a quarter of BERT-base's pretraining rate, and more for narrower models.
+
+    On a task, a model that has read little has little to lose, and its rate nears that of a new one.
+    """
+    if config.optimizer.kind == "adafactor":
+        return ADAFACTOR_RATES["pretrained"]
+    shortfall = WELL_READ / pretraining_tokens if pretraining_tokens and is_task(config) else 1
+    return round(5e-5 * 768 / pretrained.width * min(max(1, shortfall**0.25), MOST_BOOST), 6)
 
 
 def check_size(config: Config) -> None:

@@ -32,6 +32,7 @@ class LastRun:
     length: int
     known_length: int  # Positions beyond it were never trained.
     settings: dict[str, str]  # Those of masking and the losses, as they would be typed.
+    pretraining_tokens: int = 0  # Of this run and all before it; 0 unless the first of them was made here.
 
     def __post_init__(self) -> None:
         lengths_fit = all(isinstance(each, int) and each >= 8 for each in (self.length, self.known_length))
@@ -39,7 +40,8 @@ class LastRun:
             re.match(r"masking\.|loss\.", key) and isinstance(text, str)
             for key, text in self.settings.items()
         )
-        if not (lengths_fit and typed and isinstance(self.heads, list)):
+        counted = isinstance(self.pretraining_tokens, int) and self.pretraining_tokens >= 0
+        if not (lengths_fit and typed and counted and isinstance(self.heads, list)):
             raise ValueError("its account of the last run is damaged")
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlm.config import Config, flatten, longest_row
+from mlm.config import Config, flatten, inherits_shape, is_task, longest_row
 from mlm.errors import UserError
 from mlm.files import absolute, is_remote, on_disk, reading, user_path
 from mlm.hub.contents import LastRun
@@ -131,11 +131,12 @@ def _read_run(workdir: Workdir, step: int, on_host: bool) -> Snapshot:
     tokenizer = workdir.tokenizer()
     record.architecture.check_vocabulary(tokenizer.size)
     measured = [line for line in workdir.metrics_until(step) if shortfall(line) is not None]
+    tokens_seen = step * record.config["train"]["batch"] * record.config["data"]["length"]
     history = {
         "config": record.config,
         "step": step,
         "steps": record.steps,
-        "tokens_seen": step * record.config["train"]["batch"] * record.config["data"]["length"],
+        "tokens_seen": tokens_seen,
         "data": {key: record.data[key] for key in ("documents", "tokens")},
         "metrics": measured[-1] if measured and measured[-1]["step"] == step else {},
     }
@@ -147,11 +148,13 @@ def _read_run(workdir: Workdir, step: int, on_host: bool) -> Snapshot:
         unused={name.removeprefix(_UNUSED): x for name, x in carried.items() if name.startswith(_UNUSED)},
         origin=record.origin,
         history=history,
-        last_run=_last_run(record, trained.keys()),
+        last_run=_last_run(record, trained.keys(), tokens_seen),
     )
 
 
-def _last_run(record: Record, trained: Iterable[str]) -> LastRun:
+def _last_run(record: Record, trained: Iterable[str], tokens_seen: int) -> LastRun:
+    config = Config(record.config)
+    adds_up = not is_task(config) and (record.tokens_before or not inherits_shape(config))
     settings = flatten({part: record.config[part] for part in ("masking", "loss")})
     heads = {name.split(".")[1] for name in trained if name.startswith("heads.")}
     weightless = _MAY_LACK_WEIGHTS.get(record.config["objective"])
@@ -159,6 +162,7 @@ def _last_run(record: Record, trained: Iterable[str]) -> LastRun:
         heads=sorted(heads | record.heads.keys() & {weightless}),
         length=record.config["data"]["length"],
         # A model made here knows no position beyond its rows; an imported one knows all of its own.
-        known_length=record.architecture.max_length if record.origin else longest_row(Config(record.config)),
+        known_length=record.architecture.max_length if record.origin else longest_row(config),
         settings={key: str(value) for key, value in settings.items() if value is not None},
+        pretraining_tokens=record.tokens_before + (tokens_seen if adds_up else 0),
     )

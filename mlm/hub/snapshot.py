@@ -65,6 +65,11 @@ class Snapshot:
         limit = self.architecture.max_length
         return min(self.last_run.known_length, limit) if self.last_run else limit
 
+    @property
+    def pretraining_tokens(self) -> int:
+        """All that it has been pretrained on, or 0 if that is not known."""
+        return self.last_run.pretraining_tokens if self.last_run else 0
+
     def usual_length(self, task: str, spec: HeadSpec) -> int:
         """The tokens of an input that the head `spec` reads, unless the user says otherwise."""
         return spec.length or min(TASK_LENGTHS.get(task, self.known_length), self.known_length)

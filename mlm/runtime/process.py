@@ -5,6 +5,8 @@ import ctypes
 import gc
 import os
 import platform
+import sys
+from collections.abc import Iterator
 
 from mlm.files import cache_root
 
@@ -29,6 +31,19 @@ def collect_garbage_seldom() -> None:
 def skip_last_collection() -> None:
     """On its way out, Python would spend a second searching those objects once more."""
     gc.freeze()
+
+
+@contextlib.contextmanager
+def as_if_missing(package: str) -> Iterator[None]:
+    """For importing a library that would import `package` if it could."""
+    if package in sys.modules:
+        yield
+        return
+    sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[package]
 
 
 def allow_many_files() -> None:

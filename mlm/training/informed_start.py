@@ -1,7 +1,6 @@
 """What a new encoder knows before its first step: which tokens are alike, and to look at its neighbours."""
 
-from collections.abc import Callable, Sequence
-from multiprocessing.pool import ThreadPool
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,26 +9,32 @@ from jax.experimental import multihost_utils
 from mlm.config import Config
 from mlm.console import log
 from mlm.hub.family import TOKEN_TABLE
-from mlm.models.architecture import Architecture
+from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.positions import rotary_speeds
 from mlm.training.data import Data
 
-TABLE_GAIN = 4  # Over a random table. The first steps would wipe out smaller vectors.
+NOISE = 0.25  # In a token vector, so that no two are the same.
+OUTPUT_GAIN = 3
+"""Token vectors do best as if so many times larger: in the logits, and beside their own updates.
+
+The table itself keeps the usual size, since fine-tuning at the usual rates would hardly move a larger one.
+"""
 PEAK_SCORE = 16  # Of a head's favourite neighbour, in nats above a token that is far away.
 
 
 def informed_weights(
-    config: Config, stacks: Sequence[Architecture], data: Data, meanwhile: Callable[[], None]
+    config: Config, stacks: Sequence[Architecture], heads: Mapping[str, HeadSpec], data: Data
 ) -> dict[str, Any]:
     """`stacks` are the model's architecture, and then any generator's, which shares the token table."""
     weights = {}
     if config.start.token_vectors:
         log.info("Counting the tokens' neighbours, for their first vectors.")
-        with ThreadPool(1) as pool:  # Its thread is a daemon, so Ctrl-C need not wait for it.
-            table = pool.apply_async(_token_table, (stacks[0], data, config.seed))
-            meanwhile()
-            # Hosts with other processors would round differently, and their copies must be the same.
-            weights[TOKEN_TABLE] = multihost_utils.broadcast_one_to_all(table.get())
+        # Hosts with other processors would round differently, and their copies must be the same.
+        weights[TOKEN_TABLE] = multihost_utils.broadcast_one_to_all(
+            _token_table(stacks[0], data, config.seed)
+        )
+        for name in (name for name, head in heads.items() if head.tied and head.norm):
+            weights[f"heads.{name}.norm.scale"] = np.full(stacks[0].embedding_width, OUTPUT_GAIN, np.float32)
     if config.start.local_attention:
         for prefix, stack in zip(("", "heads.generator."), stacks, strict=False):
             weights |= {prefix + name: bias for name, bias in local_attention_biases(stack).items()}
@@ -46,7 +51,7 @@ def local_attention_biases(architecture: Architecture) -> dict[str, np.ndarray]:
     distances = (-1) ** heads * (1 + heads // 2)
     biases = {}
     for layer in range(architecture.layers):
-        base = architecture.local_rotary_base if architecture.window_of(layer) else architecture.rotary_base
+        base = architecture.rotary_base_of(architecture.window_of(layer))
         speeds = rotary_speeds(architecture.head_width, base)
         # The fast pairs tell neighbours apart, so they get the weight. The slow ones stay free for content.
         scores = PEAK_SCORE * speeds / speeds.sum()
@@ -64,6 +69,5 @@ def _token_table(architecture: Architecture, data: Data, seed: int) -> np.ndarra
     sample = data.sample(min(token_vectors.TOKENS_PER_ID * vocabulary, token_vectors.MOST_TOKENS))
     counts = token_vectors.count_neighbours(sample, vocabulary)
     vectors = token_vectors.token_vectors(counts, architecture.embedding_width, chance)
-    table = TABLE_GAIN * vectors + chance.standard_normal(vectors.shape, np.float32)
-    std = 1 / TABLE_GAIN if architecture.init_by_fan_in else architecture.init_std
-    return std * table
+    table = vectors + NOISE * chance.standard_normal(vectors.shape, np.float32)
+    return table if architecture.init_by_fan_in else architecture.init_std * table

@@ -7,12 +7,14 @@ import time
 from pathlib import Path
 from typing import Any, Self
 
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
-
 from mlm.files import atomically, copy, is_remote, writing
+from mlm.runtime.process import as_if_missing
 from mlm.workdir.directory import Workdir
+
+with as_if_missing("torch"):  # TensorboardX would spend over a second importing it, for a type annotation.
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.proto.summary_pb2 import Summary
 
 _SECONDS_BETWEEN_FLUSHES = 5.0  # A flush of events waits for the disk, and the devices wait with it.
 _SECONDS_BETWEEN_UPLOADS = 120.0

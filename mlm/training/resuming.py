@@ -1,6 +1,6 @@
 """Decides whether a command continues the run in a work directory."""
 
-from mlm.config import Config, default_config, flatten, with_plain_start
+from mlm.config import Config, default_config, flatten, inherits_shape, resolve, with_plain_start
 from mlm.training.data import Texts
 from mlm.workdir.directory import Record
 
@@ -25,9 +25,11 @@ def differences(record: Record, config: Config, texts: Texts) -> list[str]:
     return changed
 
 
-def as_begun(config: Config, record: Record) -> Config:
-    """A run from before `mlm_base.py` had Muon and an informed start goes on as it began."""
-    return config if "start" in record.config else with_plain_start(config)
+def resolve_again(config: Config, record: Record) -> Config:
+    """With the open settings filled in as they were when the recorded run began."""
+    if "start" not in record.config:  # It is from before `mlm_base.py` had Muon and an informed start.
+        config = with_plain_start(config)
+    return resolve(config, record.architecture if inherits_shape(config) else None, record.tokens_before)
 
 
 def is_free(key: str) -> bool:

@@ -5,6 +5,7 @@ import copy
 import os
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from mlm.config import (
@@ -32,8 +33,8 @@ from mlm.training.loop import Loop, steps_between_saves
 from mlm.training.metrics import open_metrics
 from mlm.training.out_of_memory import explain_out_of_memory
 from mlm.training.profiling import Profile
-from mlm.training.resuming import as_begun, differences
-from mlm.training.setup import Setup
+from mlm.training.resuming import differences, resolve_again
+from mlm.training.setup import Measure, Setup
 from mlm.training.setups import setup_for
 from mlm.training.side_by_side import measure_both
 from mlm.training.step import State, Step
@@ -102,8 +103,7 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts, teacher: Teacher |
             raise UserError(f"{workdir.path} has checkpoints but no run.json; choose another --workdir.")
         return None
     record = workdir.record()
-    config = as_begun(config, record) if workdir.saved_steps() else config
-    changed = differences(record, _resolve_again(config, record), texts)
+    changed = differences(record, resolve_again(config, record), texts)
     if teacher and record.data.get("teacher", {}).get("fingerprint") != teacher.snapshot.fingerprint:
         changed.append(f"the teacher's weights are not what they were ({config.teacher})")
     if changed and workdir.saved_steps():
@@ -114,10 +114,6 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts, teacher: Teacher |
             f"(--config.init={workdir.path} starts from its weights)."
         )
     return None if changed else record
-
-
-def _resolve_again(config: Config, record: Record) -> Config:
-    return resolve(config, record.architecture if inherits_shape(config) else None)
 
 
 def _finish(hosts: Hosts, workdir: Workdir, config: Config, texts: Texts, teacher: Teacher | None) -> None:
@@ -148,7 +144,7 @@ def _setup_again(
     start = Snapshot(
         architecture=record.architecture, heads=record.heads, weights={}, tokenizer=workdir.tokenizer()
     )
-    return setup_for(config)(_resolve_again(as_begun(config, record), record), texts, start, Mesh(), teacher)
+    return setup_for(config)(resolve_again(config, record), texts, start, Mesh(), teacher)
 
 
 def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> None:
@@ -160,8 +156,13 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
     elif setup.teacher:
         log.info(describe_inheritance(start, setup.teacher.snapshot))
     carried = tensors_to_carry(start, set(setup.blueprint.shapes))
-    step = setup.step()
-    state = step.start(setup.first_weights(meanwhile=step))
+    step, evaluate = setup.step(), setup.evaluation()
+    rows = setup.mesh.split_local(setup.data.batches.part(0, setup.mesh.local_rows))
+    with ThreadPoolExecutor(1) as pool:  # The compiler leaves cores free for what else comes first.
+        compiling = pool.submit(step.compile, step.abstract_state(), rows)
+        evaluate(None)  # This compiles the held-out corruption.
+        state = step.start(setup.first_weights())
+        compiling.result()
     start.weights.clear()  # The state has them now, and the first update reuses their memory.
     taught = {"teacher": measure_both(setup, state.weights)} if setup.teacher else {}
     record = Record(
@@ -171,6 +172,7 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
         heads=start.heads | setup.heads,
         data=setup.texts.fingerprints() | setup.data.sizes | taught,
         origin=start.origin,
+        tokens_before=start.pretraining_tokens,
     )
     if hosts.is_first:
         workdir.begin(record, start.tokenizer, carried)
@@ -179,7 +181,7 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
         f"Training for {record.steps:,} steps ({epochs:,.3g} epochs) at a peak rate of "
         f"{config.train.learning_rate:g}, in {workdir.path}."
     )
-    _train(hosts, workdir, setup, step, state, 0, record.steps)
+    _train(hosts, workdir, setup, step, evaluate, state, 0, record.steps)
 
 
 def _resume(hosts: Hosts, workdir: Workdir, setup: Setup, done: int, steps: int) -> None:
@@ -187,13 +189,20 @@ def _resume(hosts: Hosts, workdir: Workdir, setup: Setup, done: int, steps: int)
     step = setup.step()
     checkpoint = workdir.checkpoints / str(done)
     state = step.restored(lambda item, like: restore(checkpoint, item, like))
-    _train(hosts, workdir, setup, step, state, done, steps)
+    _train(hosts, workdir, setup, step, setup.evaluation(), state, done, steps)
 
 
 def _train(
-    hosts: Hosts, workdir: Workdir, setup: Setup, step: Step, state: State, done: int, steps: int
+    hosts: Hosts,
+    workdir: Workdir,
+    setup: Setup,
+    step: Step,
+    evaluate: Measure,
+    state: State,
+    done: int,
+    steps: int,
 ) -> None:
-    config, evaluate = setup.config, setup.evaluation()
+    config = setup.config
     saves = Checkpoints(
         workdir.checkpoints, keep=config.checkpoint.keep, keep_best=config.checkpoint.keep_best
     )

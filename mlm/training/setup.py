@@ -62,7 +62,7 @@ class Setup:
         if inherits_shape(config):
             texts = texts or cls.read(config)
             pretrained = teacher.student() if teacher else load_snapshot(config.init, on_host=True)
-            config = resolve(config, pretrained.architecture)
+            config = resolve(config, pretrained.architecture, pretrained.pretraining_tokens)
             return cls(config, texts, adapt(pretrained, config), mesh, teacher)
         config = resolve(config)
         check_batches(config, mesh)
@@ -201,15 +201,8 @@ class Setup:
         figures = measure(dict(objective.frozen))
         return {"masked_loss": figures["loss"], "accuracy": figures["accuracy"]} if figures else {}
 
-    def first_weights(self, meanwhile: Step | None = None) -> Weights:
-        """Counting the text and compiling each keep one core busy, so a step may be compiled `meanwhile`."""
-
-        def compile_step() -> None:
-            if meanwhile:
-                rows = self.mesh.split_local(self.data.batches.part(0, self.mesh.local_rows))
-                meanwhile.compile(meanwhile.abstract_state(), rows)
-
-        informed = informed_weights(self.config, self.stacks, self.data, compile_step)
+    def first_weights(self) -> Weights:
+        informed = informed_weights(self.config, self.stacks, self.heads, self.data)
         head_start = self.objective.head_start() | informed
         return first_weights(self.blueprint, self.config.seed, head_start, self.start.weights, self.mesh)
 

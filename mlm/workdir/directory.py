@@ -39,6 +39,7 @@ class Record:
     heads: dict[str, HeadSpec]  # Those that are trained, and those that are only carried.
     data: dict[str, Any]  # `documents`, `tokens`, and the fingerprints of the `train` and `valid` text.
     origin: dict[str, Any]
+    tokens_before: int = 0  # The `pretraining_tokens` of the model that it started from.
 
 
 def shortfall(line: Mapping[str, Any]) -> float | None:

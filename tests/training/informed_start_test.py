@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import numpy as np
 import scipy.sparse
 from absl.testing import parameterized
@@ -9,6 +10,7 @@ from mlm.models.attention import Context
 from mlm.models.dropout import Dropout
 from mlm.models.model import Blueprint
 from mlm.training.informed_start import local_attention_biases
+from mlm.training.optimizer import rate_factors
 from mlm.training.setup import Setup
 from mlm.training.token_vectors import count_neighbours, token_vectors
 from tests import recipes, toy_run
@@ -53,6 +55,27 @@ class TokenVectorsTest(parameterized.TestCase):
         vectors = table[[setup.start.tokenizer.encode(word).ids[0] for word in words]]
         nearest = (np.corrcoef(vectors) - 2 * np.eye(len(words))).argmax(axis=1)
         self.assertEqual([words[n] in toy_run.SOUNDS for n in nearest], [w in toy_run.SOUNDS for w in words])
+
+    @parameterized.parameters(
+        ({}, {"masked_lm"}),
+        ({"objective": "replaced_tokens"}, {"generator"}),
+        ({"masking.unit": "span", "loss.span_boundary": 1}, {"masked_lm", "span_boundary"}),
+        ({"model.tied_output": False}, set()),
+    )
+    def test_the_table_has_the_usual_size_and_the_heads_that_share_it_have_the_gain(self, changes, heads):
+        setup = recipes.new_setup("mlm_base", changes)
+        weights = jax.device_get(setup.first_weights())
+        spread = np.sqrt(np.square(weights[TOKEN_TABLE]).mean(axis=1))
+        self.assertAlmostEqual(spread.max() / setup.start.architecture.init_std, 1, delta=0.2)
+        raised = {name: set(x) for name, x in weights.items() if name.endswith(".scale") and (x != 1).any()}
+        self.assertEqual(raised, {f"heads.{head}.norm.scale": {3} for head in heads})
+
+    @parameterized.parameters((True, 1 / 3), (False, 1))
+    def test_the_table_learns_more_slowly_only_if_it_starts_from_them(self, counted, share):
+        setup = recipes.new_setup("mlm_base", {"start.token_vectors": counted})
+        factors = rate_factors(setup.blueprint.shapes, 2, setup.config)
+        self.assertEqual(factors.pop(TOKEN_TABLE), share)
+        self.assertEqual(set(factors.values()), {1})
 
     def test_held_out_rows_are_not_counted(self):
         data = recipes.setup("mlm_base").data

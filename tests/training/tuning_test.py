@@ -1,13 +1,15 @@
 import functools
 import json
 import shutil
+import signal
 
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
+from safetensors.numpy import load_file, save_file
 
 import mlm
-from mlm.config import TASK_LENGTHS, override
+from mlm.config import TASK_LENGTHS, override, resolve
 from mlm.errors import UserError
 from mlm.hub.family import TOKEN_TABLE
 from mlm.training.examples import SAMPLES
@@ -54,6 +56,47 @@ def moved_by_one_step(changes):
     before, step = {name: np.array(x) for name, x in setup.first_weights().items()}, setup.step()
     state, _ = step(step.start(setup.first_weights()), setup.data.batches[0], 0, 1.0)
     return {name: abs(np.asarray(state.weights[name]) - x).max() for name, x in before.items()}
+
+
+class DefaultRateTest(parameterized.TestCase):
+    PUBLISHED = 5e-5 * 768 / 128  # At the toy run's width.
+    TOKENS = toy_run.STEPS * 16 * 16
+
+    def from_toy_run(self):
+        return {"init": toy_run.unbroken()[0], "train.learning_rate": None}
+
+    @parameterized.parameters((0, 1), (10**3, 8), (10**10 // 16, 2), (10**10, 1), (10**12, 1))
+    def test_it_is_higher_the_less_a_model_is_known_to_have_read(self, tokens, factor):
+        architecture = Workdir(toy_run.unbroken()[0]).record().architecture
+        for name, expected in {"classify": factor, "mlm_base": 1}.items():
+            override(config := mlm.load_config(name), {"init": "model", "data.train": "text"})
+            rate = resolve(config, architecture, tokens).train.learning_rate
+            self.assertAlmostEqual(rate, expected * self.PUBLISHED)
+
+    def test_an_export_is_tuned_at_the_rate_of_its_work_directory(self):
+        toy_run.command("export", f"--model={toy_run.unbroken()[0]}", f"--out={(out := toy_run.scratch())}")
+        self.assertEqual(mlm.load(out).snapshot.pretraining_tokens, self.TOKENS)
+        setup = setup_of(self.from_toy_run() | {"init": out})
+        self.assertAlmostEqual(setup.config.train.learning_rate, 8 * self.PUBLISHED)
+
+    def test_further_pretraining_adds_to_the_count_unless_the_model_came_from_elsewhere(self):
+        toy_run.command("export", f"--model={toy_run.unbroken()[0]}", f"--out={(out := toy_run.scratch())}")
+        save_file(load_file(out / "model.safetensors"), out / "model.safetensors")  # Without our metadata.
+        for init, tokens in {toy_run.unbroken()[0]: self.TOKENS + 2 * 16 * 16, out: 0}.items():
+            toy_run.train(workdir := toy_run.scratch(), {"init": init, "train.steps": 2})
+            self.assertEqual(mlm.load(workdir).snapshot.pretraining_tokens, tokens)
+
+    @parameterized.parameters(8, 1)
+    def test_a_run_resumes_at_its_rate_also_if_it_began_without_the_count(self, factor):
+        changes = self.from_toy_run() | {"data.train": table(MOODS)}
+        with toy_run.signalled(signal.SIGINT, during=3):
+            train(workdir := toy_run.scratch(), changes | {"train.learning_rate": factor * 3e-4})
+        if factor == 1:
+            recorded = json.loads((workdir / "run.json").read_text())
+            del recorded["tokens_before"]
+            (workdir / "run.json").write_text(json.dumps(recorded))
+        self.assertIn("after step 3 of 12", train(workdir, changes).err)
+        self.assertEqual(mlm.load(workdir).snapshot.pretraining_tokens, self.TOKENS if factor > 1 else 0)
 
 
 class HeadTest(absltest.TestCase):
