@@ -28,8 +28,8 @@ from benchmarks.step import cpu_name
 from mlm import files
 from mlm.config import Config, override, resolve
 from mlm.console import log
-from mlm.hub.download import CONFIG, locate
-from mlm.hub.importing import read_config
+from mlm.hub.download import locate
+from mlm.hub.load import load_snapshot
 from mlm.text.tasks import Labels, Reading, read_labelled, read_tagged
 from mlm.training.budget import count_steps
 from mlm.training.loop import steps_between_saves
@@ -99,9 +99,9 @@ class Trial:
 
     def _job(self, scratch: Path, bf16: bool) -> dict[str, Any]:
         """Our settings, worked out by our own code, in the peer's terms."""
-        architecture = read_config(self.model / CONFIG)[2]
+        model = load_snapshot(str(self.model), on_host=True)
         override(config := mlm.load_config(self.config_name), self.typed)
-        config = resolve(config, architecture)
+        config = resolve(config, model.architecture, model.pretraining_tokens)
         train, optimizer = config.train, config.optimizer
         per_epoch = math.ceil(len(self.examples["train"]) / train.batch) * train.batch
         steps = count_steps(config, per_epoch, lambda _: sys.exit("a budget in minutes cannot be shared."))
@@ -109,7 +109,7 @@ class Trial:
             **dataclasses.asdict(self.task),
             **{name: str(scratch / name) for name in ("workdir", "train", "dev", "predictions")},
             **{
-                name: getattr(architecture, name) if config.model[name] is None else config.model[name]
+                name: getattr(model.architecture, name) if config.model[name] is None else config.model[name]
                 for name in ("dropout", "attention_dropout")
             },
             "model": str(self.model),
@@ -119,7 +119,7 @@ class Trial:
             "batch": train.batch,
             "steps": steps,
             "warmup_steps": round(train.warmup * steps),
-            "rates": _rates(config, architecture.layers),
+            "rates": _rates(config, model.architecture.layers),
             "betas": [optimizer.beta1, optimizer.beta2],
             "epsilon": optimizer.epsilon,
             "weight_decay": optimizer.weight_decay,

@@ -25,6 +25,7 @@ def get_config(size: str = "") -> mlm.Config:
 
     # docs/speedrun.md says what each of these is worth.
     config.start.token_vectors = True
+    config.start.gain = 3.0
     config.start.local_attention = True
     config.model.attention_bias = None  # On where `local_attention` needs it.
     config.optimizer.kind = "auto"  # Muon, or AdamW with `init`.

@@ -42,6 +42,7 @@ _BETWEEN = {
     "model.heads": (1, 1_024),
     "train.steps": (1, _LARGEST),
     "train.batch": (1, 1 << 20),
+    "start.gain": (0.01, 100),
     "train.warmup": (0, 1),
     "train.decay": (0, 1),
     "optimizer.beta1": (0, 0.999999),

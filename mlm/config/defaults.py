@@ -88,7 +88,7 @@ def default_config(size: str = "") -> Config:
             "swap_rounds": 30,
         },
         "model": _model_settings(),
-        "start": {"token_vectors": False, "local_attention": False},
+        "start": {"token_vectors": False, "gain": 1.0, "local_attention": False},
         "heads": {"mask_decoder": False, "detector_sees_first": False},
         "generator": {"width_share": placeholder(float), "depth_share": 1.0, "embeddings": "shared"},
         "task": {

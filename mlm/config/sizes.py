@@ -73,9 +73,7 @@ def resolve(config: Config, pretrained: Architecture | None = None, pretraining_
     config.size = config.size or ("tiny" if is_demonstration(config) else "base")
     size = SIZES[config.size]
     _fill(config, {"model.layers": size.layers, "model.width": size.width})
-    # Deep post-norm stacks diverge sooner. A third gives BERT's own rate at base size.
-    is_fragile = config.model.norm_place == "post" and config.model.layers > 4
-    rate = round(size.learning_rate / (3 if is_fragile else 1), 6)
+    rate = round(size.learning_rate / _fragility(config.model), 6)
     is_relative = config.optimizer.kind == "adafactor"
     _fill(config, {"train.learning_rate": ADAFACTOR_RATES["new"] if is_relative else rate})
     _fill(config, {"data.length": scale_of(config).length, "train.batch": scale_of(config).batch})
@@ -93,7 +91,13 @@ def continuing_rate(config: Config, pretrained: Architecture, pretraining_tokens
     if config.optimizer.kind == "adafactor":
         return ADAFACTOR_RATES["pretrained"]
     shortfall = WELL_READ / pretraining_tokens if pretraining_tokens and is_task(config) else 1
-    return round(5e-5 * 768 / pretrained.width * min(max(1, shortfall**0.25), MOST_BOOST), 6)
+    boost = min(max(1, shortfall**0.25), MOST_BOOST / _fragility(pretrained))
+    return round(5e-5 * 768 / pretrained.width * boost, 6)
+
+
+def _fragility(model: Config | Architecture) -> int:
+    """Deep post-norm stacks diverge sooner. A third gives BERT's own rate at base size."""
+    return 3 if model.norm_place == "post" and model.layers > 4 else 1
 
 
 def check_size(config: Config) -> None:
@@ -108,6 +112,7 @@ def _choose_start(config: Config) -> None:
         config.optimizer.kind = "muon" if is_new else "adamw"
     has_room = model.relative_positions == "rotary" and model.attention_bias is not False and model.key_bias
     start.token_vectors &= is_new
+    start.gain = start.gain if start.token_vectors else 1.0
     start.local_attention &= is_new and has_room
     _fill(config, {"model.attention_bias": start.local_attention, "train.decay": 0.5 if is_new else 1.0})
 

@@ -153,7 +153,7 @@ def _read_run(workdir: Workdir, step: int, on_host: bool) -> Snapshot:
 
 
 def _last_run(record: Record, trained: Iterable[str], tokens_seen: int) -> LastRun:
-    config = Config(record.config)
+    config = Config({"teacher": ""} | record.config)  # A run may be older than that setting.
     adds_up = not is_task(config) and (record.tokens_before or not inherits_shape(config))
     settings = flatten({part: record.config[part] for part in ("masking", "loss")})
     heads = {name.split(".")[1] for name in trained if name.startswith("heads.")}

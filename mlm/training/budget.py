@@ -56,8 +56,14 @@ def count_steps(
     return max(1, math.ceil(round(steps, 6)))
 
 
+def stopwatch() -> Callable[[], float]:
+    began = time.monotonic()
+    return lambda: time.monotonic() - began
+
+
 def steps_by_the_clock(
     seconds: float,
+    spent: Callable[[], float],
     step: Step,
     state: State,
     phases: Sequence[tuple[Batches, float]],
@@ -67,11 +73,10 @@ def steps_by_the_clock(
     """Times some steps on a copy of `state`, so that the run itself depends on the count alone.
 
     Each of the `phases` is some batches and the share of the steps that have them.
-    Compiling and timing come out of the `seconds`, as does `overhead(steps)`, which is measured in steps.
+    The time `spent` by the end of this comes out of the `seconds`, as does `overhead(steps)`, in steps.
     Several hosts must time the same steps, so whether to go on is `agreed`.
     """
     log.info("Timing the first steps.")
-    began = time.monotonic()
     state, per_step = jax.tree.map(jnp.copy, state), 0.0
     for batches, share in (phase for phase in phases if phase[1]):
         state, _ = jax.block_until_ready(step(state, batches[0], 0, 0.0))
@@ -81,7 +86,7 @@ def steps_by_the_clock(
             state, _ = jax.block_until_ready(step(state, batches[len(times)], len(times), 0.0))
             times.append(time.monotonic() - before)
         per_step += share * statistics.mean(times[len(times) // 4 :])
-    steps = (seconds - (time.monotonic() - began)) / per_step
+    steps = (seconds - spent()) / per_step
     if steps < 1:
         log.warning("compiling and timing have used up train.minutes; raise it, or choose a smaller size.")
     steps = min(max(steps, 1), 2 * MOST_STEPS)

@@ -14,11 +14,6 @@ from mlm.models.positions import rotary_speeds
 from mlm.training.data import Data
 
 NOISE = 0.25  # In a token vector, so that no two are the same.
-OUTPUT_GAIN = 3
-"""Token vectors do best as if so many times larger: in the logits, and beside their own updates.
-
-The table itself keeps the usual size, since fine-tuning at the usual rates would hardly move a larger one.
-"""
 PEAK_SCORE = 16  # Of a head's favourite neighbour, in nats above a token that is far away.
 
 
@@ -33,8 +28,10 @@ def informed_weights(
         weights[TOKEN_TABLE] = multihost_utils.broadcast_one_to_all(
             _token_table(stacks[0], data, config.seed)
         )
-        for name in (name for name, head in heads.items() if head.tied and head.norm):
-            weights[f"heads.{name}.norm.scale"] = np.full(stacks[0].embedding_width, OUTPUT_GAIN, np.float32)
+        # The table acts as if it were larger by the gain: here in the logits, and through a lower rate.
+        # One that really was would hardly move in fine-tuning.
+        gains = np.full(stacks[0].embedding_width, config.start.gain, np.float32)
+        weights |= {f"heads.{n}.norm.scale": gains.copy() for n, h in heads.items() if h.tied and h.norm}
     if config.start.local_attention:
         for prefix, stack in zip(("", "heads.generator."), stacks, strict=False):
             weights |= {prefix + name: bias for name, bias in local_attention_biases(stack).items()}

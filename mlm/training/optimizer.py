@@ -11,7 +11,6 @@ from mlm.config import Config, is_task
 from mlm.hub.family import TOKEN_TABLE
 from mlm.models.compute import EXACT, Compute
 from mlm.models.model import Weights, followed_tables
-from mlm.training.informed_start import OUTPUT_GAIN
 from mlm.training.muon import muon
 
 LEVEL_STEPS = 10_000  # T5 holds its rate this long before the inverse square root begins.
@@ -43,7 +42,7 @@ def rate_factors(names: Iterable[str], layers: int, config: Config) -> dict[str,
 
     >>> names = ["heads.tag.bias", "encoder.blocks.1.ffn.up.kernel", "encoder.embeddings.tokens.embedding"]
     >>> config = Config({"objective": "tag", "train": {"layer_decay": 0.5, "freeze_body": False}})
-    >>> config.start = {"token_vectors": False}
+    >>> config.start = {"gain": 1}
     >>> list(rate_factors(names, 2, config).values())
     [1.0, 0.25, 0.0625]
     """
@@ -56,9 +55,9 @@ def rate_factors(names: Iterable[str], layers: int, config: Config) -> dict[str,
 
     writes = config.objective == "text_to_text" or not is_task(config)
     trained = ("heads.",) if config.train.freeze_body else ("heads.", "encoder.", *["decoder."] * writes)
-    table = 1 / OUTPUT_GAIN if config.start.token_vectors else 1
     return {
-        name: config.train.layer_decay ** depth(name) * (table if name.endswith(TOKEN_TABLE) else 1)
+        name: config.train.layer_decay ** depth(name)
+        / (config.start.gain if name.endswith(TOKEN_TABLE) else 1)
         for name in names
         if name.startswith(trained)
     }

@@ -1,5 +1,7 @@
 """Decides whether a command continues the run in a work directory."""
 
+import copy
+
 from mlm.config import Config, default_config, flatten, inherits_shape, resolve, with_plain_start
 from mlm.training.data import Texts
 from mlm.workdir.directory import Record
@@ -29,6 +31,9 @@ def resolve_again(config: Config, record: Record) -> Config:
     """With the open settings filled in as they were when the recorded run began."""
     if "start" not in record.config:  # It is from before `mlm_base.py` had Muon and an informed start.
         config = with_plain_start(config)
+    elif "gain" not in record.config["start"]:  # Its table had the gain in it.
+        config = copy.deepcopy(config)
+        config.start.gain = 1.0
     return resolve(config, record.architecture if inherits_shape(config) else None, record.tokens_before)
 
 

@@ -5,6 +5,7 @@ import copy
 import os
 import re
 import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -156,7 +157,7 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
     elif setup.teacher:
         log.info(describe_inheritance(start, setup.teacher.snapshot))
     carried = tensors_to_carry(start, set(setup.blueprint.shapes))
-    step, evaluate = setup.step(), setup.evaluation()
+    spent, step, evaluate = budget.stopwatch(), setup.step(), setup.evaluation()
     rows = setup.mesh.split_local(setup.data.batches.part(0, setup.mesh.local_rows))
     with ThreadPoolExecutor(1) as pool:  # The compiler leaves cores free for what else comes first.
         compiling = pool.submit(step.compile, step.abstract_state(), rows)
@@ -167,7 +168,7 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
     taught = {"teacher": measure_both(setup, state.weights)} if setup.teacher else {}
     record = Record(
         config=config.to_dict(),
-        steps=steps or hosts.agreed(_count_steps(hosts, setup, step, state)),
+        steps=steps or hosts.agreed(_count_steps(hosts, setup, step, state, spent)),
         architecture=start.architecture,
         heads=start.heads | setup.heads,
         data=setup.texts.fingerprints() | setup.data.sizes | taught,
@@ -224,7 +225,7 @@ def _train(
         loop.run(state, done)
 
 
-def _count_steps(hosts: Hosts, setup: Setup, step: Step, state: State) -> int:
+def _count_steps(hosts: Hosts, setup: Setup, step: Step, state: State, spent: Callable[[], float]) -> int:
     config, data = setup.config, setup.data
 
     def measuring(steps: int) -> float:
@@ -237,7 +238,9 @@ def _count_steps(hosts: Hosts, setup: Setup, step: Step, state: State) -> int:
     return budget.count_steps(
         config,
         data.batches.rows_per_epoch,
-        lambda seconds: budget.steps_by_the_clock(seconds, step, state, phases, measuring, hosts.agreed),
+        lambda seconds: budget.steps_by_the_clock(
+            seconds, spent, step, state, phases, measuring, hosts.agreed
+        ),
         data.sizes["tokens"],
     )
 

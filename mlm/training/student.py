@@ -96,7 +96,7 @@ def new_student(teacher: Snapshot, config: Config, heads: dict[str, HeadSpec]) -
         weights={},
         tokenizer=teacher.tokenizer,
         origin=origin,
-        last_run=teacher.last_run,
+        last_run=teacher.last_run and dataclasses.replace(teacher.last_run, pretraining_tokens=0),
     )
     if not copies_layers(ours, theirs):
         return dataclasses.replace(student, weights=_narrowed_tables(teacher, ours.embedding_width))

@@ -13,6 +13,7 @@ from mlm.config import Config, flatten
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.load import load_snapshot
+from mlm.hub.snapshot import Snapshot
 from mlm.text.tasks import Reading, fingerprint
 from mlm.training.resuming import is_free
 from mlm.training.run import run
@@ -64,7 +65,7 @@ def suite(
     chosen = find_tasks(files.user_path(data), tasks)
     root = files.user_path(workdir) if workdir else Path("runs", f"suite-from-{Path(config.init).name}")
     settings = {key: value for key, value in flatten(config).items() if _bears_on_figures(key)}
-    settings["init"] = load_snapshot(config.init).fingerprint
+    settings |= _identity(load_snapshot(config.init))
     numbers = list(range(config.seed, config.seed + seeds))
     contents = {task: _contents(task) for task in chosen}
     # Every task has its turn before any has a second, so that a faulty file shows early.
@@ -123,6 +124,11 @@ class _Trial:
                     )
                 return figures
         raise UserError(f"{self._file} is damaged; remove it to repeat that run.")
+
+
+def _identity(model: Snapshot) -> dict[str, Any]:
+    count = {"pretraining_tokens": model.pretraining_tokens} if model.pretraining_tokens else {}
+    return {"init": model.fingerprint} | count  # The default rate follows the count.
 
 
 def _check(config: Config, seeds: int) -> None:

@@ -8,6 +8,7 @@ from mlm.config import SIZES, override, resolve
 from mlm.config.sizes import DEMONSTRATION
 from mlm.errors import UserError
 from mlm.training import budget
+from mlm.training.step import Step
 from tests import toy_run
 
 
@@ -56,10 +57,15 @@ class MinutesTest(absltest.TestCase):
         pending = [compiling]
 
         def tick(step, update, state):
-            clock.now += each + (pending.pop() if pending else 0)
+            clock.now += each
             return update(state)
 
+        def compile_once(*arguments, real=Step.compile):
+            clock.now += pending.pop() if pending else 0
+            return real(*arguments)
+
         self.enter_context(toy_run.on_each_step(tick))
+        self.enter_context(mock.patch.object(Step, "compile", compile_once))
         return clock
 
     def test_minutes_become_a_saved_number_of_steps_and_timing_leaves_no_trace(self):

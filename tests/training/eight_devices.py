@@ -37,6 +37,7 @@ _TASK = {"model.layers": 1, "train.batch": 24, "train.micro_batch": 12, "compute
 # No vocabulary here divides by four.
 RECIPES = {
     "mlm_base": {},
+    "modernbert": {},  # The same block under AdamW.
     "spanbert": {"tokenizer.size": 62},
     "electra": {"tokenizer.size": 62, "generator.width_share": 1},
     # Adafactor factors no narrower matrix. No part of one has the shape of a whole feed-forward matrix.
@@ -46,7 +47,9 @@ RECIPES = {
     "embed": _TASK,
     "clip_text": _TASK,
 }
-PRETRAINING = [(name, layout) for name in ("mlm_base", "spanbert", "electra", "t5") for layout in LAYOUTS]
+PRETRAINING = [
+    (name, layout) for name in ("mlm_base", "modernbert", "spanbert", "electra", "t5") for layout in LAYOUTS
+]
 TASKS = [(name, "mixed") for name in ("classify", "embed", "clip_text")]
 CASES = [*PRETRAINING, ("deberta_v3", "shards"), *TASKS]
 RESUMED = "t5", "classify"

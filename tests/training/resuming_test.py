@@ -172,6 +172,26 @@ class ChangeTest(parameterized.TestCase):
         self.assertIn("after step 3 of 24", result.err)
         self.assertAlmostEqual(curve(workdir)[-1][-1], 2e-3 / 23)  # It has been falling since the warm-up.
 
+    def test_a_run_from_before_the_gain_was_a_setting_keeps_its_tables_rate(self):
+        with toy_run.signalled(signal.SIGINT, during=3):
+            toy_run.train(workdir := toy_run.scratch(), {"start.gain": 1})
+        recorded = json.loads((workdir / "config.json").read_text())
+        del recorded["start"]["gain"]
+        (workdir / "config.json").write_text(json.dumps(recorded))
+        self.assertIn("after step 3 of 24", toy_run.train(workdir).err)
+        toy_run.train(unbroken := toy_run.scratch(), {"start.gain": 1})
+        self.assertTrue(toy_run.weight_bytes(workdir) == toy_run.weight_bytes(unbroken))
+
+    def test_a_run_from_before_distillation_and_the_count_of_tokens_opens(self):
+        workdir = toy_run.copy()
+        for name, keys in {
+            "config.json": ("teacher", "distil", "start"),
+            "run.json": ("tokens_before",),
+        }.items():
+            recorded = json.loads((workdir / name).read_text())
+            (workdir / name).write_text(json.dumps({k: x for k, x in recorded.items() if k not in keys}))
+        self.assertTrue(toy_run.weight_bytes(workdir) == toy_run.weight_bytes(toy_run.unbroken()[0]))
+
     def test_a_run_that_saved_nothing_gives_way_to_other_settings(self):
         workdir = toy_run.copy(up_to=0)
         self.assertEqual(toy_run.train(workdir, {"train.steps": 2}).status, 0)

@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 from safetensors.numpy import load_file, save_file
 
 import mlm
-from mlm.config import TASK_LENGTHS, override, resolve
+from mlm.config import TASK_LENGTHS, architecture_of, override, resolve
 from mlm.errors import UserError
 from mlm.hub.family import TOKEN_TABLE
 from mlm.training.examples import SAMPLES
@@ -72,6 +72,13 @@ class DefaultRateTest(parameterized.TestCase):
             override(config := mlm.load_config(name), {"init": "model", "data.train": "text"})
             rate = resolve(config, architecture, tokens).train.learning_rate
             self.assertAlmostEqual(rate, expected * self.PUBLISHED)
+
+    def test_a_deep_post_norm_model_stays_near_the_rate_that_it_was_pretrained_at(self):
+        override(config := mlm.load_config("bert:base"), {"data.train": "text"})
+        config = resolve(config)
+        (task := mlm.load_config("classify")).init = "model"
+        rate = resolve(task, architecture_of(config, 100), 1_000).train.learning_rate
+        self.assertBetween(rate / config.train.learning_rate, 1, 1.5)
 
     def test_an_export_is_tuned_at_the_rate_of_its_work_directory(self):
         toy_run.command("export", f"--model={toy_run.unbroken()[0]}", f"--out={(out := toy_run.scratch())}")
