@@ -1,6 +1,6 @@
 """Times `mlm_fast` and transformers' ModernBERT to a held-out loss, in turns and with cold compilers.
 
-    python -m benchmarks.speedrun --text=text --steps=12 --peer_steps=360 --peer_rate=1.5e-3
+    python -m benchmarks.speedrun --text=text --steps=9 --peer_steps=360 --peer_rate=1.5e-3
 
 The target is the 2019 recipe's best in `curves.jsonl`, unless `--target` names another.
 """
