@@ -41,7 +41,8 @@ HELD_OUT_SHARE = 0.03
 _RECIPE_VERSION = 1
 _LEFT_OUT = {"test", "tests", "testing", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 # Parsing whole modules takes several times longer than finding their docstrings by their quotes.
-_TRIPLE_QUOTED = re.compile(r'"""((?:[^"]++|"(?!""))*+)"""')
+# Python 3.11.2, which Debian 12 has, misreads a lookahead inside a possessive repeat.
+_TRIPLE_QUOTED = re.compile(r'"""([^"]*(?:"(?!"")[^"]*)*)"""')
 
 
 def demo_corpus() -> tuple[Path, Path]:
