@@ -62,9 +62,11 @@ class BookkeepingTest(Case):
         super().setUp()
         self.runs, self.stop_at = [], None
         self.enter_context(mock.patch.object(suite, "run", self.train))
-        self.enter_context(
-            mock.patch.object(suite, "load_snapshot", lambda name: types.SimpleNamespace(fingerprint=name))
-        )
+        self.tokens = 0
+        self.enter_context(mock.patch.object(suite, "load_snapshot", self.load))
+
+    def load(self, name):
+        return types.SimpleNamespace(fingerprint=name, pretraining_tokens=self.tokens)
 
     def train(self, config, directory):
         if len(self.runs) == self.stop_at:
@@ -112,6 +114,9 @@ class BookkeepingTest(Case):
         self.command("--tasks=cola", "--seeds=1")
         self.assertIn("differs in train.batch;", self.command("--config.train.batch=4").err)
         self.assertIn("differs in init;", self.command(model="other").err)
+        self.tokens = 5
+        self.assertIn("differs in pretraining_tokens;", self.command().err)
+        self.tokens = 0
         (self.data / "CoLA/dev.tsv").write_text("changed")
         self.assertIn("differs in data.valid;", self.command().err)
         (self.workdir / "CoLA/seed-0.json").write_text("[]")
