@@ -60,9 +60,8 @@ class BookkeepingTest(Case):
 
     def setUp(self):
         super().setUp()
-        self.runs, self.stop_at = [], None
+        self.runs, self.stop_at, self.tokens = [], None, 1_000
         self.enter_context(mock.patch.object(suite, "run", self.train))
-        self.tokens = 0
         self.enter_context(mock.patch.object(suite, "load_snapshot", self.load))
 
     def load(self, name):
@@ -114,9 +113,9 @@ class BookkeepingTest(Case):
         self.command("--tasks=cola", "--seeds=1")
         self.assertIn("differs in train.batch;", self.command("--config.train.batch=4").err)
         self.assertIn("differs in init;", self.command(model="other").err)
-        self.tokens = 5
+        self.tokens += 1
         self.assertIn("differs in pretraining_tokens;", self.command().err)
-        self.tokens = 0
+        self.tokens -= 1
         (self.data / "CoLA/dev.tsv").write_text("changed")
         self.assertIn("differs in data.valid;", self.command().err)
         (self.workdir / "CoLA/seed-0.json").write_text("[]")
