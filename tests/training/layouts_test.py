@@ -82,7 +82,9 @@ class EightDevicesTest(parameterized.TestCase):
         for kind, shape, has_rows in run["collectives"]:
             if kind == "all-gather" and not has_rows and len(shape) > 1:
                 self.assertNotIn(shape[-2:], (up.shape, up.shape[::-1]))
-                self.assertFalse(len(table) <= shape[-2] < len(table) + 4, shape)  # It may be padded.
+                # The table may be padded, and with an odd number of rows it is its width that is cut.
+                if len(table) <= shape[-2] < len(table) + 4:
+                    self.assertLessEqual(shape[-1] * LAYOUTS[layout]["mesh.tensor"], table.shape[1], shape)
                 # Only the heads' own layers are square and whole, and only shards are joined to make them.
                 is_square = shape == (len(up), len(up))
                 self.assertFalse(layout == "tensor" and is_square and name not in WITH_MUON, shape)
