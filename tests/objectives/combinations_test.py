@@ -5,6 +5,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import mlm
@@ -14,6 +15,7 @@ from mlm.hub.exporting import export_hf
 from tests import recipes, toy_run
 
 
+@pytest.mark.slow
 class CombinationsTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("spans_and_detection", "electra", {"masking.unit": "span"}),

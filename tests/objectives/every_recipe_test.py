@@ -5,6 +5,7 @@ import shutil
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import mlm
@@ -72,6 +73,7 @@ class CorruptionTest(parameterized.TestCase):
             self.assertGreater((chosen() != other).any(axis=1).mean(), 0.9)
 
 
+@pytest.mark.slow
 class TrainingTest(parameterized.TestCase):
     @parameterized.parameters("bert", "spanbert", "electra", "deberta_v3", "t5", "modernbert")
     def test_micro_batches_give_the_update_of_the_whole_and_an_empty_one_adds_nothing(self, name):
@@ -137,6 +139,7 @@ class TrainingTest(parameterized.TestCase):
             )
 
 
+@pytest.mark.slow
 class CommandsTest(parameterized.TestCase):
     @parameterized.parameters(
         ("bert", "The second text"), ("t5", "targets: <extra_id_0>"), ("electra", "sampled: [CLS]")

@@ -6,6 +6,7 @@ import time
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.config import resolve
@@ -52,6 +53,7 @@ class InterruptionTest(absltest.TestCase):
         self.addCleanup(run.kill)
         return run
 
+    @pytest.mark.slow
     def test_killed_at_any_moment_and_then_during_a_save_it_ends_as_an_unbroken_run(self):
         workdir = toy_run.scratch()
         # However late the kill comes, the run is not over.

@@ -58,6 +58,7 @@ def moved_by_one_step(changes):
     return {name: abs(np.asarray(state.weights[name]) - x).max() for name, x in before.items()}
 
 
+@pytest.mark.slow
 class DefaultRateTest(parameterized.TestCase):
     PUBLISHED = 5e-5 * 768 / 128  # At the toy run's width.
     TOKENS = toy_run.STEPS * 16 * 16
