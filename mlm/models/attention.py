@@ -1,7 +1,6 @@
 """Self-attention within documents, under any kind of position."""
 
 import dataclasses
-import functools
 
 import jax.numpy as jnp
 from flax import nnx
@@ -63,29 +62,24 @@ class SelfAttention(Projections):
 
         The queries come from `x` too, unless other states are `asking` from those positions.
         """
-        arch, segments = self.architecture, context.segments
-        drop = None
-        if context.dropout.acts(arch.attention_dropout):
-            drop = functools.partial(context.dropout, rate=arch.attention_dropout)
-        local = self.window and asking is None
-        fused = self.compute.attention != "plain" and context.relative is None and asking is None and not drop
-        # These two paths count on a query at every position, and select afterwards.
-        early, late = (None, at) if fused or local else (at, None)
+        arch = self.architecture
+        drop = context.dropout.for_attention(arch.attention_dropout, arch.heads)
+        # Fused kernels and local layers count on a query at every position, so they select afterwards.
+        selects_late = asking is None and (self.window or self.compute.attention != "plain")
+        early, late = (None, at) if selects_late else (at, None)
 
         query, key = self._queries_and_keys(select(x, early) if asking is None else asking, x, early)
-        value = self.split_heads(self.value(x))
-        if fused:
-            mixed = kernels.fused_attention(query, key, value, segments, self.compute, self.window)
-        elif local:
-            mixed = kernels.local_attention(query, key, value, segments, self.window, self.compute, drop)
-        elif context.relative is None:
-            mixed = kernels.document_attention(
-                query, key, value, segments, self.compute, at=early, window=self.window, drop=drop
-            )
-        else:
-            bias = self._bias(query, key, context.relative, early)
-            visible = kernels.same_document(select(segments, early), segments)
-            mixed = kernels.plain_attention(query, key, value, visible, self.compute, bias, drop)
+        mixed = kernels.attend(
+            query,
+            key,
+            self.split_heads(self.value(x)),
+            context.segments,
+            self.compute,
+            at=early,
+            window=self.window,
+            bias=None if context.relative is None else self._bias(query, key, context.relative, early),
+            drop=drop,
+        )
         return self.join_heads(select(mixed, late))
 
     def scores(self, x: Array, context: Context) -> tuple[Array, Array]:
@@ -108,7 +102,7 @@ class SelfAttention(Projections):
     def _bias(self, query: Array, key: Array, relative: Array, at: Array | None) -> Array:
         if self.disentangled:
             return self._distance_scores(query, key, relative, at)
-        return relative if at is None else relative[:, at].swapaxes(0, 1)
+        return relative[None] if at is None else relative[:, at].swapaxes(0, 1)
 
     def _distance_scores(self, query: Array, key: Array, distances: Array, at: Array | None) -> Array:
         """Content-to-position plus position-to-content (He et al. 2021, section 3.1), as [B, H, T, L].

@@ -1,5 +1,6 @@
 """Dropout that costs a few integer operations a value."""
 
+import dataclasses
 import math
 
 import jax
@@ -8,6 +9,28 @@ import numpy as np
 from jax import Array
 
 _STRIDE = np.uint32(0x9E3779B1)  # An odd number near 2^32 over the golden ratio, which spreads a count out.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AttentionDropout:
+    """One layer's draw. A weight's fate follows from its head's seed and its two positions alone.
+
+    So a kernel can make each tile's mask where it needs it, and every path drops the same weights.
+    """
+
+    seeds: Array  # [B, H]
+    rate: float = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, weights: Array, queries: Array, keys: Array) -> Array:
+        """`weights` are [B, ..., H, T, L], of the positions `queries` [..., T] and `keys` [..., L]."""
+        seeds = jnp.expand_dims(self.seeds, (*range(1, weights.ndim - 3), -2, -1))
+        return drop_pairs(weights, self.rate, seeds, queries[..., None, :, None], keys[..., None, None, :])
+
+
+def drop_pairs(weights: Array, rate: float, seeds: Array, queries: Array, keys: Array) -> Array:
+    """Drops attention `weights` by seed and by position of query and key, all of which broadcast."""
+    return _drop(weights, rate, seeds, (queries.astype(jnp.uint32) << 16) + keys.astype(jnp.uint32))
 
 
 class Dropout:
@@ -31,24 +54,34 @@ class Dropout:
         # Only the plain number changes with a draw, since that may happen inside an inner loop's trace.
         self._earlier, self._since = count, 0
 
-    def acts(self, rate: float) -> bool:
-        return self._seeds is not None and rate > 0
-
-    def __call__(self, x: Array, rate: float, part: Array | int = 0) -> Array:
-        """`part` numbers the equal pieces of one array, where a loop drops from them in turn."""
+    def __call__(self, x: Array, rate: float) -> Array:
         if self._seeds is None or not rate:
             return x
+        places = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
+        return _drop(x, rate, jnp.expand_dims(self._draw(), range(1, x.ndim)), places)
+
+    def for_attention(self, rate: float, heads: int) -> AttentionDropout | None:
+        if self._seeds is None or not rate:
+            return None
+        return AttentionDropout(_hash(self._draw()[:, None], jnp.arange(heads, dtype=jnp.uint32)), rate)
+
+    def _draw(self) -> Array:
+        """A new seed for each row."""
         self._since += 1
-        size = math.prod(x.shape[1:])
-        places = jnp.uint32(part) * np.uint32(size) + jnp.arange(size, dtype=jnp.uint32)
-        starts = _scramble(self._seeds ^ _scramble(jnp.uint32(self.uses)))
-        bits = _scramble(starts[:, None] + _STRIDE * places)
-        return jnp.where(bits.reshape(x.shape) >= np.uint32(rate * 2**32), x / (1 - rate), 0)
+        return _scramble(self._seeds ^ _scramble(jnp.uint32(self.uses)))
 
 
 def other_keys(keys: Array | None) -> Array | None:
     """For a second stack of layers that is handed the same keys, and must not drop the same values."""
     return None if keys is None else jax.vmap(lambda key: jax.random.fold_in(key, 0))(keys)
+
+
+def _drop(x: Array, rate: float, seeds: Array, places: Array) -> Array:
+    return jnp.where(_hash(seeds, places) >= np.uint32(rate * 2**32), x / (1 - rate), 0)
+
+
+def _hash(seeds: Array, places: Array) -> Array:
+    return _scramble(seeds + _STRIDE * places)
 
 
 def _scramble(bits: Array) -> Array:

@@ -110,3 +110,9 @@ def select(x: Array, at: Array | None) -> Array:
     if at is None:
         return x
     return jnp.take_along_axis(x, at.reshape(at.shape + (1,) * (x.ndim - 2)), axis=1, mode="clip")
+
+
+def padded(x: Array, multiple: int, value: int = 0) -> Array:
+    """Lengthens [B, L, ...] to a multiple."""
+    edges = [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2)
+    return jnp.pad(x, edges, constant_values=value)

@@ -1,22 +1,23 @@
 """Precision, attention kernel and compiler options, chosen for the device."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.models import kernels
 from mlm.models.architecture import Architecture
-from mlm.models.compute import EXACT, Compute
+from mlm.models.compute import Compute
+from mlm.models.fused import FUSED
 from mlm.runtime.devices import Accelerator
+from mlm.runtime.kernel_trials import SCORE_BIASES, Sample, attention_seconds, kernel_fault
 
-TOLERANCE = 0.03  # Several times what bfloat16's rounding brings about.
-FUSED_KERNEL = {"gpu": "pallas", "tpu": "splash"}
+_PLAIN_HANDICAP = 1.1  # It keeps its scores, so to be taken it must be clearly faster.
 _CPU_COMPILER_OPTIONS = {
     # Without it, XLA copies much of the training state before it updates that in place.
     "xla_cpu_copy_insertion_use_region_analysis": True,
@@ -25,20 +26,63 @@ _CPU_COMPILER_OPTIONS = {
 
 
 def choose_compute(
-    architecture: Architecture, length: int, device: Any, precision: str = "auto", attention: str = "auto"
+    architecture: Architecture,
+    length: int,
+    device: Any,
+    precision: str = "auto",
+    attention: str = "auto",
+    *,
+    samples: Sequence[Sample] = (),
+    kept: str = "",
 ) -> Compute:
-    compute = choose_precision(precision, device)
-    if attention == "plain" or (attention == "auto" and device.platform not in FUSED_KERNEL):
-        return compute
-    fused = dataclasses.replace(compute, attention=FUSED_KERNEL.get(device.platform, "plain"))
-    obstacle = fusion_obstacle(architecture, device, fused)
-    if not obstacle and not isinstance(device, Accelerator):  # That is only named, and can run nothing.
-        obstacle = kernel_fault(architecture, length, fused)
-    if obstacle and attention == "fused":
-        raise UserError(f"compute.attention=fused cannot be used: {obstacle}.")
-    if obstacle:
-        log.info(f"Using plain attention: {obstacle}.")
-    return compute if obstacle else fused
+    """Of the kernels that pass their trial: the one `kept`, else the fastest on `samples`, else the first."""
+    plain = choose_precision(precision, device)
+    if attention == "plain" or (attention == "auto" and device.platform == "cpu"):
+        return plain
+    if kept == "plain" and attention == "auto":
+        return _fall_back(plain, "the run began with it; compute.attention=fused overrules that")
+
+    sound, reasons = [], []
+    run = not isinstance(device, Accelerator)  # That is only named, and can run nothing.
+    lengths = sorted({sample.segments.shape[1] for sample in samples}) or [length]
+    obstacles = kernel_obstacles(architecture, device, plain)
+    for kernel in sorted(obstacles, key=lambda kernel: kernel != kept):
+        fused = dataclasses.replace(plain, attention=kernel)
+        reason = obstacles[kernel] or kernel_fault(architecture, lengths, fused, run)
+        if reason:
+            reasons.append(reason)
+        elif kernel == kept or not (samples and run):
+            return fused
+        else:
+            sound.append(fused)
+    if not sound:
+        reason = "; ".join(dict.fromkeys(reasons)) or "fused kernels need a GPU or a TPU"
+        if attention == "fused":
+            raise UserError(f"compute.attention=fused cannot be used: {reason}.")
+        return _fall_back(plain, reason)
+    return _fastest(architecture, sound + [plain] * (attention == "auto"), samples)
+
+
+def _fastest(architecture: Architecture, candidates: list[Compute], samples: Sequence[Sample]) -> Compute:
+    if len(candidates) == 1:
+        return candidates[0]
+    seconds = {each: attention_seconds(architecture, samples, each) for each in candidates}
+    best = min(
+        seconds, key=lambda each: seconds[each] * (_PLAIN_HANDICAP if each.attention == "plain" else 1)
+    )
+    times = ", ".join(
+        f"{each.attention} {f'{1e9 * time:,.0f} ns' if math.isfinite(time) else 'failed'}"
+        for each, time in seconds.items()
+    )
+    if best.attention == "plain":
+        return _fall_back(best, f"it is the fastest here (for each token, {times})")
+    log.info(f"Attention for each token: {times}.")
+    return best
+
+
+def _fall_back(plain: Compute, reason: str) -> Compute:
+    log.warning(f"using plain attention: {reason}.")
+    return plain
 
 
 def choose_precision(precision: str, device: Any) -> Compute:
@@ -62,59 +106,29 @@ def has_bfloat16(device: Any) -> bool:
     return device.platform == "tpu"
 
 
-def fusion_obstacle(architecture: Architecture, device: Any, compute: Compute) -> str:
-    """Why these settings cannot use a fused kernel, or nothing."""
-    obstacles = {
-        "fused kernels need a GPU or a TPU": compute.attention == "plain",
-        f"the fused kernels are for bfloat16, not {jnp.dtype(compute.dtype).name}": compute.dtype
-        != jnp.bfloat16,
-        "splash attention needs a TPU v4 or later": device.device_kind in ("TPU v2", "TPU v3"),
-        f"no fused kernel has {architecture.relative_positions} positions": (
-            architecture.relative_positions in ("buckets", "disentangled")
-        ),
-        "no fused kernel has model.attention_dropout": architecture.attention_dropout > 0,
-    }
-    return next((reason for reason, applies in obstacles.items() if applies), "")
+def kernel_obstacles(architecture: Architecture, device: Any, compute: Compute) -> dict[str, str]:
+    """For each kernel of the device's platform, why it cannot serve these settings, or nothing."""
+    positions, found = architecture.relative_positions, {}
+    for name, kernel in FUSED.items():
+        obstacles = {
+            f"the fused kernels are for bfloat16, not {jnp.dtype(compute.dtype).name}": compute.dtype
+            != jnp.bfloat16,
+            "splash attention needs a TPU v4 or later": device.device_kind in ("TPU v2", "TPU v3"),
+            f"the {name} kernel has no {positions} positions": positions in SCORE_BIASES
+            and not kernel.takes_bias,
+            f"the {name} kernel has no model.attention_dropout": architecture.attention_dropout > 0
+            and not kernel.takes_dropout,
+        }
+        if kernel.platform == device.platform:
+            found[name] = next((reason for reason, applies in obstacles.items() if applies), "")
+    return found
 
 
-def kernel_fault(architecture: Architecture, length: int, compute: Compute) -> str:
-    """Tries the kernel for each kind of layer, since support varies by chip and driver."""
-    try:
-        windows = {0, architecture.window}
-        error = np.max([attention_error(compute, length, architecture.head_width, each) for each in windows])
-    except Exception as failure:  # Compilers raise many kinds, and the plain path serves in every case.
-        return f"the {compute.attention} kernel fails here ({str(failure).partition(chr(10))[0][:200]})"
-    return "" if error < TOLERANCE else f"the {compute.attention} kernel is off by {error:.0%} here"
-
-
-def attention_error(compute: Compute, length: int, head_width: int, window: int) -> float:
-    """The worst relative error of attention's result and three gradients, against plain float32."""
-    *inputs, gradient = np.random.default_rng(0).normal(0, 0.5, (4, 2, length, 2, head_width))
-    segments = jnp.asarray(1 + (np.arange(length) > [[length // 3], [length]]), jnp.int32)
-
-    def results(compute: Compute) -> tuple[jax.Array, ...]:
-        def attend(*vectors: jax.Array) -> jax.Array:
-            query, key, value = (x.astype(compute.result) for x in vectors)
-            if compute.attention == "plain":
-                return kernels.document_attention(query, key, value, segments, compute, window=window)
-            return kernels.fused_attention(query, key, value, segments, compute, window)
-
-        def both_ways(gradient: jax.Array, *vectors: jax.Array) -> tuple[jax.Array, ...]:
-            mixed, backward = jax.vjp(attend, *vectors)
-            return mixed, *backward(gradient.astype(mixed.dtype))
-
-        return jax.jit(both_ways)(gradient, *inputs)
-
-    return worst_error(results(compute), results(EXACT))
-
-
-def worst_error(found: Any, exact: Any) -> float:
-    """The largest relative error of an array in the tree `found`; NaN if any is."""
-
-    def error(found: jax.Array, exact: jax.Array) -> np.floating:
-        return np.linalg.norm(np.asarray(found, float) - np.asarray(exact)) / np.linalg.norm(exact)
-
-    return float(np.max(jax.tree.leaves(jax.tree.map(error, found, exact))))
+def length_unit(architecture: Architecture, device: Any, precision: str, attention: str) -> int:
+    """What rows are best padded to. It is known before any trial, so that batches depend on no timing."""
+    obstacles = kernel_obstacles(architecture, device, choose_precision(precision, device))
+    usable = [name for name, obstacle in obstacles.items() if not obstacle and attention != "plain"]
+    return max((FUSED[name].multiple for name in usable), default=8)
 
 
 def compiler_options(device: Any) -> dict[str, Any]:

@@ -39,6 +39,8 @@ def settle(hosts: Hosts, setup: Setup) -> None:
         return
     tokenizer = {"the tokenizer's digest": setup.start.tokenizer.fingerprint}
     hosts.check_same(tokenizer, "name one with tokenizer.path, or let the hosts share MLM_CACHE.")
+    # Timings differ, so the others take the first host's kernel, if it passes their own trial.
+    setup.kept_attention = hosts.agreed(setup.compute.attention if hosts.is_first else "")
     hosts.check_same(
         {"the arithmetic": setup.compute.describe()}, "set compute.precision and compute.attention."
     )

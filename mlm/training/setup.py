@@ -20,7 +20,8 @@ from mlm.objectives.distillation import PROJECTION, Distillation, MaskedDistilla
 from mlm.objectives.evaluation import Evaluation
 from mlm.pipeline.batches import Batches, TwoPhases
 from mlm.pipeline.packing import Rows
-from mlm.runtime.choices import choose_compute
+from mlm.runtime.choices import choose_compute, choose_precision
+from mlm.runtime.kernel_trials import Sample
 from mlm.runtime.mesh import Mesh, check_tensor
 from mlm.training.data import Data, Texts
 from mlm.training.informed_start import informed_weights
@@ -41,6 +42,7 @@ class Setup:
     start: Snapshot  # Its weights and heads are those of `init`, or none.
     mesh: Mesh  # Only its devices count; the config and the model's size lay them out.
     teacher: Teacher | None = None
+    kept_attention: str = ""  # The kernel that this run, or its first host, has chosen already.
 
     @staticmethod
     def read(config: Config) -> Texts:
@@ -142,12 +144,31 @@ class Setup:
         )
 
     @functools.cached_property
+    def plain_compute(self) -> Compute:
+        """`compute` but for the attention kernel, whose choice takes trials on the device."""
+        asked = self.config.compute
+        precision = choose_precision(asked.precision, self.mesh.device)
+        return dataclasses.replace(precision, scan=asked.scan, remat=asked.remat)
+
+    @functools.cached_property
     def compute(self) -> Compute:
-        length, asked = self.config.data.length, self.config.compute
+        asked, device = self.config.compute, self.mesh.device
         chosen = choose_compute(
-            self.start.architecture, length, self.mesh.device, asked.precision, asked.attention
+            self.start.architecture,
+            self.config.data.length,
+            device,
+            asked.precision,
+            asked.attention,
+            samples=self._samples() if device.platform != "cpu" else (),
+            kept=self.kept_attention,
         )
-        return dataclasses.replace(chosen, scan=asked.scan, remat=asked.remat)
+        return dataclasses.replace(self.plain_compute, attention=chosen.attention)
+
+    def _samples(self) -> list[Sample]:
+        """One device's rows in each phase, for the kernels to be timed on."""
+        long_share = self.config.train.long_share if self.long_batches else 0
+        phases = (1 - long_share, self.data.batches), (long_share, self.long_batches)
+        return [Sample(share, each[0]["segments"][:: self.mesh.size]) for share, each in phases if each]
 
     @functools.cached_property
     def blueprint(self) -> Blueprint:
@@ -161,7 +182,8 @@ class Setup:
 
     @property
     def parameters(self) -> int:
-        return sum(map(math.prod, self.blueprint.shapes.values()))
+        shapes = Blueprint.of(self.start.architecture, self.heads, self.plain_compute).shapes
+        return sum(map(math.prod, shapes.values()))
 
     @functools.cached_property
     def memory(self) -> MemoryModel:

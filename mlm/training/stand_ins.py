@@ -11,6 +11,7 @@ from mlm.models.layout import Layout
 from mlm.objectives import Objective
 from mlm.pipeline.packing import Rows
 from mlm.runtime.devices import Accelerator
+from mlm.runtime.kernel_trials import Sample
 from mlm.runtime.mesh import Mesh
 from mlm.text.store import Report, TokenStore
 from mlm.text.store_writer import StoreWriter
@@ -39,6 +40,9 @@ class TextlessSetup(Setup):
     @functools.cached_property
     def objective(self) -> Objective:
         return self.with_teachers_weights(self._objective)
+
+    def _samples(self) -> list[Sample]:
+        return []  # Made-up documents would not tell which kernel is fastest.
 
     def sample_rows(self, length: int) -> Rows:
         tokenizer = self.start.tokenizer

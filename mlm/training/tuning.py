@@ -12,7 +12,6 @@ from mlm.errors import UserError
 from mlm.hub.task_heads import projection_head, task_head
 from mlm.inference.tasks import Runner, predictor_for
 from mlm.models.architecture import USAGE, Architecture, HeadSpec
-from mlm.models.kernels import FUSED
 from mlm.models.model import Blueprint, Weights
 from mlm.objectives import Objective
 from mlm.objectives.span_corruption import writing_head
@@ -21,6 +20,7 @@ from mlm.objectives.tasks.embed import MEAN_POOLED
 from mlm.pipeline.items import Item
 from mlm.pipeline.packing import Rows
 from mlm.pipeline.task_batches import TaskBatches
+from mlm.runtime.choices import length_unit
 from mlm.text.tasks import Collection
 from mlm.training.examples import Examples, TaskData
 from mlm.training.reach import WHOLE_TABLE, Reach
@@ -116,7 +116,7 @@ class TaskSetup(Setup):
             task.encode(valid)  # A label that it cannot take is better found now than after an hour.
             task.report()
         self._warn_of_new_positions(max(len(item.tokens) for items in units for item in items))
-        unit = 8 if self.compute.attention == "plain" else FUSED[self.compute.attention].multiple
+        unit = length_unit(arch, self.mesh.device, config.compute.precision, config.compute.attention)
         limits = (reader.max_length for reader in self._readers if reader.learned_positions)
         longest_row = min(limits, default=3 * config.data.length)
         batches = TaskBatches(

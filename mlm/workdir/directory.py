@@ -55,7 +55,7 @@ class Workdir:
         self.tensorboard, self.profiles = path / "tensorboard", path / "profiles"
         self._config, self._run = path / "config.json", path / "run.json"
         self._tokenizer, self._carried = path / "tokenizer", path / "carried.safetensors"
-        self._lock = path / ".lock"
+        self._lock, self._kernels = path / ".lock", path / "attention.json"
 
     def has_run(self) -> bool:
         with reading(self.path):
@@ -123,8 +123,8 @@ class Workdir:
     def begin(self, record: Record, tokenizer: Tokenizer, carried: dict[str, np.ndarray]) -> None:
         """Writes a new run's files, over those of one that never reached a checkpoint."""
         with writing(self.path):
-            self._run.unlink(missing_ok=True)
-            self._carried.unlink(missing_ok=True)
+            for file in (self._run, self._carried, self._kernels):
+                file.unlink(missing_ok=True)
             for directory in (self._tokenizer, self.tensorboard):
                 remove_directory(directory)
         with atomically(self._tokenizer) as draft:
@@ -154,6 +154,16 @@ class Workdir:
             case {"data": {"length": int()}, "train": {"batch": int()}}:
                 return config
         raise UserError(f"{self._config} is damaged: it does not hold a run's settings.")
+
+    def kernels(self) -> dict[str, str]:
+        """The attention kernel that the run chose, for each kind of device and precision that it has met."""
+        kept = read_json(self._kernels) if self._kernels.exists() else {}
+        if not isinstance(kept, dict):
+            raise UserError(f"{self._kernels} is damaged; delete it, and the kernels are timed again.")
+        return kept
+
+    def keep_kernel(self, conditions: str, kernel: str) -> None:
+        write_json(self._kernels, self.kernels() | {conditions: kernel})
 
     def tokenizer(self) -> Tokenizer:
         with on_disk(self._tokenizer) as directory:

@@ -8,13 +8,14 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
 from mlm.models.model import Blueprint
-from mlm.runtime.choices import worst_error
+from mlm.runtime.kernel_trials import worst_error
+from tests.h100 import lowering_for
+from tests.marks import slow
 
 SMALL = Architecture(
     vocab_size=50,
@@ -27,6 +28,7 @@ SMALL = Architecture(
     max_length=128,
 )
 LONG = 8_192
+RELATIVE = {"relative_buckets": 8, "relative_distance": 32}
 
 
 def gradients(blueprint, weights, tokens, segments, at):
@@ -46,10 +48,15 @@ def long_row_gradients(architecture, compute):
 
 
 class ModelTest(parameterized.TestCase):
-    @parameterized.parameters("pallas", "splash")
-    @pytest.mark.slow
-    def test_fused_global_and_local_layers_give_the_plain_gradients(self, kernel):
-        architecture, random = dataclasses.replace(SMALL, window=9), np.random.default_rng(0)
+    @parameterized.parameters(
+        ("pallas", {"window": 9, "attention_dropout": 0.2}),
+        ("pallas", RELATIVE | {"relative_positions": "disentangled", "attention_dropout": 0.2}),
+        ("cudnn", RELATIVE | {"relative_positions": "buckets"}),
+        ("splash", {"window": 9}),
+    )
+    @slow
+    def test_fused_layers_give_the_plain_gradients(self, kernel, options):
+        architecture, random = dataclasses.replace(SMALL, **options), np.random.default_rng(0)
         plain = Blueprint.of(architecture, {})
         fused = Blueprint.of(architecture, {}, Compute(attention=kernel, interpret=True))
         weights = {name: random.normal(0, 0.3, shape).astype("f") for name, shape in plain.shapes.items()}
@@ -68,19 +75,19 @@ class LongRowTest(parameterized.TestCase):
         ({"window": 64, "attention_dropout": 0.1}, Compute(jnp.float16)),
         ({"window": 4_096}, EXACT),
     )
-    @pytest.mark.slow
+    @slow
     def test_the_plain_path_needs_less_than_a_byte_for_each_pair_of_tokens(self, options, compute):
         program = long_row_gradients(dataclasses.replace(SMALL, **options), compute).lower().compile()
         self.assertLess(program.memory_analysis().temp_size_in_bytes, LONG**2)
 
     @parameterized.parameters(("pallas", "cuda"), ("splash", "tpu"), ("plain", "cuda"))
-    @pytest.mark.slow
+    @slow
     def test_no_array_grows_with_the_square_of_the_length(self, attention, platform):
         architecture = dataclasses.replace(SMALL, head_width=64, window=64)
-        traced = long_row_gradients(architecture, Compute(jnp.bfloat16, jnp.bfloat16, attention))
-        shapes = set(
-            re.findall(r"tensor<([\dx]+)x[a-z]", traced.lower(lowering_platforms=(platform,)).as_text())
-        )
+        with lowering_for(platform):
+            traced = long_row_gradients(architecture, Compute(jnp.bfloat16, jnp.bfloat16, attention))
+            program = traced.lower(lowering_platforms=(platform,)).as_text()
+        shapes = set(re.findall(r"tensor<([\dx]+)x[a-z]", program))
         self.assertBetween(max(math.prod(map(int, shape.split("x"))) for shape in shapes), LONG, 256 * LONG)
 
 

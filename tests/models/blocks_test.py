@@ -2,13 +2,13 @@ import dataclasses
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
 from mlm.models.model import Blueprint
 from mlm.models.stacking import stack, unstack
+from tests.marks import slow
 
 SMALL = Architecture(
     vocab_size=20,
@@ -53,7 +53,7 @@ def random_weights(blueprint):
 
 class BlocksTest(parameterized.TestCase):
     @parameterized.parameters(*KINDS)
-    @pytest.mark.slow
+    @slow
     def test_a_loop_gives_the_loss_and_gradients_of_single_layers_with_the_same_dropout(self, kind):
         architecture = dataclasses.replace(SMALL, **KINDS[kind])
         plain, looped = (Blueprint.of(architecture, {}, compute) for compute in (EXACT, LOOPED))

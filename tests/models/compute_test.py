@@ -1,12 +1,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.models.architecture import Architecture, masked_lm_head
 from mlm.models.compute import EXACT, Compute
 from mlm.models.model import Blueprint
+from tests.marks import slow
 
 ON_CPUS = Compute(jnp.bfloat16, jnp.float32)
 ON_ACCELERATORS = Compute(jnp.bfloat16, jnp.bfloat16)
@@ -135,7 +135,7 @@ class ModelTest(parameterized.TestCase):
         self.assertBetween(self.error(ON_CPUS, options), 1e-5, 0.03)
 
     @parameterized.parameters({"loss_size": 1e-12}, {"ffn_size": 1e3})
-    @pytest.mark.slow
+    @slow
     def test_float16_gradients_are_close_when_tiny_or_when_activations_pass_a_million(self, **sizes):
         self.assertBetween(self.error(FLOAT16, {}, **sizes), 1e-5, 0.003)
 

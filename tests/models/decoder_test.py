@@ -4,7 +4,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.models.architecture import Architecture, HeadSpec
@@ -162,3 +162,7 @@ class DecoderTest(parameterized.TestCase):
     def test_options_that_a_decoder_cannot_have_are_refused(self, name, value, cure):
         with self.assertRaisesRegex(UserError, f"decoder_layers=2 needs model.{name}={cure}"):
             dataclasses.replace(T5, **{name: value})
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,6 +1,6 @@
 import jax
 import numpy as np
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from tests import recipes
 
@@ -18,3 +18,7 @@ class EncoderTest(parameterized.TestCase):
         np.testing.assert_array_equal(states[SEGMENTS == 2], altered[SEGMENTS == 2])
         self.assertGreater(abs(states - altered)[SEGMENTS == 1].max(), 0.1)
         np.testing.assert_allclose(chosen[0], states[0, at[0]], atol=1e-5)
+
+
+if __name__ == "__main__":
+    absltest.main()

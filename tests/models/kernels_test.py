@@ -6,7 +6,6 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.models import kernels
@@ -14,6 +13,8 @@ from mlm.models.compute import EXACT, Compute
 from mlm.models.dropout import Dropout
 from mlm.models.layers import select
 from mlm.runtime.mesh import Mesh
+from tests.h100 import lowering_for
+from tests.marks import slow
 
 
 def heads(rows, length, width=8):
@@ -40,6 +41,10 @@ def plain(segments, compute=EXACT, window=None):
         index = np.arange(segments.shape[1])
         visible &= abs(index - index[:, None]) <= window
     return functools.partial(kernels.plain_attention, visible=visible, compute=compute)
+
+
+def dropout(rows=2, heads=2, rate=0.3):
+    return Dropout(jax.random.split(jax.random.key(0), rows)).for_attention(rate, heads)
 
 
 def shapes_in(jaxpr):
@@ -106,7 +111,7 @@ class AttentionTest(parameterized.TestCase):
     @mock.patch.multiple(kernels, LONGEST_WHOLE=16, QUERY_BLOCK=8)
     def test_each_block_drops_its_own_weights_and_the_same_on_the_way_back(self):
         def attend(value):  # Even weights and one-hot values make the result the mask itself.
-            drop = functools.partial(Dropout(jax.random.split(jax.random.key(0), 1)), rate=0.5)
+            drop = dropout(rows=1, heads=1, rate=0.5)
             return kernels.document_attention(0 * value, 0 * value, value, np.ones((1, 32)), EXACT, drop=drop)
 
         weights, to_value = with_gradients(attend)(np.eye(32, dtype=np.float32)[None, :, None])
@@ -120,12 +125,48 @@ class AttentionTest(parameterized.TestCase):
         fused = functools.partial(kernels.fused_attention, segments=segments, compute=compute, window=window)
         self.assert_agree(fused, plain(segments, window=window), heads(*segments.shape, width))
 
+    def assert_path_matches_plain(self, path, segments, window=0, drop=None, bias_rows=0, at=None):
+        """`drop` is applied to the whole matrix of weights for the reference, and the bias has a gradient."""
+        (rows, length), places = segments.shape, np.arange(segments.shape[1])
+        compute = Compute(attention=path, interpret=True)
+        bias = [np.random.default_rng(1).normal(size=(bias_rows, 2, length, length)).astype("f")] * bool(
+            bias_rows
+        )
+
+        def ours(query, key, value, bias=None):
+            query = select(query, at)
+            return kernels.attend(
+                query, key, value, segments, compute, at=at, window=window, bias=bias, drop=drop
+            )
+
+        def reference(query, key, value, bias=None):
+            whole = drop and functools.partial(drop, queries=places, keys=places)
+            return select(plain(segments, window=window)(query, key, value, bias=bias, drop=whole), at)
+
+        self.assert_agree(ours, reference, [*heads(rows, length), *bias])
+
+    @parameterized.parameters((0, False), (5, False), (0, True))
+    @mock.patch.multiple(kernels, LONGEST_WHOLE=16, QUERY_BLOCK=8)
+    def test_blocks_local_layers_and_chosen_queries_drop_the_same_weights(self, window, chosen):
+        at = np.random.default_rng(0).integers(37, size=(2, 19)) if chosen else None
+        self.assert_path_matches_plain("plain", documents(37), window, dropout(), at=at)
+
+    @parameterized.parameters((0, 0), (20, 0), (0, 1), (0, 2))
+    def test_our_kernel_drops_what_plain_attention_drops_forward_and_backward(self, window, bias_rows):
+        """The first row's documents leave tiles unvisited, in which the bias's gradient must still be set."""
+        segments = np.stack([np.repeat([1, 2, 3, 0], [64, 70, 60, 6]), np.ones(200, int)])
+        self.assert_path_matches_plain("pallas", segments, window, dropout(), bias_rows)
+
+    @parameterized.parameters((20, 0), (0, 1), (0, 2))
+    def test_the_call_to_cudnn_means_what_plain_attention_computes(self, window, bias_rows):
+        self.assert_path_matches_plain("cudnn", documents(100), window, bias_rows=bias_rows)
+
     @parameterized.parameters("pallas", "splash")
     def test_fused_matches_plain_within_documents_and_windows_at_any_length(self, kernel):
         self.assert_fused_matches_plain(kernel, documents(150), window=20, width=24)
 
     @parameterized.product(kernel=["pallas", "splash"], case=[(128, 0), (600, 0), (600, 64), (600, 130)])
-    @pytest.mark.slow
+    @slow
     def test_fused_matches_plain_over_many_blocks(self, kernel, case):
         """At 600, splash has a backward kernel for queries too. One row has holes, as a user's mask may."""
         (length, window), random = case, np.random.default_rng(0)
@@ -140,7 +181,7 @@ class AttentionTest(parameterized.TestCase):
         fused = functools.partial(
             kernels.fused_attention, segments=jnp.asarray(documents(256)), compute=compute
         )
-        with Mesh(jax.devices()[:1]).active():
+        with Mesh(jax.devices()[:1]).active(), lowering_for(platform):
             program = with_gradients(fused).trace(*inputs).lower(lowering_platforms=(platform,))
         self.assertGreaterEqual(program.as_text().count(call), 2)  # Forward and backward.
 

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 from jax.flatten_util import ravel_pytree
 
 from mlm.models import output_loss
 from mlm.models.compute import EXACT, Compute
 from mlm.models.output_loss import score_targets
-from mlm.runtime.choices import worst_error
+from mlm.runtime.kernel_trials import worst_error
 from tests import recipes
+from tests.marks import slow
 
 
 class OutputLossTest(parameterized.TestCase):
@@ -79,7 +79,7 @@ class OutputLossTest(parameterized.TestCase):
         program = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(*weights).compile()
         self.assertLess(program.memory_analysis().temp_size_in_bytes, 4 * count * vocabulary / 3)
 
-    @pytest.mark.slow
+    @slow
     def test_electra_learns_and_samples_the_same_in_chunks(self):
         setup = recipes.new_setup("electra", {"tokenizer.kind": "bpe", "tokenizer.size": 285})
         weights, batch = setup.first_weights(), recipes.corrupt(setup.objective, setup.data.batches[0])
@@ -99,3 +99,7 @@ class OutputLossTest(parameterized.TestCase):
         self.assertNotIn(all_logits, chunked.as_text())
         found, exact = (ravel_pytree(each.compile()(weights))[0] for each in (chunked, whole))
         self.assertLess(worst_error((found[0], found[1:]), (exact[0], exact[1:])), 1e-5)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -3,7 +3,9 @@ import types
 from pathlib import Path
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from absl.testing import absltest, parameterized
 
 from mlm.console import log
@@ -11,7 +13,8 @@ from mlm.errors import UserError
 from mlm.models import kernels
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
-from mlm.runtime import choices
+from mlm.models.fused import FUSED
+from mlm.runtime import choices, kernel_trials
 from mlm.runtime.devices import find_accelerator
 
 ARCHITECTURE = Architecture(
@@ -26,6 +29,7 @@ ARCHITECTURE = Architecture(
 )
 CPU = types.SimpleNamespace(platform="cpu", device_kind="cpu")
 TPU = types.SimpleNamespace(platform="tpu", device_kind="TPU v5 lite")
+SAMPLES = [kernel_trials.Sample(1.0, np.ones((2, 16), np.int32))]
 BUCKETS = {"relative_positions": "buckets", "relative_buckets": 32, "relative_distance": 128}
 
 
@@ -72,13 +76,13 @@ class ChooseComputeTest(parameterized.TestCase):
         ({}, 128, gpu("7.5"), "are for bfloat16, not float16"),
         ({"attention_dropout": 0.1}, 128, TPU, "model.attention_dropout"),
         ({}, 128, find_accelerator("v3"), "TPU v4 or later"),
-        (BUCKETS, 128, gpu(), "buckets positions"),
+        (BUCKETS, 128, TPU, "buckets positions"),
     )
-    def test_an_obstacle_is_logged_or_refused(self, options, length, device, reason):
+    def test_an_obstacle_is_warned_of_or_refused(self, options, length, device, reason):
         architecture = dataclasses.replace(ARCHITECTURE, **options)
         with self.assertLogs(log) as logged:
             self.assertEqual(choices.choose_compute(architecture, length, device).attention, "plain")
-        self.assertRegex(logged.output[0], f"Using plain attention: .*{reason}")
+        self.assertRegex(logged.output[0], f"WARNING.*using plain attention: .*{reason}")
         with self.assertRaisesRegex(UserError, f"compute.attention=fused .*{reason}"):
             choices.choose_compute(architecture, length, device, attention="fused")
 
@@ -86,21 +90,69 @@ class ChooseComputeTest(parameterized.TestCase):
         with self.assertRaisesRegex(UserError, "need a GPU or a TPU"):
             choices.choose_compute(ARCHITECTURE, 128, CPU, attention="fused")
 
-    def test_nothing_is_tried_on_a_device_that_is_only_named(self):
-        self.fault.return_value = "the splash kernel fails here"
-        self.assertEqual(
-            choices.choose_compute(ARCHITECTURE, 128, find_accelerator("v5e")).attention, "splash"
-        )
+    @parameterized.parameters(
+        ({"attention_dropout": 0.1},), (BUCKETS,), (BUCKETS | {"attention_dropout": 0.1},)
+    )
+    def test_on_a_gpu_neither_dropout_nor_a_bias_is_an_obstacle(self, options):
+        with self.assertNoLogs(log):
+            compute = choices.choose_compute(dataclasses.replace(ARCHITECTURE, **options), 128, gpu())
+        self.assertEqual(compute.attention, "pallas")
 
-    def test_a_faulty_kernel_gives_way_to_plain_attention(self):
-        self.fault.return_value = "the pallas kernel is off by 50% here"
-        with self.assertLogs(log) as logged:
+    def test_a_faulty_kernel_gives_way_to_the_next_and_the_last_to_plain_attention(self):
+        self.fault.side_effect = ["the pallas kernel is off by 50% here", ""]
+        self.assertEqual(choices.choose_compute(ARCHITECTURE, 128, gpu()).attention, "cudnn")
+        self.fault.side_effect = ["the pallas kernel is off by 50% here", "the cudnn kernel fails here"]
+        with self.assertLogs(log, "WARNING") as logged:
             self.assertEqual(choices.choose_compute(ARCHITECTURE, 128, gpu()), Compute(*[jnp.bfloat16] * 2))
-        self.assertIn("off by 50%", logged.output[0])
+        self.assertRegex(logged.output[0], "off by 50%.*cudnn kernel fails")
+
+    def raced(self, seconds, architecture=ARCHITECTURE, **options):
+        with mock.patch.object(choices, "attention_seconds", lambda *_: seconds[_[-1].attention]):
+            return choices.choose_compute(architecture, 16, gpu(), samples=SAMPLES, **options).attention
+
+    def test_the_fastest_that_passes_its_trial_is_taken(self):
+        seconds = {"pallas": 3, "cudnn": 2, "plain": 4}
+        self.assertEqual(self.raced(seconds), "cudnn")
+        self.assertEqual(
+            self.raced(seconds, dataclasses.replace(ARCHITECTURE, attention_dropout=0.1)), "pallas"
+        )
+        self.fault.side_effect = ["", "the cudnn kernel is off by 100% here"]
+        self.assertEqual(self.raced(seconds), "pallas")
+
+    def test_plain_attention_must_win_clearly_and_then_says_so(self):
+        self.assertEqual(self.raced({"pallas": 1, "cudnn": np.inf, "plain": 0.95}), "pallas")
+        seconds = {"pallas": 2e-9, "cudnn": np.inf, "plain": 1e-9}
+        with self.assertLogs(log, "WARNING") as logged:
+            self.assertEqual(self.raced(seconds), "plain")
+        self.assertRegex(logged.output[0], "fastest.*pallas 2 ns, cudnn failed, plain 1 ns")
+        self.assertEqual(self.raced(seconds, attention="fused"), "pallas")
+
+    def test_a_kept_choice_is_not_timed_again_but_must_still_pass_its_trial(self):
+        for kept in ("pallas", "cudnn", "plain"):
+            self.assertEqual(self.raced({}, kept=kept), kept)
+        self.fault.side_effect = ["the cudnn kernel fails here", ""]
+        self.assertEqual(self.raced({"pallas": 1, "plain": 2}, kept="cudnn"), "pallas")
 
 
-def sound(query, key, value, segments, window, interpret):
-    return kernels.document_attention(query, key, value, segments, EXACT, window=window)
+class NamedDeviceTest(absltest.TestCase):
+    def test_nothing_is_run_on_a_device_that_is_only_named(self):
+        with mock.patch.object(kernel_trials, "attention_error", side_effect=AssertionError):
+            compute = choices.choose_compute(ARCHITECTURE, 128, find_accelerator("v5e"))
+        self.assertEqual(compute.attention, "splash")
+
+    def test_a_jax_without_the_kernel_s_backend_gives_a_warning(self):
+        with replaced_by(unsupported), self.assertLogs(log, "WARNING") as logged:
+            compute = choices.choose_compute(ARCHITECTURE, 128, find_accelerator("h100"))
+        self.assertEqual(compute.attention, "plain")
+        self.assertIn("the pallas kernel fails here", logged.output[0])
+
+
+def replaced_by(attend):
+    return mock.patch.dict(FUSED, pallas=FUSED["pallas"]._replace(attend=attend, multiple=16))
+
+
+def sound(query, key, value, segments, interpret, **options):
+    return kernels.document_attention(query, key, value, segments, EXACT, **options)
 
 
 def leaky(query, key, value, segments, **options):
@@ -108,7 +160,16 @@ def leaky(query, key, value, segments, **options):
 
 
 def not_finite_in_windows(*inputs, window, interpret):
-    return sound(*inputs, window, interpret) * (jnp.nan if window else 1)
+    return sound(*inputs, interpret, window=window) * (jnp.nan if window else 1)
+
+
+def without_dropout(*inputs, drop, **options):
+    return sound(*inputs, **options)
+
+
+def bias_never_learns(*inputs, bias, **options):
+    """As cuDNN does in JAX 0.10, for a bias that differs between rows."""
+    return sound(*inputs, bias=jax.lax.stop_gradient(bias), **options)
 
 
 def unsupported(*_, **options):
@@ -117,15 +178,35 @@ def unsupported(*_, **options):
 
 class KernelFaultTest(parameterized.TestCase):
     @parameterized.parameters(
-        (sound, 4, "^$"),
-        (leaky, 0, r"is off by \d+% here"),
-        (not_finite_in_windows, 4, "is off by nan"),
-        (unsupported, 0, r"fails here \(out of shared memory\)"),
+        (sound, {"window": 4}, "^$"),
+        (sound, BUCKETS | {"attention_dropout": 0.1}, "^$"),
+        (leaky, {}, r"is off by \d+% here"),
+        (not_finite_in_windows, {"window": 4}, "is off by nan"),
+        (without_dropout, {"attention_dropout": 0.1}, r"is off by \d+% here"),
+        (bias_never_learns, BUCKETS, "is off by 100% here"),
+        (unsupported, {}, r"fails here \(out of shared memory\)"),
     )
-    def test_a_kernel_is_tried_against_plain_attention(self, kernel, window, verdict):
-        architecture = dataclasses.replace(ARCHITECTURE, window=window)
-        with mock.patch.dict(kernels.FUSED, pallas=kernels.Kernel(kernel, 16)):
-            self.assertRegex(choices.kernel_fault(architecture, 16, Compute(attention="pallas")), verdict)
+    def test_a_kernel_is_tried_against_plain_attention(self, kernel, options, verdict):
+        architecture = dataclasses.replace(ARCHITECTURE, **options)
+        with replaced_by(kernel):
+            self.assertRegex(
+                kernel_trials.kernel_fault(architecture, [16], Compute(attention="pallas")), verdict
+            )
+
+    def test_time_is_counted_for_each_token_over_all_layers_and_phases(self):
+        local = dataclasses.replace(ARCHITECTURE, layers=4, window=4)
+        samples = [
+            kernel_trials.Sample(0.75, np.ones((2, 16), int)),
+            kernel_trials.Sample(0.25, np.ones((1, 64), int)),
+        ]
+        with mock.patch.object(kernel_trials.timeit, "repeat", return_value=[30, 10]):  # Of ten calls.
+            self.assertEqual(
+                kernel_trials.attention_seconds(local, samples, EXACT), 4 * (0.75 / 32 + 0.25 / 64)
+            )
+        with replaced_by(unsupported):
+            self.assertEqual(
+                kernel_trials.attention_seconds(local, samples, Compute(attention="pallas")), np.inf
+            )
 
 
 class CompilerOptionsTest(absltest.TestCase):

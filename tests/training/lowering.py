@@ -18,40 +18,47 @@ import mlm
 from mlm.config import override
 from mlm.models import kernels, output_loss
 from mlm.models.compute import EXACT, TENSOR_AXIS, Compute
+from mlm.models.dropout import Dropout
+from mlm.models.fused import FUSED
 from mlm.models.layout import Layout
-from mlm.runtime.choices import choose_compute, worst_error
+from mlm.runtime.choices import choose_compute
 from mlm.runtime.devices import find_accelerator
+from mlm.runtime.kernel_trials import worst_error
 from mlm.runtime.mesh import Mesh
 from mlm.training.setup import Setup
 from tests import recipes
+from tests.h100 import lowering_for
 
 MIXED = Layout(data=2, shards=2, tensor=2)
 PLATFORMS = {"cuda": "h100", "tpu": "v5e"}
-RECIPES = {"mlm_base": Layout(), "modernbert": MIXED}
+CASES = [
+    *(
+        (recipe, layout, platform)
+        for recipe, layout in [("mlm_base", Layout()), ("modernbert", MIXED)]
+        for platform in PLATFORMS
+    ),
+    ("bert", Layout(), "cuda"),
+    ("t5", MIXED, "cuda"),
+]
 
 
-def base_step(recipe, layout, device):
-    """The whole step at `base`, as it is chosen for `device`, traced on weights that are only shapes."""
-    config = mlm.load_config(f"{recipe}:base")
+def base_step(recipe, layout, platform):
+    """The whole step at `base`, as it is chosen for the platform, lowered from shapes alone."""
+    config, device = mlm.load_config(f"{recipe}:base"), find_accelerator(PLATFORMS[platform])
     settings = {"data.train": recipes.corpus(), "tokenizer.size": 290, "train.micro_batch": 64}
     settings |= {"mesh.shards": layout.shards, "mesh.tensor": layout.tensor}
+    settings |= {"bert": {"tokenizer.size": 60, "train.batch": 64}, "t5": {"model.layers": 2}}.get(recipe, {})
     override(config, {key: str(value) for key, value in settings.items()})
 
-    def for_device(architecture, length, _, *settings):
-        return choose_compute(architecture, length, find_accelerator(device), *settings)
-
-    with mock.patch("mlm.training.setup.choose_compute", for_device):
-        setup = Setup.of(config, mesh=Mesh(jax.devices()[: layout.devices], layout))
-        step, scalars = setup.step(), (np.int32(0), np.int32(0), np.float32(0), np.float32(0))
-    with setup.mesh.active():
-        rows = setup.mesh.split(setup.data.batches[0])
-        return step.program.trace(step.abstract_state(), setup.objective.frozen, rows, *scalars)
+    setup = Setup.of(config, mesh=Mesh(jax.devices()[: layout.devices], layout))
+    setup.compute = choose_compute(setup.start.architecture, setup.config.data.length, device)
+    step = setup.step()
+    with setup.mesh.active(), lowering_for(platform):
+        return step.trace(setup.data.batches[0]).lower(lowering_platforms=(platform,)).as_text()
 
 
-def kernel_calls(recipe, platform):
+def kernel_calls(program):
     """The shape of the first result of each call to a kernel."""
-    traced = base_step(recipe, RECIPES[recipe], PLATFORMS[platform])
-    program = traced.lower(lowering_platforms=(platform,)).as_text()
     calls = (
         line
         for line in program.splitlines()
@@ -61,15 +68,22 @@ def kernel_calls(recipe, platform):
 
 
 def fused_error(kernel, mesh):
-    segments = 1 + np.cumsum(np.random.default_rng(0).random((4, 40)) < 0.1, axis=1)
-    vectors = np.random.default_rng(0).normal(0, 0.5, (3, 4, 40, 2, 16)).astype(np.float32)
+    """With a bias for all rows, whose gradient the devices must add up, and dropout, where it takes them."""
+    random, takes = np.random.default_rng(0), FUSED[kernel]
+    segments = 1 + np.cumsum(random.random((4, 40)) < 0.1, axis=1)
+    vectors = random.normal(0, 0.5, (3, 4, 40, 2, 16)).astype(np.float32)
+    bias = random.normal(size=(1, 2, 40, 40)).astype(np.float32) if takes.takes_bias else None
 
-    def gradient(attend, compute):
-        return jax.jit(jax.grad(lambda x: jnp.sin(attend(*x, segments, compute, window=9)).sum()))(vectors)
+    def gradients(attend, compute):
+        def loss(x, bias):
+            drop = Dropout(jax.random.split(jax.random.key(0), 4)).for_attention(0.2 * takes.takes_dropout, 2)
+            return jnp.sin(attend(*x, segments, compute, window=9, bias=bias, drop=drop)).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1)))(vectors, bias)
 
     with mesh.active():
-        fused = gradient(kernels.fused_attention, Compute(attention=kernel, interpret=True))
-    return worst_error(fused, gradient(kernels.document_attention, EXACT))
+        fused = gradients(kernels.fused_attention, Compute(attention=kernel, interpret=True))
+    return worst_error(fused, gradients(kernels.document_attention, EXACT))
 
 
 def chunked_loss(mesh):
@@ -94,8 +108,6 @@ def chunked_loss(mesh):
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", MIXED.devices)
     mixed = Mesh(layout=MIXED)
-    seen = {
-        f"{recipe} {platform}": kernel_calls(recipe, platform) for recipe in RECIPES for platform in PLATFORMS
-    }
-    seen |= {kernel: fused_error(kernel, mixed) for kernel in kernels.FUSED}
+    seen = {f"{case[0]} {case[2]}": kernel_calls(base_step(*case)) for case in CASES}
+    seen |= {kernel: fused_error(kernel, mixed) for kernel in FUSED}
     Path(sys.argv[1]).write_text(json.dumps(seen | {"loss": chunked_loss(mixed)}))

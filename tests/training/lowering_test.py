@@ -4,12 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from absl.testing import absltest, parameterized
 
 from tests import toy_run
-
-pytestmark = pytest.mark.slow
+from tests.marks import slow
 
 
 @functools.cache
@@ -21,6 +19,7 @@ def seen():
     return json.loads(out.read_text())
 
 
+@slow
 class LoweringTest(parameterized.TestCase):
     """Like layers share a kernel. Pallas has three for a kind of layer, and splash two at this length."""
 
@@ -32,7 +31,11 @@ class LoweringTest(parameterized.TestCase):
     def test_with_local_layers_on_a_mesh_each_device_gets_its_rows_and_heads(self, platform, count, shape):
         self.assertRegex(" ".join(seen()[f"modernbert {platform}"]), f"^({shape} ?){{{count}}}$")
 
-    @parameterized.parameters("pallas", "splash")
+    @parameterized.parameters(("bert", r"64x\d+x12x64"), ("t5", r"\d+x512x6x64"))
+    def test_dropout_and_a_bias_do_not_keep_a_recipe_from_the_kernel(self, recipe, shape):
+        self.assertRegex(" ".join(seen()[f"{recipe} cuda"]), f"^({shape} ?){{3}}$")
+
+    @parameterized.parameters("pallas", "cudnn", "splash")
     def test_a_kernel_on_a_mesh_gives_the_plain_gradients(self, kernel):
         self.assertLess(seen()[kernel], 1e-5)
 
