@@ -39,7 +39,8 @@ class Accelerator:
 
     def per_host(self, devices: int) -> int:
         """How many of so many `devices` usually share a machine."""
-        has_four = self.device_kind in ("TPU v4", "TPU v5") or ("lite" in self.device_kind and devices > 8)
+        is_big_pod = "lite" in self.device_kind and devices > 8
+        has_four = is_big_pod or self.device_kind in ("TPU v4", "TPU v5", "NVIDIA GB200")
         return min(devices, 4 if has_four else 8)
 
 
@@ -61,19 +62,24 @@ ACCELERATORS = {
     "h100-pcie": Accelerator("NVIDIA H100 PCIe", 79.6, 756, 51, "9.0"),
     "h100-nvl": Accelerator("NVIDIA H100 NVL", 93.6, 835, 60, "9.0"),
     "h200": Accelerator("NVIDIA H200", 140.4, 989, 67, "9.0"),
+    "gh200": Accelerator("NVIDIA GH200 480GB", 95, 989, 67, "9.0", "NVIDIA GH200.*"),
     "b200": Accelerator("NVIDIA B200", 179, 2250, 75, "10.0"),
+    "gb200": Accelerator("NVIDIA GB200", 184, 2500, 80, "10.0"),
+    "b300": Accelerator("NVIDIA B300 SXM6 AC", 268, 2250, 75, "10.3", "NVIDIA B300.*"),
     "rtx3090": Accelerator("NVIDIA GeForce RTX 3090", 24, 71, 35.6, "8.6"),
     "rtx4080": Accelerator("NVIDIA GeForce RTX 4080", 16, 97.5, 48.7, "8.9"),
     "rtx4090": Accelerator("NVIDIA GeForce RTX 4090", 24, 165.2, 82.6, "8.9"),
     "rtx5090": Accelerator("NVIDIA GeForce RTX 5090", 31.8, 209.5, 104.8, "12.0"),
     "rtx-a6000": Accelerator("NVIDIA RTX A6000", 48, 154.8, 38.7, "8.6"),
-    # Up to v3 a device is one of a chip's two cores, so a v3-8 is eight devices. Later it is a chip.
+    "rtx-pro-6000": Accelerator("NVIDIA RTX PRO 6000 Blackwell Server Edition", 95, 480, 120, "12.0"),
+    # Up to v3 and in v7x a device is half of a chip, so a v3-8 is eight devices. In between it is a chip.
     "v2": _tpu("TPU v2", 8, 22.5),
     "v3": _tpu("TPU v3", 16, 61.5),
     "v4": _tpu("TPU v4", 32, 275),
     "v5e": _tpu("TPU v5 lite", 16, 197, "TPU v5e"),
     "v5p": _tpu("TPU v5", 95, 459, "TPU v5p"),
     "v6e": _tpu("TPU v6 lite", 32, 918, "TPU v6e"),
+    "v7x": _tpu("TPU7x", 96, 1153),
 }
 
 

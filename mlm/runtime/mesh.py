@@ -30,9 +30,14 @@ class Mesh:
         self.by_row = NamedSharding(self._mesh, BY_ROW)
         self.everywhere = NamedSharding(self._mesh, jax.P())
 
+    @property
+    def memory_limit(self) -> int | None:
+        """The bytes that JAX may use of one device. A CPU has no limit to read."""
+        return (self.device.memory_stats() or {}).get("bytes_limit")
+
     def laid_out(self, parameters: int, shards: int | None, tensor: int | None) -> "Mesh":
         """The same devices, arranged to train so many `parameters`."""
-        memory = (self.device.memory_stats() or {}).get("bytes_limit")
+        memory = self.memory_limit
         layout = choose_layout(
             len(self.devices),
             per_host=self.per_host,

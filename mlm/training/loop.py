@@ -101,7 +101,7 @@ class Loop:
             self.metrics.write(0, self._measure(state, 0))
         save_every = steps_between_saves(self.config, self.steps)
         line_every = steps_between_lines(self.config, self.steps)
-        self._get_ready(state, self.batches.part(done, self.mesh.local_rows))
+        self._get_ready(self.batches.part(done, self.mesh.local_rows))
         with (
             StopRequest() as stop,
             self.profile,
@@ -127,10 +127,10 @@ class Loop:
                 progress.update(step, *self._notes())
             self.checkpoints.wait()  # Here a signal cannot yet cut the last save short.
 
-    def _get_ready(self, state: State, own_rows: Rows) -> None:
+    def _get_ready(self, own_rows: Rows) -> None:
         """Does now what would count against the first steps' speed."""
         rows = self.mesh.split_local(own_rows)
-        self.step.compile(state, rows)
+        self.step.compile(rows)
         self.utilisation.flops(rows)
         self.hosts.wait()  # A first collective gives up on a host that is still compiling.
         self._window = Window()

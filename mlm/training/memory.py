@@ -1,4 +1,7 @@
-"""What one device must hold during an update, and how many rows it can therefore take at a time."""
+"""An estimate of what one device must hold during an update, and so of the rows that it can take at a time.
+
+It serves for a device that is only named, and as the first guess for `footprint`, which asks the compiler.
+"""
 
 import dataclasses
 import math
@@ -46,16 +49,19 @@ class MemoryModel:
 
     def most_rows(self, sample: Rows, choices: Sequence[int]) -> int:
         """The largest of the ascending `choices` that should fit; the last is a device's whole batch."""
-        rows, tokens = choices[-1], sample["tokens"].shape[1]
-        shapes = [*self._shapes.values(), *(x.shape for x in self.objective.frozen.values())]
-        if rows * tokens * sum(map(math.prod, shapes)) < _SURELY_FITS:
+        if self.is_small(sample, rows := choices[-1]):
             return rows
         while rows > choices[0]:
             memory = self.estimate(sample, rows, rows < choices[-1])
-            if (room := self._room(memory)) >= memory.activations:
+            if (room := self.room(memory)) >= memory.activations:
                 break
             rows = max([choices[0], *(n for n in choices if n * memory.activations <= rows * room)])
         return rows
+
+    def is_small(self, sample: Rows, rows: int) -> bool:
+        """Whether so many `rows` fit any device, so that nothing need be traced."""
+        shapes = [*self._shapes.values(), *(x.shape for x in self.objective.frozen.values())]
+        return rows * sample["tokens"].shape[1] * sum(map(math.prod, shapes)) < _SURELY_FITS
 
     def estimate(self, sample: Rows, rows: int, accumulates: bool) -> Memory:
         """For so many `rows` like `sample` at a time, whose gradients may be added to those of others."""
@@ -71,7 +77,7 @@ class MemoryModel:
         moments = jax.eval_shape(make_optimizer(config.optimizer).init, trained)
         gradients = self._stored(trained)
         jaxpr = self._backward_pass(batch, trained)
-        peak = peak_bytes(jaxpr, self.mesh.device.platform, result_share=1 / self.mesh.layout.shards)
+        peak = peak_bytes(jaxpr, result_share=1 / self.mesh.layout.shards)
         # The peak has this pass's gradients, but not a running sum of them.
         rest = peak if accumulates else max(0, peak - gradients)
         if config.optimizer.kind == "adafactor":  # It measures its updates before it applies them.
@@ -92,9 +98,9 @@ class MemoryModel:
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return Blueprint.of(self.architecture, self.heads, self.compute).shapes
 
-    def _room(self, memory: Memory) -> float:
-        """For activations."""
-        if not (limit := (self.mesh.device.memory_stats() or {}).get("bytes_limit")):
+    def room(self, memory: Memory) -> float:
+        """The bytes that activations may be expected to take."""
+        if not (limit := self.mesh.memory_limit):
             return CPU_ACTIVATION_BYTES
         return (1 - HEADROOM) * limit - (sum(memory) - memory.activations)
 

@@ -32,7 +32,7 @@ def explain_out_of_memory(setup: Setup) -> Iterator[None]:
 def remedies(setup: Setup) -> list[str]:
     """Flags with values, those that leave the result as it is first."""
     config, mesh, length = setup.config, setup.mesh, setup.config.data.length
-    layout, fewer = mesh.layout, _fewer_rows(setup)
+    layout, fewer = mesh.layout, fewer_rows(setup)
     can_pair = layout.tensor == 1 and layout.shards % 2 == 0 and all(s.heads % 2 == 0 for s in setup.stacks)
     remat, recomputes = "compute.remat=true", config.compute.remat
     if mesh.device.platform == "cpu":  # There XLA puts off no work, unless a loop makes it.
@@ -54,7 +54,7 @@ def remedies(setup: Setup) -> list[str]:
     return [f"--config.{remedy}" for remedy, applies in helps.items() if applies]
 
 
-def _fewer_rows(setup: Setup) -> int:
+def fewer_rows(setup: Setup) -> int:
     """A micro-batch of about half the size that the run would accept, or 0."""
     if is_task(setup.config):
         return setup.micro_batch // 2

@@ -1,28 +1,27 @@
-"""What a config would cost on some devices, worked out from shapes alone."""
+"""What a config would cost on some devices."""
 
 import copy
 import dataclasses
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-from mlm.config import Config, architecture_of, inherits_shape, is_task, longest_row, resolve, scale_of
+from mlm.config import Config, architecture_of, inherits_shape, is_task, resolve, scale_of
 from mlm.hub.load import find_architecture, find_tokenizer
 from mlm.hub.snapshot import Snapshot
 from mlm.models.compute import DATA_AXIS
 from mlm.models.model import Blueprint
 from mlm.objectives import find_objective
-from mlm.pipeline.packing import Rows
 from mlm.runtime.devices import measure_flops, peak_flops
 from mlm.runtime.mesh import Mesh
 from mlm.training.budget import MOST_STEPS, count_steps
 from mlm.training.examples import sample_file
 from mlm.training.flops import model_flops
+from mlm.training.footprint import compiled_memory, estimated_memory, fitted_step, phases_of
 from mlm.training.memory import Memory, resized
 from mlm.training.muon import muon_flops
 from mlm.training.setup import Setup
 from mlm.training.setups import setup_for
-from mlm.training.stand_ins import TextlessSetup, word_tokenizer
+from mlm.training.stand_ins import NamedMesh, TextlessSetup, word_tokenizer
 from mlm.training.start import adapt, added_words
-from mlm.training.step import count_parts
 from mlm.training.teacher import Teacher
 from mlm.training.tuning import TaskSetup
 
@@ -46,16 +45,18 @@ class Plan:
         return None if self.memory_limit is None else sum(self.memory) <= self.memory_limit
 
 
-class _Phase(NamedTuple):
-    share: float  # Of the steps.
-    rows: int  # For each device.
-    sample: Rows
-
-
 def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> Plan:
-    """Nothing is trained or compiled, and no corpus is read. A task's examples are, and a teacher."""
+    """Nothing is trained and no corpus is read, though a task's examples are, and a teacher.
+
+    The step is compiled if the devices are at hand.
+    """
     setup = planned_setup(config, mesh)
-    config, mesh, phases = setup.config, setup.mesh, _phases(setup)
+    config, mesh, phases = setup.config, setup.mesh, phases_of(setup)
+    if isinstance(mesh, NamedMesh):
+        memories = [estimated_memory(setup, phase) for phase in phases]
+    else:
+        step = fitted_step(setup)
+        memories = [compiled_memory(setup, step, phase) for phase in phases]
     plain = Blueprint.of(setup.start.architecture, setup.heads)
     flops = sum(
         phase.share * model_flops(setup.objective, plain, resized(phase.sample, phase.rows * mesh.size))
@@ -65,8 +66,8 @@ def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> P
     seconds = (flops + _optimiser_flops(setup)) / (utilisation * peak * len(mesh.devices))
     return Plan(
         setup,
-        memory=max((_memory(setup, phase) for phase in phases), key=sum),
-        memory_limit=(mesh.device.memory_stats() or {}).get("bytes_limit"),
+        memory=max(memories, key=sum),
+        memory_limit=mesh.memory_limit,
         tokens_per_step=_tokens_per_step(setup),
         flops_per_step=round(flops),
         peak_flops=peak,
@@ -117,27 +118,6 @@ def _optimiser_flops(setup: Setup) -> int:
     settings, layout = setup.config.optimizer, setup.mesh.layout
     each = muon_flops(setup.blueprint.shapes, settings.iterations) if settings.kind == "muon" else 0
     return each if layout.dealing_axis == DATA_AXIS else each * layout.data
-
-
-def _phases(setup: Setup) -> list[_Phase]:
-    config, mesh = setup.config, setup.mesh
-
-    def phase(share: float, rows: int, length: int) -> _Phase:
-        return _Phase(share, mesh.round_up(rows) // mesh.size, setup.sample_rows(length))
-
-    if isinstance(setup, TaskSetup):
-        return [phase(1, setup.data.batches.shape.rows, config.data.length)]
-    phases = [phase(1 - config.train.long_share, config.train.batch, config.data.length)]
-    if config.train.long_share:
-        phases.append(phase(config.train.long_share, setup.long_rows, longest_row(config)))
-    return phases
-
-
-def _memory(setup: Setup, phase: _Phase) -> Memory:
-    parts = setup.parts
-    if not isinstance(setup, TaskSetup):  # Which pads its rows to suit.
-        parts = count_parts(phase.rows, parts)
-    return setup.memory.estimate(phase.sample, -(-phase.rows // parts), parts > 1)
 
 
 def _tokens_per_step(setup: Setup) -> int:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from mlm.config import (
     BUDGETS,
     TEACHERS_OBJECTIVE,
@@ -23,13 +25,16 @@ from mlm.config.sizes import DEMONSTRATION
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import cache_root, is_remote, user_path
+from mlm.hub.download import short_name
 from mlm.hub.load import tensors_to_carry
 from mlm.hub.snapshot import Snapshot
 from mlm.runtime.cluster import Cluster
 from mlm.runtime.hosts import Hosts, joined
 from mlm.runtime.mesh import Mesh
+from mlm.runtime.plugins import check_accelerator
 from mlm.training import agreement, budget
 from mlm.training.data import Texts
+from mlm.training.footprint import fitted_step
 from mlm.training.loop import Loop, steps_between_saves
 from mlm.training.metrics import open_metrics
 from mlm.training.out_of_memory import explain_out_of_memory
@@ -58,6 +63,7 @@ def run(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
     if config.objective == TEACHERS_OBJECTIVE and not config.teacher and is_demonstration(config):
         config = _with_small_teacher(config, directory.path)
     with joined(Cluster(**config.hosts)) as hosts:
+        check_accelerator()
         agreement.check_settings(hosts, config)
         if teacher := Teacher.of(config):
             config = teacher.config
@@ -92,7 +98,7 @@ def _named_workdir(typed: str | os.PathLike[str]) -> Path:
 
 def default_workdir(config: Config) -> Path:
     if inherits_shape(config):
-        return Path("runs", f"{config.name}-from-{Path(config.teacher or config.init).name}")
+        return Path("runs", f"{config.name}-from-{short_name(config.teacher or config.init)}")
     label = "-".join(filter(None, ["demo" if is_demonstration(config) else "", config.size])) or "base"
     return Path("runs", f"{config.name}-{label}")
 
@@ -145,7 +151,14 @@ def _setup_again(
     start = Snapshot(
         architecture=record.architecture, heads=record.heads, weights={}, tokenizer=workdir.tokenizer()
     )
-    return setup_for(config)(resolve_again(config, record), texts, start, Mesh(), teacher)
+    setup = setup_for(config)(resolve_again(config, record), texts, start, Mesh(), teacher)
+    setup.kept_attention = workdir.kernels().get(_kernel_conditions(setup), "")
+    return setup
+
+
+def _kernel_conditions(setup: Setup) -> str:
+    """A kernel that was chosen under others says nothing about these."""
+    return f"{setup.mesh.device.device_kind}, {np.dtype(setup.plain_compute.dtype).name}"
 
 
 def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> None:
@@ -157,10 +170,11 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
     elif setup.teacher:
         log.info(describe_inheritance(start, setup.teacher.snapshot))
     carried = tensors_to_carry(start, set(setup.blueprint.shapes))
-    spent, step, evaluate = budget.stopwatch(), setup.step(), setup.evaluation()
+    spent = budget.stopwatch()
+    step, evaluate = fitted_step(setup, hosts.gather), setup.evaluation()
     rows = setup.mesh.split_local(setup.data.batches.part(0, setup.mesh.local_rows))
     with ThreadPoolExecutor(1) as pool:  # The compiler leaves cores free for what else comes first.
-        compiling = pool.submit(step.compile, step.abstract_state(), rows)
+        compiling = pool.submit(step.compile, rows)
         evaluate(None)  # This compiles the held-out corruption.
         state = step.start(setup.first_weights())
         compiling.result()
@@ -187,7 +201,7 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
 
 def _resume(hosts: Hosts, workdir: Workdir, setup: Setup, done: int, steps: int) -> None:
     log.info(f"Resuming {workdir.path} after step {done:,} of {steps:,}.")
-    step = setup.step()
+    step = fitted_step(setup, hosts.gather)
     checkpoint = workdir.checkpoints / str(done)
     state = step.restored(lambda item, like: restore(checkpoint, item, like))
     _train(hosts, workdir, setup, step, setup.evaluation(), state, done, steps)
@@ -204,6 +218,8 @@ def _train(
     steps: int,
 ) -> None:
     config = setup.config
+    if hosts.is_first and setup.mesh.device.platform != "cpu" and config.compute.attention != "plain":
+        workdir.keep_kernel(_kernel_conditions(setup), setup.compute.attention)
     saves = Checkpoints(
         workdir.checkpoints, keep=config.checkpoint.keep, keep_best=config.checkpoint.keep_best
     )

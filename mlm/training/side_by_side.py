@@ -24,6 +24,7 @@ def measure_both(setup: Setup, weights: Weights) -> dict[str, Any]:
     pairs = (objective.teacher, dict(objective.frozen)), (setup.blueprint, weights)
     return {
         "fingerprint": setup.teacher.snapshot.fingerprint,
+        "commit": setup.teacher.snapshot.origin.get("commit"),  # Of the hub model that it is or came from.
         "figures": setup.teachers_figures(),
         "weights": [_size(blueprint) for blueprint, _ in pairs],
         "tokens_per_s": [_speed(setup, *pair) for pair in pairs],

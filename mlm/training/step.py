@@ -79,17 +79,29 @@ class Step:
         """The shapes and shardings of a state, with no memory behind them."""
         return self._with_shardings(self._outline(self._blueprint.stacked_shapes))
 
-    def compile(self, state: State, rows: Rows | Batch) -> jax.stages.Compiled:
-        """Compiles now what the first call would."""
+    def compile(self, rows: Mapping[str, Any]) -> jax.stages.Compiled:
+        """Compiles now what the first call would. Only the shapes of the whole batch's `rows` are read."""
         with self._mesh.active():
-            return self.program.lower(state, *self._arguments(rows, 0, 0.0)).compile()
+            return self.trace(rows).lower().compile()
+
+    def trace(self, rows: Mapping[str, Any]) -> jax.stages.Traced:
+        """As `compile`, within the mesh's `active`, but stopping at the jaxpr."""
+        mesh = self._mesh
+        batch = {
+            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=mesh.by_row) for name, x in rows.items()
+        }
+        scalars = (
+            jax.ShapeDtypeStruct((), x.dtype, sharding=mesh.everywhere) for x in self._scalars(0, 0, 0)
+        )
+        return self.program.trace(self.abstract_state(), self._objective.frozen, batch, *scalars)
 
     def __call__(
         self, state: State, rows: Rows | Batch, step: int, learning_rate: float, progress: float = 0.0
     ) -> tuple[State, Outcome]:
         """`progress` is the share of the run that is done, for a masking rate that follows it."""
         with self._mesh.active():
-            return self.program(state, *self._arguments(rows, step, learning_rate, progress))
+            scalars = self._mesh.replicate(self._scalars(step, learning_rate, progress))
+            return self.program(state, self._objective.frozen, self._mesh.split(rows), *scalars)
 
     def _outline(self, shapes: Mapping[str, tuple[int, ...]]) -> State:
         weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
@@ -111,11 +123,8 @@ class Step:
     def _new_moments(self, weights: Weights) -> Any:
         return self._optimizer.init(self._trained(self._reach.narrowed(weights)))
 
-    def _arguments(
-        self, rows: Rows | Batch, step: int, learning_rate: float, progress: float = 0.0
-    ) -> tuple[Any, ...]:
-        scalars = np.int32(self._seed), np.int32(step), np.float32(learning_rate), np.float32(progress)
-        return self._objective.frozen, self._mesh.split(rows), *self._mesh.replicate(scalars)
+    def _scalars(self, step: int, learning_rate: float, progress: float) -> tuple[np.generic, ...]:
+        return np.int32(self._seed), np.int32(step), np.float32(learning_rate), np.float32(progress)
 
     def _update(self, state: State, frozen: Weights, rows: Batch, *scalars: Array) -> tuple[State, Outcome]:
         narrow = state._replace(weights=self._reach.narrowed(state.weights))

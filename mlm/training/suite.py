@@ -12,6 +12,7 @@ from mlm import files
 from mlm.config import Config, flatten
 from mlm.console import log
 from mlm.errors import UserError
+from mlm.hub.download import short_name
 from mlm.hub.load import load_snapshot
 from mlm.hub.snapshot import Snapshot
 from mlm.text.tasks import Reading, fingerprint
@@ -63,7 +64,7 @@ def suite(
     """
     _check(config, seeds)
     chosen = find_tasks(files.user_path(data), tasks)
-    root = files.user_path(workdir) if workdir else Path("runs", f"suite-from-{Path(config.init).name}")
+    root = files.user_path(workdir) if workdir else Path("runs", f"suite-from-{short_name(config.init)}")
     settings = {key: value for key, value in flatten(config).items() if _bears_on_figures(key)}
     settings |= _identity(load_snapshot(config.init))
     numbers = list(range(config.seed, config.seed + seeds))

@@ -46,6 +46,7 @@ class DevicesTest(parameterized.TestCase):
         ("v5e", 1, 0.01),
         ("v5p", 2, 0.01),
         ("v6e", 1, 0.01),
+        ("v7x", 1, 0.01),
     )
     def test_tpus_agree_with_the_figures_that_jax_has_for_each_core(self, name, cores, tolerance):
         ours = find_accelerator(name)

@@ -2,12 +2,12 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.runtime.hosts import Hosts
 from tests import two_hosts
+from tests.marks import slow
 
 # Both hosts add up a number over and over, until one of them does `{mishap}`.
 SUMMING = """
@@ -80,7 +80,7 @@ class AgreementTest(absltest.TestCase):
         self.assertEqual(list(shared.iterdir()), [shared / "tokens"])
 
 
-@pytest.mark.slow
+@slow
 class MishapTest(parameterized.TestCase):
     @parameterized.parameters(0, 1)
     def test_a_mistake_on_one_host_ends_both_with_its_message(self, host):

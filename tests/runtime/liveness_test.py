@@ -7,10 +7,10 @@ from mlm.runtime.liveness import peak_bytes
 ROWS, WIDTH, LAYERS = 4_096, 16, 12
 
 
-def states_held(function, platform="gpu"):
+def states_held(function):
     """The peak, in arrays of the size of `function`'s first argument."""
     shapes = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(ROWS, WIDTH), (WIDTH, WIDTH)])
-    return round(peak_bytes(jax.make_jaxpr(function)(*shapes).jaxpr, platform) / (4 * ROWS * WIDTH))
+    return round(peak_bytes(jax.make_jaxpr(function)(*shapes).jaxpr) / (4 * ROWS * WIDTH))
 
 
 def layer(x, matrix):

@@ -84,7 +84,7 @@ def train(setup, save_in=None, resume_from=None):
     step, first, figures = setup.step(), setup.first_weights(), []
     seen = {"first": jax.tree.map(np.array, first), "first_share": share_of_one_device(first)}
     state = step.start(first)
-    seen["collectives"] = collectives(step.compile(state, setup.data.batches[0]).as_text())
+    seen["collectives"] = collectives(step.compile(setup.data.batches[0]).as_text())
     for number in range(2):
         if number and save_in:
             with Checkpoints(save_in, keep=1, keep_best=False) as checkpoints:

@@ -4,13 +4,13 @@ import re
 import subprocess
 import sys
 
-import pytest
 from absl.testing import absltest
 
 from mlm.runtime.devices import GIB, find_accelerator
 from mlm.training.memory import HEADROOM
 from mlm.training.stand_ins import NamedMesh
 from tests import toy_run
+from tests.marks import slow
 from tests.training.planned import planned
 
 WIDE = {"model.layers": 1, "train.batch": 1_536}
@@ -34,13 +34,17 @@ class MemoryTest(absltest.TestCase):
     def test_one_row_is_always_tried(self):
         self.assertEqual(on_gpu(0.001).micro_batch, 1)
 
-    @pytest.mark.slow
-    def test_the_plan_is_within_15_percent_of_the_compiler(self):
+    @slow
+    def test_the_plan_is_within_15_percent_of_the_gpu_compiler(self):
+        """That also compiles our kernel, with dropout, with a bias and on a mesh."""
+        if not (plugin := os.environ.get("MLM_TESTS_CUDA_PLUGIN")):
+            self.skipTest("needs JAX's CUDA plug-in, in the folder that MLM_TESTS_CUDA_PLUGIN names")
         cases = ["data", "shards", "tensor", "remat", "parts", "electra"]
         command = [sys.executable, "benchmarks/memory.py", *cases]
-        environment = os.environ | {"PYTHONPATH": str(toy_run.ROOT)}
-        table = subprocess.check_output(command, cwd=toy_run.ROOT, env=environment, text=True)
-        errors = [float(error) for error in re.findall(r"([+-][\d.]+)% \|", table)]
+        table = subprocess.check_output(
+            command, cwd=toy_run.ROOT, env=os.environ | {"PYTHONPATH": plugin}, text=True
+        )
+        errors = [float(error) for error in re.findall(r"pallas.* ([+-][\d.]+)% \|", table)]
         self.assertLen(errors, len(cases))
         self.assertLess(max(map(abs, errors)), 15, table)
 

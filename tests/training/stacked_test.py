@@ -2,7 +2,6 @@ import signal
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 import mlm
@@ -10,6 +9,7 @@ from mlm.models.stacking import members, stack, unstack
 from mlm.training.optimizer import make_optimizer
 from mlm.training.stacked import layer_by_layer, map_by_name
 from tests import recipes, toy_run
+from tests.marks import slow
 
 SHAPES = {
     "blocks.0.up.kernel": (4, 3),
@@ -66,7 +66,7 @@ class StackedTest(parameterized.TestCase):
             np.testing.assert_allclose(update, -0.5 * is_matrix, err_msg=weight)
 
     @parameterized.parameters(("deberta_v3", 1.02), ("t5", 1.02), ("modernbert", 1.5))
-    @pytest.mark.slow
+    @slow
     def test_the_step_is_about_as_long_with_24_layers_as_with_4(self, name, growth):
         """ModernBERT's has six blocks in place of four: the first, a loop of three, a spare, and the last."""
 
@@ -74,12 +74,12 @@ class StackedTest(parameterized.TestCase):
 
         def operations(layers):
             setup = recipes.new_setup(name, sizes | {"model.layers": layers})
-            step, inputs = setup.step(), (setup.objective.frozen, setup.data.batches[0], 0, 0, 0.1, 0.0)
-            return str(step.program.trace(step.abstract_state(), *inputs).jaxpr).count(" = ")
+            with setup.mesh.active():
+                return str(setup.step().trace(setup.data.batches[0]).jaxpr).count(" = ")
 
         self.assertLess(operations(24), growth * operations(4))
 
-    @pytest.mark.slow
+    @slow
     def test_a_run_that_was_stopped_with_scanning_resumes_without(self):
         settings, workdir = SCANNED | {"model.width": 16, "train.steps": 4, "log.every": 1}, toy_run.scratch()
         with toy_run.signalled(signal.SIGINT, during=2):
