@@ -52,7 +52,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_model(self, *, required: bool = True) -> None:
         self.add_argument(
-            "--model", required=required, help="a work directory, an exported one or a hub name"
+            "--model", required=required, help="a work directory, an exported one, or a hub NAME[@REVISION]"
         )
 
     def add_data(self, *, required: bool = True) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mlm.console import log
 from mlm.errors import UserError
+from mlm.files import atomically
 from mlm.hub.sentence_modules import MODULES, module_files
 from mlm.hub.tensors import WEIGHT_FILES, find_weights, shards_of
 from mlm.text.tokenizers import TOKENIZER_FILES
@@ -19,19 +20,32 @@ SECONDS_TO_ANSWER = 15
 _OWNER_AND_NAME = re.compile(r"\w[\w-]*/\w([\w.-]*\w)?", re.ASCII)
 # The hub's oldest models also go by a name without an owner. Any other single word is a mistyped directory.
 _OLD_NAME = re.compile(r"((distil|xlm-)?(bert|roberta)|t5)-(small|base|large|3b|11b)[\w-]*", re.ASCII)
+_REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*", re.ASCII)  # It becomes a path in the hub's cache.
 _VOCABULARIES = [
     name for name in TOKENIZER_FILES if name == "tokenizer.json" or re.search("vocab|model", name)
 ]
 
 
 def is_hub_name(source: str) -> bool:
-    """Whether `source` is spelt like a hub name, and does not begin with something on disk.
+    """Whether `source` is spelt like a hub's NAME[@REVISION], and does not begin with something on disk.
 
-    >>> is_hub_name("FacebookAI/roberta-base"), is_hub_name("./roberta-base"), is_hub_name("run")
+    >>> is_hub_name("FacebookAI/roberta-base@main"), is_hub_name("./roberta-base"), is_hub_name("run")
     (True, False, False)
     """
-    spelt_so = len(source) < 200 and (_OWNER_AND_NAME.fullmatch(source) or _OLD_NAME.fullmatch(source))
-    return bool(spelt_so) and not Path(source.partition("/")[0]).exists()
+    name, pinned, revision = source.partition("@")
+    is_name = len(source) < 300 and (_OWNER_AND_NAME.fullmatch(name) or _OLD_NAME.fullmatch(name))
+    spelt_so = is_name and (not pinned or _REVISION.fullmatch(revision))
+    return bool(spelt_so) and not os.path.exists(source.partition("/")[0])  # noqa: PTH110  `Path` may raise.
+
+
+def short_name(source: str) -> str:
+    """For naming a directory after a model.
+
+    >>> short_name("FacebookAI/roberta-base@refs/pr/1"), short_name("runs/first/")
+    ('roberta-base@refs-pr-1', 'first')
+    """
+    name, pinned, revision = source.partition("@") if is_hub_name(source) else (source, "", "")
+    return Path(name).name + pinned + revision.replace("/", "-")
 
 
 def locate(
@@ -39,6 +53,7 @@ def locate(
 ) -> Path:
     """The directory that `source` is, or the hub's cached one, downloaded if it lacks what is wanted.
 
+    A cached one holds the files of one commit, and is named after it.
     `check_config` may refuse a model before its weights are downloaded.
     """
     if not is_hub_name(source):
@@ -46,18 +61,20 @@ def locate(
         if not os.path.isdir(directory := os.path.expanduser(source)):  # noqa: PTH111, PTH112
             raise UserError(f"there is no directory {source}; give one, or a hub name such as owner/model.")
         return Path(directory)
+    name, _, revision = source.partition("@")
+    revision = revision or "main"
     try:
-        return _cached(source, weights) or _download(source, weights, check_config)
+        return _cached(name, revision, weights) or _download(name, revision, weights, check_config)
     except UserError:
         raise
     except Exception as error:  # The classes of network errors vary with the hub's HTTP library.
         raise UserError(_explain(source, error)) from error
 
 
-def _cached(name: str, weights: bool) -> Path | None:
+def _cached(name: str, revision: str, weights: bool) -> Path | None:
     import huggingface_hub  # Slow to import, and a local model does without.
 
-    found = (huggingface_hub.try_to_load_from_cache(name, file) for file in _VOCABULARIES)
+    found = (huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in _VOCABULARIES)
     directory = next((Path(file).parent for file in found if isinstance(file, str)), None)
     if directory is None or not weights:
         return directory
@@ -73,7 +90,7 @@ def _cached(name: str, weights: bool) -> Path | None:
 def _complete_modules(name: str, directory: Path) -> None:
     """Another library may have cached a sentence-transformers model without the files that make it one."""
     try:
-        offered = _offered(name, directory.name)
+        _, offered = _offered(name, directory.name)
     except Exception:
         if (directory / MODULES).exists():
             raise
@@ -82,11 +99,12 @@ def _complete_modules(name: str, directory: Path) -> None:
         _download_modules(name, directory, offered)
 
 
-def _offered(name: str, revision: str | None = None) -> set[str]:
+def _offered(name: str, revision: str) -> tuple[str, set[str]]:
+    """The commit that `revision` now stands for, and its files."""
     import huggingface_hub
 
     info = huggingface_hub.model_info(name, revision=revision, timeout=SECONDS_TO_ANSWER)
-    return {sibling.rfilename for sibling in info.siblings or []}
+    return info.sha or revision, {sibling.rfilename for sibling in info.siblings or []}
 
 
 def _download_modules(name: str, directory: Path, offered: set[str]) -> None:
@@ -110,13 +128,15 @@ def _absence(directory: Path, file: str) -> Path:
     return directory.parent.with_name(".no_exist") / directory.name / file
 
 
-def _download(name: str, weights: bool, check_config: Callable[[Path], object] | None) -> Path:
+def _download(name: str, revision: str, weights: bool, check_config: Callable[[Path], object] | None) -> Path:
     import huggingface_hub
 
-    def download(file: str) -> Path:
-        return Path(huggingface_hub.hf_hub_download(name, file))
+    commit, offered = _offered(name, revision)
 
-    offered = _offered(name)
+    def download(file: str) -> Path:
+        # By commit, since a branch may move between one file and the next.
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
+
     weight_file = next((file for file in WEIGHT_FILES if file in offered), "") if weights else ""
     if weights:
         if CONFIG not in offered or not weight_file:
@@ -134,6 +154,12 @@ def _download(name: str, weights: bool, check_config: Callable[[Path], object] |
         for shard in shards_of(download(weight_file)):
             if shard.name != weight_file:
                 download(shard.name)
+    if revision != commit:  # The cache notes what a branch stands for only when it is asked by branch.
+        with (
+            contextlib.suppress(UserError),
+            atomically(directory.parent.with_name("refs") / revision) as draft,
+        ):
+            draft.write_text(commit)
     return directory
 
 
@@ -143,6 +169,9 @@ def _explain(name: str, error: Exception) -> str:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
         return f"{name} is gated; accept its terms on the Hugging Face hub, then run `hf auth login`."
+    if isinstance(error, errors.RevisionNotFoundError):
+        model, _, revision = name.partition("@")
+        return f"{model} on the hub has no branch, tag or commit {revision or 'main'}."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (
         401,
         403,

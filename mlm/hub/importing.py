@@ -41,8 +41,11 @@ def import_model(source: str, *, on_host: bool = False) -> Snapshot:
     `on_host` leaves the weights as NumPy arrays, for a caller that will spread them over devices.
     """
     directory = download.locate(source, check_config=read_config)
-    name = source if download.is_hub_name(source) else directory.resolve().name
+    from_hub = download.is_hub_name(source)
+    name = source.partition("@")[0] if from_hub else directory.resolve().name
     snapshot = read_directory(directory, name, on_host=on_host)
+    if from_hub:
+        snapshot.origin["commit"] = directory.name
     size = sum(weight.size for weight in snapshot.weights.values())
     log.info(
         f"Loaded {name}: {snapshot.origin['config']['model_type']}, {size / 1e6:,.1f}M weights, "

@@ -38,6 +38,7 @@ class DownloadTest(parameterized.TestCase):
     def setUp(self):
         root = Path(self.create_tempdir())
         self.repository, self.offered, self.downloaded = root / "cache/models--owner--model", MODEL, []
+        self.commits = {"main": "0" * 40, "v1.0": "1" * 40, "refs/pr/2": "1" * 40}
         self.enter_context(contextlib.chdir(root))
         self.enter_context(mock.patch.object(constants, "HF_HUB_CACHE", str(root / "cache")))
         self.enter_context(mock.patch.object(huggingface_hub, "hf_hub_download", self.download))
@@ -46,16 +47,40 @@ class DownloadTest(parameterized.TestCase):
         )
 
     def describe(self, name, revision, timeout):
-        return types.SimpleNamespace(
-            siblings=[types.SimpleNamespace(rfilename=file) for file in self.offered]
-        )
+        siblings = [types.SimpleNamespace(rfilename=file) for file in self.offered]
+        return types.SimpleNamespace(sha=self.commits.get(revision, revision), siblings=siblings)
 
-    def download(self, name, file, revision=None):
+    def download(self, name, file, revision="main"):
+        """As the real one, it notes what a branch stands for only when it is asked by branch."""
         self.downloaded.append(file)
-        for path, text in {"refs/main": "0" * 40, f"snapshots/{'0' * 40}/{file}": self.offered[file]}.items():
+        commit = self.commits.get(revision, revision)
+        noted = {f"refs/{revision}": commit} if commit != revision else {}
+        for path, text in (noted | {f"snapshots/{commit}/{file}": self.offered[file]}).items():
             (self.repository / path).parent.mkdir(parents=True, exist_ok=True)
             (self.repository / path).write_text(text)
         return str(self.repository / path)
+
+    @parameterized.parameters("v1.0", "refs/pr/2", "1" * 40)
+    def test_a_revision_is_pinned_and_then_found_in_the_cache_beside_main(self, revision):
+        for _ in range(2):
+            self.assertEqual((locate(f"{NAME}@{revision}").name, locate(NAME).name), ("1" * 40, "0" * 40))
+        self.assertEqual(self.ask.call_count, 2)
+
+    def test_all_files_are_of_one_commit_though_the_branch_moves_meanwhile(self):
+        directory = locate(NAME, check_config=lambda _: self.commits.update(main="2" * 40))
+        self.assertEqual([each.name for each in directory.parent.iterdir()], ["0" * 40])
+        self.assertCountEqual([file.name for file in directory.iterdir()], MODEL)
+
+    @parameterized.parameters("owner/model@", "owner/model@../x", "owner/model@a/../b", "run@main")
+    def test_what_is_no_revision_stays_off_the_network(self, source):
+        with self.assertRaisesRegex(UserError, "there is no directory"):
+            locate(source)
+        self.ask.assert_not_called()
+
+    def test_an_unknown_revision_is_named(self):
+        self.ask.side_effect = hub_error(errors.RevisionNotFoundError, 404)
+        with self.assertRaisesRegex(UserError, "owner/model on the hub has no branch, tag or commit v9"):
+            locate(f"{NAME}@v9")
 
     @parameterized.parameters(
         "runs/typo", "./model", "../a", "/a/b", "~/a", "~nobody/a", "a/b/c", "run", "", "a" * 300

@@ -1,9 +1,11 @@
 from absl.testing import absltest
 
 import mlm
-from mlm.errors import UserError
 from mlm.hub.download import locate
+from mlm.workdir.directory import Workdir
+from tests import toy_run
 from tests.hub.references import transformers
+from tests.marks import needs_hub_model, slow
 
 from benchmarks import parity  # isort: skip  Only after the check that PyTorch is there.
 
@@ -12,13 +14,20 @@ NAME = "google/bert_uncased_L-2_H-128_A-2"
 
 class PublishedModelTest(absltest.TestCase):
     def test_fill_gives_the_top_five_of_the_pipeline(self):
-        try:
-            directory = locate(NAME)
-        except UserError as error:
-            self.skipTest(f"needs a model from the hub: {error}")
+        needs_hub_model(NAME)
+        directory = locate(NAME)
         model = transformers.AutoModelForMaskedLM.from_pretrained(directory)
         tokenizer = transformers.AutoTokenizer.from_pretrained(directory)
         self.assertEqual(parity.same_top_five(mlm.load(NAME), model, tokenizer), [True] * 5)
+
+    @slow
+    def test_a_run_from_a_pinned_model_records_its_commit(self):
+        needs_hub_model(NAME)
+        commit, workdir = locate(NAME).name, toy_run.scratch()
+        settings = f"--config.init={NAME}@{commit}", "--config.train.steps=1", "--config.train.freeze_body"
+        result = toy_run.command("--config=classify", *settings, f"--workdir={workdir}")
+        self.assertEqual(result.status, 0, result.err)
+        self.assertDictContainsSubset({"source": NAME, "commit": commit}, Workdir(workdir).record().origin)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ import json
 import string
 
 import numpy as np
-import pytest
 import safetensors.numpy
 
-torch = pytest.importorskip("torch", reason="needs PyTorch as the reference")
-transformers = pytest.importorskip("transformers", reason="needs transformers as the reference")
+from tests.marks import needs_module
+
+torch = needs_module("torch")
+transformers = needs_module("transformers")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 

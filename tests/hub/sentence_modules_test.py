@@ -4,7 +4,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
@@ -14,6 +13,7 @@ from mlm.hub.importing import import_model
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Blueprint
 from tests.hub.references import save_reference, torch
+from tests.marks import needs_module, slow
 
 TEXTS = ["ab c", "the ferry is late, and this text is cut short", "x"]
 OLD_LAYOUT = {
@@ -61,11 +61,11 @@ class ModulesCase(parameterized.TestCase):
             (self.source / name).write_text(json.dumps(value))
 
 
-@pytest.mark.slow
+@slow
 class ReferenceTest(ModulesCase):
     def setUp(self):
         super().setUp()
-        self.library = pytest.importorskip("sentence_transformers", reason="needs it as the reference")
+        self.library = needs_module("sentence_transformers")
 
     def assert_agrees_both_ways(self, directory):
         snapshot = import_model(str(directory))

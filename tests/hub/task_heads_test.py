@@ -4,7 +4,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
@@ -14,6 +13,7 @@ from mlm.hub.importing import import_model
 from mlm.hub.task_heads import task_head
 from mlm.models.model import Blueprint
 from tests.hub.references import auto_class, edit_config, random_documents, save_reference, torch
+from tests.marks import slow
 
 from tests.hub import peer  # isort: skip  Only after the check that PyTorch is there.
 
@@ -80,7 +80,7 @@ class TaskHeadsTest(parameterized.TestCase):
         *(("modernbert", "masked_lm", name) for name in LABELS),
         ("modernbert_wide", "classify", "answer"),
     )
-    @pytest.mark.slow
+    @slow
     def test_every_family_exports_its_tasks(self, variant, earlier, name):
         self.assert_exports_to_its_class(variant, earlier, name)
 

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import hypothesis
 import numpy as np
-import pytest
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 from hypothesis import strategies as st
 
 from mlm.errors import UserError
 from mlm.hub import torch_file
 from mlm.hub.torch_file import read_torch_file
+from tests.marks import needs_module
 
-torch = pytest.importorskip("torch", reason="PyTorch writes the files that these tests read.")
+torch = needs_module("torch")
 
 both_formats = parameterized.named_parameters(("zip", True), ("stream", False))
 examples = hypothesis.settings(
@@ -222,3 +222,7 @@ class TorchFileTest(parameterized.TestCase):
     def test_a_missing_file_is_named(self):
         with self.assertRaisesRegex(UserError, "cannot read .*pytorch_model.bin"):
             read_torch_file(self.path)
+
+
+if __name__ == "__main__":
+    absltest.main()
