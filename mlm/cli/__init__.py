@@ -2,12 +2,14 @@
 
 import importlib
 import io
-import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
+from absl import app
+
+from mlm.cli import global_flags
 from mlm.cli.arguments import Parser
 from mlm.errors import Stopped, UserError, suggest
 from mlm.runtime import process
@@ -35,14 +37,20 @@ def main() -> None:
     process.keep_freed_memory()
     process.allow_many_files()
     process.collect_garbage_seldom()
-    # Orbax logs tracebacks for faults that we report in a line.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.unraisablehook = _hide_late_callbacks
     if isinstance(sys.stdout, io.TextIOWrapper):  # Tokens and queries hold characters of any script.
         sys.stdout.reconfigure(errors="backslashreplace")
-    status = run(sys.argv[1:])
-    process.skip_last_collection()
-    sys.exit(status)
+    try:
+        app.run(run, flags_parser=global_flags.parse)
+    except UserError as error:
+        sys.exit(_refuse(error))
+    finally:
+        process.skip_last_collection()
+
+
+def _refuse(error: Exception) -> int:
+    print(f"error: {error}", file=sys.stderr)
+    return 2
 
 
 def _hide_late_callbacks(unraisable: "sys.UnraisableHookArgs") -> None:
@@ -57,8 +65,7 @@ def run(arguments: Sequence[str]) -> int:
         _dispatch(list(arguments))
         sys.stdout.flush()
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        return _refuse(error)
     except Stopped as stopped:
         print(stopped, file=sys.stderr)
         return 128 + stopped.signal
@@ -68,8 +75,7 @@ def run(arguments: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python's last flush fails too.
         return 1
     except OSError as error:  # Such as output to a full disk, or a path that cannot be looked into.
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        return _refuse(error)
     return 0
 
 
@@ -77,7 +83,7 @@ def _dispatch(arguments: list[str]) -> None:
     if arguments in ([], ["--help"], ["-h"]):
         verbs = "\n".join(f"  {verb:<10} {purpose}" for verb, purpose in VERBS.items())
         print(f"usage: {program()} --config=CONFIG[:SIZE] [--workdir=DIR] [--config.KEY=VALUE ...]")
-        print(f"       {program()} VERB [--help] ...\n\n{verbs}")
+        print(f"       {program()} VERB [--help] ...\n\n{verbs}\n\n{global_flags.HELP}")
         return
     verb = "train" if arguments[0].startswith("-") else arguments.pop(0)
     if verb not in VERBS:

@@ -14,7 +14,6 @@ from concurrent.futures import Future
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
 
 from mlm.errors import UserError
 
@@ -57,6 +56,8 @@ class Cluster:
         """Waits for all hosts. A process that is connected already, even by its own call, stays as it is."""
         if jax.distributed.is_initialized() or not (self.detect or self.coordinator):
             return
+        from jax._src import xla_bridge  # Private, so a run on one host must not depend on it.
+
         if xla_bridge.backends_are_initialized():
             raise UserError(
                 "hosts must be joined before JAX computes anything; call mlm.train first, or begin the "
@@ -148,7 +149,8 @@ def leave_without_waiting(status: int) -> None:
 @contextlib.contextmanager
 def _collectives_bound_to(address: str) -> Iterator[None]:
     """Gloo, which joins CPUs, listens on the machine's public address, and JAX has no option for another."""
-    jaxlib = xla_bridge._jax
+    from jaxlib import _jax as jaxlib
+
     usual = jaxlib.make_gloo_tcp_collectives
     jaxlib.make_gloo_tcp_collectives = functools.partial(usual, hostname=address or None)
     try:

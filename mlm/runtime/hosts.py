@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-from jax._src import distributed
 
 from mlm.console import log
 from mlm.errors import Stopped, UserError
@@ -121,6 +120,8 @@ def joined(cluster: Cluster) -> Iterator[Hosts]:
         return
     if not jax.distributed.is_initialized():
         raise UserError(f"this TPU has {jax.process_count()} hosts; add --config.hosts.detect=tpu on each.")
+    from jax._src import distributed  # Private, so a run on one host must not depend on it.
+
     hosts = Hosts(jax.process_index(), jax.process_count(), distributed.global_state.client, next(_runs))
     with _one_voice(hosts), _failing_together(hosts):
         yield hosts

@@ -1,10 +1,10 @@
 import json
 
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.files import write_json
 from tests import recipes, toy_run
+from tests.marks import slow
 
 
 def plan(*flags):
@@ -14,7 +14,7 @@ def plan(*flags):
 
 
 class PlanTest(parameterized.TestCase):
-    @pytest.mark.slow
+    @slow
     def test_without_text_it_plans_the_real_size_on_a_pod(self):
         flags = "--config=mlm_base:large", "--config.compute.scan", "--device=v5e", "--devices=256"
         found = plan(*flags, "--utilisation=0.5")
