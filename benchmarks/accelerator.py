@@ -1,140 +1,128 @@
-"""Checks the kernels and precisions on this machine's accelerator, then times training beside PyTorch.
+"""Checks and times this machine's accelerator in under ten minutes, with no network.
 
+    python benchmarks/accelerator.py gather --text='text/*.txt'   # elsewhere, if that machine lacks packages
     python benchmarks/accelerator.py
 
-It writes its own text, and needs no network. The status is 1 if a check fails. On a CPU, add --size=tiny.
+Each result is printed and added to results.md as it comes. The status is 1 if a part fails or is unfinished.
 """
 
 import argparse
-import importlib.util
-import math
 import multiprocessing
 import os
-import statistics
-import string
+import signal
 import sys
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import jax
-import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # A script sees only its own directory.
 
-import mlm
-from benchmarks import accelerator_checks
-from benchmarks.step import Contender, race
-from mlm.config.sizes import SIZES
-from mlm.runtime.choices import has_bfloat16
+from benchmarks import offline
+from benchmarks.jobs import Job, Results, run_jobs
 
-PEER_TUNING = ("chosen logits", "bf16", "torch.compile")  # Fused attention is its default.
-TARGETS = "On an H100, the targets for `base` are a utilisation of 45% and 1.2 times PyTorch's speed."
-_BYTES_PER_TOKEN = 800_000  # Leaves room for either side's activations at `base`.
-_DOCUMENT_WORDS = 20_000  # Far longer than a row, so that our kernel saves nothing by skipping documents.
+PARTS = ("pretraining", "checks", "recipes", "speed")
+_UNTIMED_SHARE = 0.65  # Of the minutes, at most, if a race is to follow.
+_MOST_WORKERS = 6  # Each holds a GPU's context and its own copy of the libraries.
+_RECIPE_CHARACTERS = 300_000
 
 
-class Devices(NamedTuple):
-    platform: str
-    kind: str
-    number: int
-    has_bfloat16: bool
-    memory: int | None
-
-
-def find_devices() -> Devices:
-    device = jax.devices()[0]
-    memory = (device.memory_stats() or {}).get("bytes_limit")
-    return Devices(device.platform, device.device_kind, jax.device_count(), has_bfloat16(device), memory)
-
-
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Runs it in a process of its own, since a process never gives an accelerator back."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
-
-
-def write_text(path: Path, vocabulary: int) -> None:
-    """Made-up words, enough to fill `vocabulary`, with frequencies that follow Zipf's law."""
-    random, letters = np.random.default_rng(0), list(string.ascii_lowercase)
-    words = ["".join(random.choice(letters, random.integers(3, 9))) for _ in range(vocabulary)]
-    chances = 1 / np.arange(1, vocabulary + 1)
-    shape = 64 * vocabulary // _DOCUMENT_WORDS, _DOCUMENT_WORDS
-    documents = random.choice(words, shape, p=chances / chances.sum())
-    path.write_text("".join(f"{' '.join(document)}\n" for document in documents))
-
-
-def config_of(size: str, text: Path, length: int, rows: int) -> mlm.Config:
-    config = mlm.load_config(f"mlm_base:{size}")
-    config.data.train, config.data.length, config.train.batch = str(text), length, rows
-    config.tokenizer.kind, config.tokenizer.size = "bpe", SIZES[size].vocabulary
-    return config
-
-
-def peer_obstacle(devices: Devices) -> str:
-    """Why PyTorch cannot be timed on equal terms, or nothing."""
-    if devices.platform == "tpu" or devices.number > 1:
-        return "it is set up for one GPU"
-    if not devices.has_bfloat16:
-        return "this device has no bfloat16"
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        return "torch and transformers are not both installed"
-    import torch
-
-    return (
-        "this build of it has no CUDA" if devices.platform == "gpu" and not torch.cuda.is_available() else ""
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("step", nargs="?", choices=["gather", "run"], default="run")
+    parser.add_argument(
+        "--text", default="", help="real text; by default what was gathered, or the demonstration's"
     )
+    gather = parser.add_argument_group("gather")
+    gather.add_argument(
+        "--packages", nargs="+", default=offline.PACKAGES, help="those that the machine lacks"
+    )
+    gather.add_argument("--python", default="3.12", help="its version of Python")
+    gather.add_argument("--processor", default="x86_64", choices=["x86_64", "aarch64"])
+    run = parser.add_argument_group("run")
+    run.add_argument("--out", type=Path, default=Path("runs/accelerator"), help="the folder for results.md")
+    run.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    run.add_argument("--minutes", type=float, default=9.5, help="what is unfinished by then is given up")
+    run.add_argument("--workers", type=int, help="untimed parts at a time")
+    run.add_argument("--size", help="of the race: by default base, and tiny on a CPU")
+    run.add_argument("--lengths", type=int, nargs="+", default=[512, 128, 1_024])
+    run.add_argument("--tokens", type=int, help="in a step, on each device; by default as memory allows")
+    run.add_argument("--rounds", type=int, default=5)
+    run.add_argument("--seconds", type=float, default=1.5, help="the length of a side's turn")
+    return parser.parse_args()
 
 
-def compare(config: mlm.Config, with_peer: bool, rounds: int, seconds: float) -> str:
-    """A row of the table. Each side has the device, and all of its memory, to itself."""
-    race([ours := Contender(config, None, seconds)], rounds)
-    speed, (flops, peak) = statistics.median(ours.speeds), ours.ask("flops_and_peak")
-    cells = [f"{config.train.batch} x {config.data.length}", ours.ask("arithmetic")]
-    cells += [f"{speed:,.0f}", f"{speed * flops / peak:.1%}"]
-    ours.close()
-    if with_peer:
-        race([peer := Contender(config, PEER_TUNING, seconds)], rounds)
-        peer.close()
-        theirs = statistics.median(peer.speeds)
-        cells += [f"{theirs:,.0f}", f"{theirs * flops / peak:.1%}", f"{speed / theirs:.2f}"]
-    return f"| {' | '.join(cells)} |"
+def run(arguments: argparse.Namespace, results: Results, scratch: Path, carried: list[str]) -> None:
+    import jax
+
+    from benchmarks import accelerator_checks as checks
+    from benchmarks import accelerator_speed as speed
+    from benchmarks import accelerator_training as training
+    from mlm.config.sizes import SIZES
+    from mlm.errors import UserError, suggest
+
+    if arguments.size not in (None, *SIZES):
+        raise UserError(f"--size={arguments.size} is not known; {suggest(arguments.size, SIZES)}")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+        devices = apart.submit(speed.find_devices).result()
+    on_cpu, python = devices.platform == "cpu", sys.version.split()[0]
+    wheels = f" From gathered wheels: {', '.join(carried)}." if carried else ""
+    results.start(f"Python {python} and JAX {jax.__version__} on {devices.number} x {devices.kind}.{wheels}")
+
+    size, source = arguments.size or ("tiny" if on_cpu else "base"), arguments.text or offline.gathered_text()
+    made_up, text, some_text = scratch / "made-up.txt", scratch / "text.txt.xz", scratch / "some.txt.xz"
+    speed.write_text(made_up, SIZES[size].vocabulary)
+    untimed = []
+    if "pretraining" in arguments.only:
+        offline.write_text(text, source, 2_000_000 if on_cpu else offline.TEXT_CHARACTERS)
+        budget = ("tiny", 200) if on_cpu else ("small", 2_000)
+        untimed.append(Job("pretraining", training.pretrain, (text, scratch, *budget, on_cpu)))
+    if "checks" in arguments.only:
+        config = speed.config_of("tiny", made_up, 256, 4 * devices.number)
+        untimed += [Job("checks", checks.of_kernels, ()), Job("checks", checks.of_training, (config,))]
+    # Only one process can hold a TPU.
+    workers = arguments.workers or (
+        1 if devices.platform == "tpu" else min(_MOST_WORKERS, os.cpu_count() or 1)
+    )
+    if "recipes" in arguments.only:
+        offline.write_text(some_text, source, _RECIPE_CHARACTERS)
+        groups = training.recipe_groups(_MOST_WORKERS)
+        untimed += [
+            Job(f"recipes {', '.join(g)}", training.step_recipes, (g, some_text, scratch)) for g in groups
+        ]
+    seconds, races = 60 * arguments.minutes, []
+    for length in arguments.lengths if "speed" in arguments.only else ():
+        rows = max(1, (arguments.tokens or devices.fitting_tokens) // length) * devices.number
+        how = speed.config_of(size, made_up, length, rows), devices, arguments.rounds, arguments.seconds
+        races.append(Job(f"speed at length {length}", speed.run, how))
+    run_jobs(untimed, results, workers, seconds * (_UNTIMED_SHARE if races else 1))
+    run_jobs(races, results, 1, seconds)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", choices=["checks", "speed"])
-    parser.add_argument("--size", choices=SIZES, default="base")
-    parser.add_argument("--lengths", type=int, nargs="+", default=[128, 512, 1_024])
-    parser.add_argument("--tokens", type=int, help="in a step, on each device; by default as memory allows")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3, help="the length of a round")
-    arguments = parser.parse_args()
-    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    arguments = parse()
+    results = Results(arguments.out / "results.md")
+    signal.signal(
+        signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM)
+    )  # So that the jobs are ended too.
+    with tempfile.TemporaryDirectory(prefix="mlm-benchmark-", ignore_cleanup_errors=True) as directory:
+        carried = offline.use_wheels((scratch := Path(directory)) / "site") if arguments.step == "run" else []
+        from mlm.errors import UserError
 
-    devices, passed = apart(find_devices), True
-    print(f"JAX {jax.__version__} on {devices.number} x {devices.kind}.\n", flush=True)
-    fitting = 2 ** int(math.log2(devices.memory / _BYTES_PER_TOKEN)) if devices.memory else 1_024
-    with tempfile.TemporaryDirectory(prefix="mlm-benchmark-") as scratch:
-        os.environ["MLM_CACHE"] = scratch
-        write_text(text := Path(scratch, "text.txt"), SIZES[arguments.size].vocabulary)
-        if arguments.only != "speed":
-            passed = apart(accelerator_checks.run, config_of("tiny", text, 256, 4 * devices.number))
-        if arguments.only != "checks":
-            columns = ["Rows x length", "mlm", "Tokens/s", "Utilisation"]
-            if obstacle := peer_obstacle(devices):
-                print(f"\nPyTorch is left out: {obstacle}.")
-            else:
-                columns += ["PyTorch's tokens/s", "Its utilisation", "mlm's speed over it"]
-            print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
-            for length in arguments.lengths:
-                rows = max(1, (arguments.tokens or fitting) // length) * devices.number
-                config = config_of(arguments.size, text, length, rows)
-                print(compare(config, not obstacle, arguments.rounds, arguments.seconds), flush=True)
-            print(f"\n{TARGETS}")
-    return 0 if passed else 1
+        os.environ |= {
+            "MLM_CACHE": directory,
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        }  # Processes share a GPU.
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(scratch / "compiled"))
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+        try:
+            if arguments.step == "gather":
+                offline.gather(arguments.text, arguments.packages, arguments.python, arguments.processor)
+                return 0
+            arguments.out.mkdir(parents=True, exist_ok=True)
+            run(arguments, results, scratch, carried)
+        except UserError as error:
+            sys.exit(f"error: {error}")
+    return 0 if results.all_ok() else 1
 
 
 if __name__ == "__main__":

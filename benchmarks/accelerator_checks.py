@@ -1,9 +1,8 @@
 """The checks of `benchmarks/accelerator.py`: each kernel and precision against plain float32."""
 
 import copy
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,70 +10,88 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from benchmarks.jobs import FAILED, OK, Results
 from mlm.config import Config
 from mlm.console import log
-from mlm.models import kernels
 from mlm.models.compute import Compute
+from mlm.models.fused import FUSED
 from mlm.models.output_loss import score_targets
 from mlm.runtime import choices
+from mlm.runtime.kernel_trials import TOLERANCE, Layer, attention_error, worst_error
 from mlm.training.setup import Setup
 
 WINDOW, STEPS = 64, 40
-Check = tuple[str, Callable[[], float], float]  # What is measured, how, and the most that it may be.
+LAYERS = {
+    "global": Layer(2, 64),
+    "local": Layer(2, 64, window=WINDOW),
+    "with dropout": Layer(2, 64, dropout=0.1),
+    "with T5's bias": Layer(2, 64, bias="shared"),
+    "with DeBERTa's bias and dropout": Layer(2, 64, dropout=0.1, bias="per row"),
+}
+_LONGEST_BIASED = 1_024
 
 
-def run(config: Config) -> bool:
-    """Prints a line for each check, and says whether all passed. Models are trained as `config` says."""
-    log.setLevel("ERROR")
-    print("| Check | Found | At most | |\n|---|---|---|---|")
-    passed = True
-    for name, measure, limit in _checks(config, jax.devices()[0]):
-        try:
-            found = measure()
-            verdict = "ok" if found <= limit else "FAILED"
-        except Exception as failure:  # A compiler may raise anything, and the other checks still tell much.
-            found, verdict = np.nan, f"FAILED: {str(failure).partition(chr(10))[0][:200]}"
-        print(f"| {name} | {found:.2g} | {limit:g} | {verdict} |", flush=True)
-        passed &= verdict == "ok"
-    return passed
-
-
-def _checks(config: Config, device: Any) -> Iterator[Check]:
-    precisions = ["bfloat16"] * choices.has_bfloat16(device) + ["float16"] * (device.platform != "tpu")
-    narrow = [choices.choose_precision(precision, device) for precision in precisions]
-    if on_cpu := device.platform == "cpu":
-        fused = [Compute(jnp.bfloat16, jnp.bfloat16, kernel, interpret=True) for kernel in kernels.FUSED]
-    else:
-        kernel = choices.FUSED_KERNEL[device.platform]
-        fused = [dataclasses.replace(each, attention=kernel) for each in narrow if each.dtype == jnp.bfloat16]
-
-    for compute in narrow + fused:
-        for length in (200,) if on_cpu else (128, 1_000, 8_192):
-            for window in (0, WINDOW):
-                name = f"{compute.describe()}, length {length}, window {window or 'none'}: error"
-                yield (
-                    name,
-                    functools.partial(choices.attention_error, compute, length, 64, window),
-                    choices.TOLERANCE,
-                )
-    for precision, compute in zip(precisions, narrow, strict=True):
+def of_kernels(results: Results) -> None:
+    """Attention and the loss. On a CPU the kernels run in the interpreter, and XLA stands in for cuDNN."""
+    device = jax.devices()[0]
+    on_cpu, narrow = device.platform == "cpu", _narrow_precisions(device)
+    computes = list(narrow.values())
+    for name, kernel in FUSED.items():
+        if on_cpu or (kernel.platform == device.platform and "bfloat16" in narrow):
+            computes.append(Compute(jnp.bfloat16, jnp.bfloat16, name, interpret=on_cpu))
+    for compute in computes:
+        for kind, layer in LAYERS.items():
+            for length in (200,) if on_cpu else (128, 1_000, 8_192):
+                if _is_worth_trying(compute, layer, length):
+                    name = f"{compute.describe()}, {kind}, length {length}: error"
+                    _check(results, name, TOLERANCE, attention_error, compute, length, layer)
+    for precision, compute in narrow.items():
         for vocabulary in (32_768, 250_002):
             name = f"{precision} loss over {vocabulary:,} pieces: error"
-            yield name, functools.partial(_loss_error, compute, vocabulary), choices.TOLERANCE
+            _check(results, name, TOLERANCE, _loss_error, compute, vocabulary)
 
-    trained = functools.cache(functools.partial(_train, config))
-    for precision in precisions:
-        yield (
-            f"{precision} training: error of the first loss and gradient norm",
-            lambda precision=precision: abs(trained(precision)[0] / trained("float32")[0] - 1).max(),
-            choices.TOLERANCE,
-        )
-    for precision in ["float32", *precisions]:
-        yield (
+
+def _is_worth_trying(compute: Compute, layer: Layer, length: int) -> bool:
+    if not (layer.bias or layer.dropout):
+        return True
+    kernel = FUSED.get(compute.attention)
+    takes = kernel and (kernel.takes_bias or not layer.bias) and (kernel.takes_dropout or not layer.dropout)
+    return bool(takes) and 128 < length <= _LONGEST_BIASED
+
+
+def of_training(results: Results, config: Config) -> None:
+    """A model as `config` says must learn one batch in each precision, and begin as it does in float32."""
+    log.setLevel("ERROR")
+    trained, narrow = functools.cache(functools.partial(_train, config)), _narrow_precisions(jax.devices()[0])
+
+    def first_error(precision: str) -> float:
+        return abs(trained(precision)[0] / trained("float32")[0] - 1).max()
+
+    def loss_left(precision: str) -> float:
+        return trained(precision)[-1, 0] / trained(precision)[0, 0]
+
+    for precision in ["float32", *narrow]:
+        _check(
+            results,
             f"{precision} training: loss after {STEPS} steps over the first",
-            lambda precision=precision: trained(precision)[-1, 0] / trained(precision)[0, 0],
             0.5,
+            loss_left,
+            precision,
         )
+    for precision in narrow:
+        name = f"{precision} training: error of the first loss and gradient norm"
+        _check(results, name, TOLERANCE, first_error, precision)
+
+
+def _narrow_precisions(device: Any) -> dict[str, Compute]:
+    precisions = ["bfloat16"] * choices.has_bfloat16(device) + ["float16"] * (device.platform != "tpu")
+    return {precision: choices.choose_precision(precision, device) for precision in precisions}
+
+
+def _check(results: Results, name: str, limit: float, measure: Callable[..., float], *arguments: Any) -> None:
+    with results.trying(name):
+        found = measure(*arguments)
+        results.add(name, f"{found:.2g}, at most {limit:g}", OK if found <= limit else FAILED)
 
 
 def _loss_error(compute: Compute, vocabulary: int) -> float:
@@ -90,7 +107,7 @@ def _loss_error(compute: Compute, vocabulary: int) -> float:
         logits = jnp.matmul(x, matrix.T, precision="highest") + bias
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
-    return choices.worst_error(*(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*weights) for f in (ours, exact)))
+    return worst_error(*(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*weights) for f in (ours, exact)))
 
 
 def _train(config: Config, precision: str) -> np.ndarray:

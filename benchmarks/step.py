@@ -69,6 +69,9 @@ class Contender:
         self.name = "mlm" if tuning is None else f"transformers, {' + '.join(tuning) or 'as shipped'}"
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.config, self.architecture, self.device = self._process.submit(_start, config, tuning).result()
+        self.set_turn(seconds)
+
+    def set_turn(self, seconds: float) -> None:
         self._steps = max(1, round(seconds / self._process.submit(_call, "train", 1).result()[1]))
 
     def ask(self, method: str, *arguments: Any) -> Any:
