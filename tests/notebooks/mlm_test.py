@@ -2,30 +2,37 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 from unittest import mock
 
 import nbformat
-import pytest
 from absl.testing import absltest
 from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 
 from tests import toy_run
+from tests.marks import slow
 
 NOTEBOOK = toy_run.ROOT / "notebooks/mlm.ipynb"
+COLAB = os.environ.get("MLM_TESTS_COLAB_PYTHON")  # One with the versions in colab.txt, as `.ci/run` makes it.
+BEFORE = "import numpy  # As Colab has, before any cell runs."
+AFTER = "assert importlib.metadata.version('numpy') == numpy.__version__"
 
 
 def run_all(directory, **form):
     """Fills in the form as Colab does, runs every cell in a new kernel, and returns all that they showed."""
     notebook = nbformat.read(NOTEBOOK, as_version=4)
+    notebook.cells = [nbformat.v4.new_code_cell(BEFORE), *notebook.cells, nbformat.v4.new_code_cell(AFTER)]
     for cell in notebook.cells:
         for field, value in form.items():
             cell.source = re.sub(rf"(?m)^{field} = .*(?=  # @param)", f"{field} = {value!r}", cell.source)
-    # Without an index, pip can only confirm that the requirements are met.
-    environment = {"PIP_NO_INDEX": "1", "IPYTHONDIR": str(directory / "ipython")}
+    environment = {"IPYTHONDIR": str(directory / "ipython")}
+    if not COLAB:  # This Python has the requirements, and without an index pip can only confirm that.
+        environment["PIP_NO_INDEX"] = "1"
     with tempfile.TemporaryDirectory() as sockets, mock.patch.dict(os.environ, environment):
         kernels = AsyncKernelManager(transport="ipc", ip=f"{sockets}/kernel")
+        kernels.kernel_spec.argv[0] = COLAB or sys.executable
         NotebookClient(notebook, km=kernels, timeout=900).execute(cwd=directory, cleanup_kc=True)
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
@@ -46,7 +53,7 @@ class NotebookTest(absltest.TestCase):
             [cell for cell in notebook.cells if cell.get("outputs") or cell.get("execution_count")]
         )
 
-    @pytest.mark.slow
+    @slow
     def test_it_runs_to_the_end_and_resumes_after_a_disconnect(self):
         directory = toy_run.scratch()
         folder = directory / "my runs"
