@@ -6,8 +6,7 @@ from unittest import mock
 
 import jax
 import numpy as np
-import pytest
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.hub.importing import import_model
@@ -15,9 +14,10 @@ from mlm.inference import generate
 from mlm.inference.generate import Generator
 from mlm.models.decoder import Decoder
 from mlm.text.tokenizers import TokenizerSettings, train_tokenizer
+from tests.marks import needs_module
 
-torch = pytest.importorskip("torch", reason="PyTorch runs the reference.")
-transformers = pytest.importorskip("transformers", reason="transformers is the reference.")
+torch = needs_module("torch")
+transformers = needs_module("transformers")
 
 VOCAB = 32
 TEXTS = ["a bad cab", "", "dad added a faded bead", "beef", "face a deaf cafe " * 5, "ace", "fed a bee"]
@@ -168,3 +168,7 @@ class GeneratorTest(parameterized.TestCase):
             Generator(dataclasses.replace(whole, architecture=encoder))
         with self.assertRaisesRegex(UserError, "no trained `generate` head"):
             Generator(dataclasses.replace(whole, heads={}))
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,19 +1,16 @@
 """Each figure beside its reference scorer, on seeded random inputs."""
 
 import math
+import warnings
 
 import numpy as np
-import pytest
 import scipy.stats
 from absl.testing import absltest, parameterized
 
 from mlm.inference import metrics
+from tests.marks import needs_module, slow
 
 TRIALS = 20
-
-
-def reference(module):
-    return pytest.importorskip(module, reason=f"needs {module} as the reference")
 
 
 def trials():
@@ -24,14 +21,19 @@ class Case(parameterized.TestCase):
     def assert_figures(self, figures, expected):
         """A figure that the reference finds undefined must be absent."""
         expected = {name: value for name, value in expected.items() if not math.isnan(value)}
-        self.assertEqual(figures, pytest.approx(expected, abs=1e-6))
+        self.assertDictAlmostEqual(figures, expected, delta=1e-6)
         self.assertTrue(all(type(value) is float for value in figures.values()))
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::scipy.stats.ConstantInputWarning")
 class LabelsTest(Case):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(warnings.catch_warnings())
+        for undefined_figure in (UserWarning, scipy.stats.ConstantInputWarning):
+            warnings.simplefilter("ignore", undefined_figure)
+
     def by_class(self, gold, predicted, names):
-        scores = reference("sklearn.metrics").precision_recall_fscore_support(
+        scores = needs_module("sklearn.metrics").precision_recall_fscore_support(
             gold, predicted, labels=range(len(names)), zero_division=np.nan
         )
         return {"macro_f1": np.nanmean(scores[2])} | {
@@ -41,7 +43,7 @@ class LabelsTest(Case):
         }
 
     def test_classes_are_scored_as_scikit_learn_does(self):
-        sklearn = reference("sklearn.metrics")
+        sklearn = needs_module("sklearn.metrics")
         for random in trials():
             names = "abcde"[: random.integers(2, 6)]
             gold, predicted = random.integers(len(names), size=(2, random.integers(1, 20)))
@@ -57,7 +59,7 @@ class LabelsTest(Case):
             )
 
     def test_several_labels_are_scored_as_scikit_learn_does(self):
-        sklearn = reference("sklearn.metrics")
+        sklearn = needs_module("sklearn.metrics")
         for random in trials():
             gold, predicted = random.random((2, random.integers(3, 12), 4)) < 0.3
             micro = sklearn.precision_recall_fscore_support(
@@ -102,7 +104,7 @@ class LabelsTest(Case):
 class TagsTest(Case):
     @parameterized.parameters("BI", "BIES")
     def test_entities_are_counted_as_seqeval_does_in_broken_sequences_too(self, marks):
-        seqeval = reference("seqeval.metrics.sequence_labeling")
+        seqeval = needs_module("seqeval.metrics.sequence_labeling")
         tags = ["O", "O", *(f"{mark}-{kind}" for mark in marks for kind in ("PER", "WORK-OF-ART"))]
         for random in trials():
             lengths = random.integers(1, 12, size=8)
@@ -122,9 +124,9 @@ class TagsTest(Case):
 
 
 class AnswersTest(Case):
-    @pytest.mark.slow
+    @slow
     def test_answers_are_scored_as_torchmetrics_does(self):
-        squad = reference("torchmetrics.functional.text").squad
+        squad = needs_module("torchmetrics.functional.text").squad
         words = ["The", "an", "theory", "U.S.", "us", "a-b", ",", "“the”", "Éa", "\u00a0"]
         for random in trials():
             texts = (" ".join(random.choice(words, size)) for size in random.integers(4, size=99))
@@ -151,7 +153,7 @@ class AnswersTest(Case):
 
 class RankingTest(Case):
     def test_rankings_are_scored_as_trec_eval_does(self):
-        trec = reference("pytrec_eval")
+        trec = needs_module("pytrec_eval")
         names = {"ndcg_at_10": "ndcg_cut_10", "recall_at_10": "recall_10", "recall_at_100": "recall_100"}
         for random in trials():
             rankings = {query: list(map(str, random.permutation(130)[:120])) for query in "abcde"}

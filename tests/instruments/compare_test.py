@@ -4,7 +4,6 @@ import shutil
 import signal
 from unittest import mock
 
-import pytest
 from absl.testing import absltest, parameterized
 
 import mlm
@@ -16,6 +15,7 @@ from mlm.instruments.runs import Run
 from mlm.training.setup import Setup
 from mlm.training.suite_tasks import find_tasks
 from tests import recipes, toy_run
+from tests.marks import slow
 
 TOY = "mlm_base:tiny"
 TOKENS = f"--tokens={toy_run.SAVE_EVERY * 16 * 16}"
@@ -120,7 +120,7 @@ class BudgetTest(absltest.TestCase):
             self.assertEqual(Budget("minutes", 2).steps(Setup.of(toy_run.config())), 120)
 
 
-@pytest.mark.slow
+@slow
 class ComparisonTest(absltest.TestCase):
     def test_it_resumes_after_a_move_and_measures_under_one_masking(self):
         arguments = [TOY, TOY, "masking.valid_rate=0.05", TOY, "train.learning_rate=3e38", "--seeds=1"]

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from unittest import mock
 
-import pytest
 from absl.testing import absltest, parameterized
 
 import mlm
@@ -15,6 +14,7 @@ from mlm.hub.load import load_snapshot
 from mlm.instruments.report import examples, health, page, text
 from mlm.instruments.runs import Run
 from tests import recipes, toy_run
+from tests.marks import slow
 
 MARKUP = "</style></title><script>document.title='run'</script><img src=x>\"&amp;{{7*7}}"
 IN_THE_BROWSER = """
@@ -182,7 +182,7 @@ class ExamplesTest(absltest.TestCase):
         self.assertTrue(all(piece.right == (piece.guess == piece.text.strip()) for piece in guessed))
         self.assertGreater(sum(piece.right for piece in guessed), 0.6 * len(guessed))
 
-    @pytest.mark.slow
+    @slow
     def test_a_decoders_guesses_are_matched_to_the_tokens_that_were_cut(self):
         real = examples._guesses
 
@@ -194,7 +194,7 @@ class ExamplesTest(absltest.TestCase):
             pieces = [piece for example in untrained_examples("t5") for piece in example.pieces]
         self.assertEqual({(piece.fate, piece.right) for piece in pieces if piece.guess}, {("cut", True)})
 
-    @pytest.mark.slow
+    @slow
     def test_a_detector_is_shown_what_its_generator_sampled(self):
         generator, detector = untrained_examples("electra")[:2]
         both = zip(generator.pieces, detector.pieces, strict=True)
@@ -203,7 +203,7 @@ class ExamplesTest(absltest.TestCase):
         self.assertContainsSubset(fates, {"masked", "kept"})
 
 
-@pytest.mark.slow
+@slow
 class BrowserTest(absltest.TestCase):
     def test_the_page_works_with_nothing_else_and_text_stays_text(self):
         if not (chromium := shutil.which("chromium")):

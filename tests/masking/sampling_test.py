@@ -19,3 +19,7 @@ class SamplingTest(absltest.TestCase):
         logits = np.random.default_rng(0).normal(0, 10, (2, 1_000)).astype(np.float32)
         draws = np.array([[0, 0], [1 - 2**-24] * 2], np.float32)
         self.assertTrue(allowed[sample_tokens(draws, logits, allowed)].all())
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -2,7 +2,7 @@ import itertools
 
 import jax
 import numpy as np
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.masking import NoisePlan, choose_noise, split_at_sentinels
 from tests.masking.spans_test import run_lengths
@@ -72,3 +72,7 @@ class SentinelsTest(parameterized.TestCase):
         noise = corrupt(NoisePlan(32, 0.15, 3.0), [[20]] * 1_000)["noise"]
         np.testing.assert_array_equal(run_lengths(noise), 3)
         np.testing.assert_allclose(np.bincount(noise.argmax(axis=1)) / 1_000, np.full(18, 1 / 18), atol=0.025)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -79,3 +79,7 @@ class SpansTest(absltest.TestCase):
         np.testing.assert_allclose(
             [(spans == token).mean() for token in (4, 7, 9)], [0.8, 0.1, 0.1], atol=0.015
         )
+
+
+if __name__ == "__main__":
+    absltest.main()

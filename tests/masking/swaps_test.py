@@ -20,3 +20,7 @@ class SwapsTest(absltest.TestCase):
         self.assertAlmostEqual(len(touched) / len(documents), 0.75, delta=0.02)
         self.assertAlmostEqual((touched > 0).mean(), 0.4, delta=0.01)
         np.testing.assert_allclose(np.bincount(touched.ravel())[1:] / (touched > 0).sum(), 1 / 15, atol=0.01)
+
+
+if __name__ == "__main__":
+    absltest.main()

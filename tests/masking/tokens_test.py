@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm import masking
 
@@ -54,3 +54,7 @@ class TokensTest(parameterized.TestCase):
 
         shares = np.bincount(over_seeds(swap, 300).ravel())[7:] / 30_000
         np.testing.assert_allclose(shares, [0.6, 0.1, 0.3], atol=0.01)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -5,17 +5,17 @@ from unittest import mock
 
 import jax
 import numpy as np
-import pytest
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.config import architecture_of, resolve
 from mlm.errors import UserError
 from mlm.hub.exporting import export_hf
 from tests import recipes, toy_run
+from tests.marks import slow
 
 
-@pytest.mark.slow
+@slow
 class CombinationsTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("spans_and_detection", "electra", {"masking.unit": "span"}),
@@ -137,3 +137,7 @@ class CombinationsTest(parameterized.TestCase):
         self.assertEqual(result.status, 0, result.err)
         self.assertBetween(toy_run.metrics(file.parent / "run")[-1]["valid_loss"], 0.01, 0.69)
         self.assertEqual(list(mlm.load(file.parent / "run").snapshot.heads), ["moved"])
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -5,11 +5,11 @@ import shutil
 
 import jax
 import numpy as np
-import pytest
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 import mlm
 from tests import recipes, toy_run
+from tests.marks import slow
 
 EACH = parameterized.named_parameters((name, name) for name in recipes.NAMES)
 EACH_OBJECTIVE = parameterized.named_parameters((name, name) for name in recipes.OBJECTIVES)
@@ -73,7 +73,7 @@ class CorruptionTest(parameterized.TestCase):
             self.assertGreater((chosen() != other).any(axis=1).mean(), 0.9)
 
 
-@pytest.mark.slow
+@slow
 class TrainingTest(parameterized.TestCase):
     @parameterized.parameters("bert", "spanbert", "electra", "deberta_v3", "t5", "modernbert")
     def test_micro_batches_give_the_update_of_the_whole_and_an_empty_one_adds_nothing(self, name):
@@ -139,7 +139,7 @@ class TrainingTest(parameterized.TestCase):
             )
 
 
-@pytest.mark.slow
+@slow
 class CommandsTest(parameterized.TestCase):
     @parameterized.parameters(
         ("bert", "The second text"), ("t5", "targets: <extra_id_0>"), ("electra", "sampled: [CLS]")
@@ -169,3 +169,7 @@ class CommandsTest(parameterized.TestCase):
         refusal = toy_run.command("predict", f"--model={recipes.trained('bert')[0]}", "Kamo.")
         self.assertEqual(refusal.status, 2)
         self.assertIn("not been fine-tuned for a task (its heads: masked_lm, next_sentence)", refusal.err)
+
+
+if __name__ == "__main__":
+    absltest.main()

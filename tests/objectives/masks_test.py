@@ -1,5 +1,5 @@
 import numpy as np
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from tests import recipes
 
@@ -17,3 +17,7 @@ class MasksTest(parameterized.TestCase):
             "chosen"
         ]
         self.assertEqual(set(chosen[:, 1 + np.flatnonzero(inside)].sum(axis=1)), {0, sum(inside)})
+
+
+if __name__ == "__main__":
+    absltest.main()

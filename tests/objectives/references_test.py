@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import torch
 import transformers
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.pipeline.pairs import NO_PAIR
@@ -228,3 +228,7 @@ class ReferencesTest(parameterized.TestCase):
         self.assertEqual(toy_run.weight_bytes(out), toy_run.weight_bytes(case.workdir))
         again, before = mlm.load(out).snapshot, case.ours.snapshot
         self.assertEqual((again.heads, again.last_run), (before.heads, before.last_run))
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -3,7 +3,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from tests import recipes
 
@@ -55,3 +55,7 @@ class ReplacedTokensTest(parameterized.TestCase):
         healthy = sums | {"detection_loss": (0.3, 1), "detection_recall": (1, 5)}
         self.assertEmpty(objective.warnings(objective.means(healthy)))
         self.assertIn("little to detect", objective.warnings({"replaced_share": 0.01})[0])
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -70,3 +70,7 @@ class BatchesTest(absltest.TestCase):
     def test_one_row_is_too_little_to_hold_any_out(self):
         with self.assertRaisesRegex(UserError, "14 tokens, which fill one row of 16"):
             EvaluationRows.held_out_of(rows_of(1), tokens=100)
+
+
+if __name__ == "__main__":
+    absltest.main()

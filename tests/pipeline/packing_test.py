@@ -54,3 +54,7 @@ class PackingTest(absltest.TestCase):
         self.assertEqual(longer.overlapping(rows, last)[-1], len(longer) - 1)
         self.assertTrue((rows.take(np.arange(200) * (len(rows) // 200))["segments"] == 1).any(axis=1).all())
         self.assertLess(tracemalloc.get_traced_memory()[1], 1 << 20)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -88,3 +88,7 @@ class PairsTest(absltest.TestCase):
             paired([700]).check("book.txt")
         with self.assertRaisesRegex(UserError, "101 documents and about 101 sentences"):
             paired([3] + [7] * 100).check("lines.txt")
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,7 +1,7 @@
 import collections
 from pathlib import Path
 
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.corpus import Corpus
@@ -41,3 +41,7 @@ class MixtureTest(parameterized.TestCase):
     def test_bad_weights_are_refused(self, setting, message):
         with self.assertRaisesRegex(UserError, message):
             read_weights(setting, ["de", "sw"])
+
+
+if __name__ == "__main__":
+    absltest.main()

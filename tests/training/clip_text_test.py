@@ -6,7 +6,6 @@ import re
 import shutil
 
 import numpy as np
-import pytest
 from absl.testing import absltest
 from flax import nnx
 from sklearn.metrics import accuracy_score
@@ -23,6 +22,7 @@ from mlm.training.examples import SAMPLES, Examples
 from mlm.training.tuning import TaskSetup
 from tests import task_models, toy_run
 from tests.hub.references import torch
+from tests.marks import needs_module
 from tests.text.tasks.task_files import jsonl
 
 VALID = SAMPLES / "clip_text" / "valid.jsonl"
@@ -123,7 +123,7 @@ class RunTest(absltest.TestCase):
 
 class MeasureTest(absltest.TestCase):
     def test_recall_is_the_hit_rate_of_torchmetrics(self):
-        hit_rate = pytest.importorskip("torchmetrics.functional.retrieval").retrieval_hit_rate
+        hit_rate = needs_module("torchmetrics.functional.retrieval").retrieval_hit_rate
         (model, _), (records, vectors) = finished(), sample("valid")
         scores = torch.tensor(
             model.embed([x for record in records for x in record["captions"]]) @ unit(vectors).T
@@ -170,7 +170,7 @@ class MeasureTest(absltest.TestCase):
 
 class UseTest(absltest.TestCase):
     def test_the_export_is_a_sentence_transformers_model(self):
-        theirs = pytest.importorskip("sentence_transformers").SentenceTransformer(str(exported()))
+        theirs = needs_module("sentence_transformers").SentenceTransformer(str(exported()))
         np.testing.assert_allclose(theirs.encode(TEXTS), finished()[0].embed(TEXTS), atol=1e-5)
         scale = np.exp(finished()[0].snapshot.weights[LOG_SCALE][0])
         self.assertIn(f"multiply cosines by {scale:.4g}", (exported() / "README.md").read_text())

@@ -6,7 +6,6 @@ import shutil
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 import mlm
@@ -19,6 +18,7 @@ from mlm.training.flops import model_flops
 from mlm.training.student import student_shape
 from tests import teachers, toy_run
 from tests.hub.references import VARIANTS, auto_class, torch
+from tests.marks import slow
 
 
 def train(workdir, directory, name="tinybert", kind="classify", changes=None):
@@ -195,7 +195,7 @@ class RunTest(absltest.TestCase):
         self.assertIn("the teacher's weights are not what they were", train(workdir, directory).err)
 
 
-@pytest.mark.slow
+@slow
 class LearningTest(parameterized.TestCase):
     def test_the_general_stage_brings_the_student_near_and_the_task_stage_goes_on_from_it(self):
         general, changes = toy_run.scratch(), {"train.steps": 200, "checkpoint.every": 100}
@@ -251,3 +251,7 @@ class LearningTest(parameterized.TestCase):
         export_hf(student, out := toy_run.scratch() / "student")
         _, report = auto_class(head).from_pretrained(out, output_loading_info=True)
         self.assertEmpty(report["missing_keys"])
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,6 +1,5 @@
 import jax
 import jax.numpy as jnp
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.models.compute import Compute
@@ -8,6 +7,7 @@ from mlm.models.model import Blueprint
 from mlm.objectives.base import row_keys
 from mlm.training.flops import model_flops, product_flops
 from mlm.training.memory import resized
+from tests.marks import slow
 from tests.training.planned import planned
 
 SMALL = {"model.layers": 2, "data.length": 32, "tokenizer.size": 1_000, "compute.precision": "float32"}
@@ -42,7 +42,7 @@ class FlopsTest(absltest.TestCase):
         self.assertAlmostEqual(counted(setup)[0] / (whole / 3 + 2 * head), 1, delta=0.05)
 
 
-@pytest.mark.slow
+@slow
 class BackwardPassTest(parameterized.TestCase):
     @parameterized.parameters("spanbert", "electra", "deberta", "t5", "modernbert")
     def test_it_agrees_with_the_backward_pass_as_jax_and_xla_count_it(self, recipe):

@@ -3,7 +3,7 @@ import dataclasses
 import jax
 import numpy as np
 import scipy.sparse
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.hub.family import TOKEN_TABLE
 from mlm.models.attention import Context
@@ -114,3 +114,7 @@ class LocalAttentionTest(parameterized.TestCase):
         name = "encoder.blocks.0.attention.query.bias"
         np.testing.assert_array_equal(weights[f"heads.generator.{name}"], weights[name][:8])
         self.assertTrue(weights[name].any())
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -6,10 +6,10 @@ import sys
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 from tests import toy_run
+from tests.marks import slow
 from tests.training.eight_devices import CASES, LAYOUTS, PRETRAINING, RATE
 
 WITH_MUON = {"mlm_base"}  # Its update needs whole matrices.
@@ -34,7 +34,7 @@ def named(layout):
     return [name for name, each in CASES if each == layout and (name, "data") in PRETRAINING]
 
 
-@pytest.mark.slow
+@slow
 class EightDevicesTest(parameterized.TestCase):
     @parameterized.parameters(CASES)
     def test_a_layout_gives_the_losses_and_updates_of_one_device_also_from_anothers_checkpoint(

@@ -5,13 +5,11 @@ import json
 import shutil
 
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 import mlm
 from tests import toy_run, two_hosts
-
-pytestmark = pytest.mark.slow
+from tests.marks import slow
 
 # Notes the rows that a host makes and where it listens. Host 1 sends itself a signal during a step.
 OBSERVED = """
@@ -122,6 +120,7 @@ class Case(parameterized.TestCase):
                 self.assertAlmostEqual(line[name], expected[name], delta=1e-4 * abs(expected[name]), msg=name)
 
 
+@slow
 class StoppedTest(Case):
     def test_a_signal_for_one_host_makes_both_save_the_same_step(self):
         workdir, results, _ = stopped()
@@ -162,6 +161,7 @@ class StoppedTest(Case):
                 np.testing.assert_allclose(ours[name], array, atol=1e-4, err_msg=name)
 
 
+@slow
 class KilledTest(Case):
     def test_the_survivor_ends_with_an_error_and_one_process_finishes_the_run(self):
         workdir, (survivor, killed), _ = interrupted(9, 13, {"hosts.timeout": 60})
@@ -172,6 +172,7 @@ class KilledTest(Case):
         self.assert_like(workdir, toy_run.unbroken()[0], steps=24)
 
 
+@slow
 class TogetherTest(Case):
     @parameterized.parameters(
         ("batch", "train.batch=15 does not divide among 2 devices; use 14 or 16"),

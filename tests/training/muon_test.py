@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.config import override, resolve
@@ -58,3 +58,7 @@ class MuonTest(parameterized.TestCase):
         override(config := mlm.load_config("mlm_base"), changes)
         pretrained = recipes.setup("bert").start.architecture if config.init else None
         self.assertEqual(resolve(config, pretrained).optimizer.kind, kind)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import torch
 import transformers
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.training.optimizer import learning_rate, make_optimizer
@@ -68,3 +68,7 @@ class OptimizerTest(parameterized.TestCase):
         settings = mlm.load_config(name).train
         settings.learning_rate = 1.0
         np.testing.assert_allclose([learning_rate(step, 100_000, settings) for step in steps], expected)
+
+
+if __name__ == "__main__":
+    absltest.main()

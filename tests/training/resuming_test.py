@@ -6,7 +6,6 @@ import time
 
 import jax
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.config import resolve
@@ -16,6 +15,7 @@ from mlm.training.setup import Setup
 from mlm.workdir.checkpoints import restore
 from mlm.workdir.directory import Workdir
 from tests import toy_run
+from tests.marks import slow
 
 # Orbax renames a checkpoint's directory once all of it is written.
 WHILE_SAVING_STEP_16 = """
@@ -53,7 +53,7 @@ class InterruptionTest(absltest.TestCase):
         self.addCleanup(run.kill)
         return run
 
-    @pytest.mark.slow
+    @slow
     def test_killed_at_any_moment_and_then_during_a_save_it_ends_as_an_unbroken_run(self):
         workdir = toy_run.scratch()
         # However late the kill comes, the run is not over.

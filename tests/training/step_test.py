@@ -21,3 +21,7 @@ class StepTest(absltest.TestCase):
         state, outcome = step(broken, rows, 1, 1e-3)
         self.assertFalse(outcome.applied)
         jax.tree.map(np.testing.assert_array_equal, jax.device_get(state), before)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -4,7 +4,6 @@ import types
 from pathlib import Path
 from unittest import mock
 
-import pytest
 from absl.testing import absltest, parameterized
 
 import mlm
@@ -12,6 +11,7 @@ from mlm.errors import UserError
 from mlm.training import suite
 from mlm.training.suite_tasks import find_tasks
 from tests import toy_run
+from tests.marks import slow
 
 GLUE = {
     "CoLA": ["train.tsv", "dev.tsv", "test.tsv"],
@@ -135,7 +135,7 @@ class BookkeepingTest(Case):
         self.assertIn(message, result.err)
 
 
-@pytest.mark.slow
+@slow
 class TrainingTest(Case):
     def test_a_run_that_was_stopped_resumes_and_scores_what_eval_finds(self):
         for split, seed in {"train": 0, "dev": 1}.items():

@@ -4,7 +4,6 @@ import shutil
 import signal
 
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 from safetensors.numpy import load_file, save_file
 
@@ -18,6 +17,7 @@ from mlm.workdir.directory import Workdir
 from tests import task_models, toy_run
 from tests.hub import peer
 from tests.hub.references import torch, transformers
+from tests.marks import slow
 
 MOODS = {"glad": "aaa", "sad": "zzz", "calm": "mmm"}
 
@@ -58,7 +58,7 @@ def moved_by_one_step(changes):
     return {name: abs(np.asarray(state.weights[name]) - x).max() for name, x in before.items()}
 
 
-@pytest.mark.slow
+@slow
 class DefaultRateTest(parameterized.TestCase):
     PUBLISHED = 5e-5 * 768 / 128  # At the toy run's width.
     TOKENS = toy_run.STEPS * 16 * 16
@@ -206,7 +206,7 @@ class RunTest(absltest.TestCase):
             )
 
 
-@pytest.mark.slow
+@slow
 class SampleTest(parameterized.TestCase):
     @parameterized.parameters(*TASK_LENGTHS)
     def test_each_config_learns_its_sample_and_exports(self, name):

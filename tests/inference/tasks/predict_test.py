@@ -3,12 +3,12 @@ import json
 import subprocess
 
 import numpy as np
-import pytest
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from tests import task_models, toy_run
 from tests.hub.references import torch
+from tests.marks import slow
 
 TEXTS = ["a cat", "we went to the old mill by the sea at dawn", "", "no", "dogs bark at 9"]
 
@@ -74,7 +74,7 @@ class ClassifyTest(parameterized.TestCase):
         with self.assertRaisesRegex(UserError, message):
             list(task_models.loaded(kind).predict(inputs, **options))
 
-    @pytest.mark.slow
+    @slow
     def test_four_devices_count_each_example_once(self):
         rows = "".join(f"{'ab ' * n}cat,{('sad', 'calm', 'glad')[n % 3]}\n" for n in range(13))
         flags = f"--data={write('a.csv', 'text,label' + chr(10) + rows)}", "--json"
@@ -86,7 +86,7 @@ class ClassifyTest(parameterized.TestCase):
         self.assertAlmostEqual(figures.pop("loss"), expected.pop("loss"), delta=1e-5)
         self.assertEqual(figures, expected | {"examples": 13})
 
-    @pytest.mark.slow
+    @slow
     def test_standard_input_is_read_without_being_named(self):
         process = toy_run.process(
             "predict", f"--model={task_models.saved('single')[0]}", stdin=subprocess.PIPE

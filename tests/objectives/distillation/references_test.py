@@ -205,3 +205,7 @@ class TeacherTest(absltest.TestCase):
             early["loss"], early["embedding_loss"] + early["hidden_loss"] + early["attention_loss"], places=4
         )
         self.assertEqual(late["loss"], late["prediction_loss"])
+
+
+if __name__ == "__main__":
+    absltest.main()

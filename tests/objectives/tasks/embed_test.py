@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 from absl.testing import absltest
 from scipy.special import logsumexp
 
@@ -8,8 +7,9 @@ from mlm.objectives.tasks import Embedding
 from mlm.text.tasks import Related
 from tests import task_models
 from tests.hub.references import torch
+from tests.marks import needs_module
 
-losses = pytest.importorskip("sentence_transformers.sentence_transformer.losses")
+losses = needs_module("sentence_transformers.sentence_transformer.losses")
 
 TRIPLES = [
     Related("cat", "a pet", ("a car",)),

@@ -2,7 +2,7 @@ import contextlib
 import json
 import random
 
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text import tasks
@@ -55,3 +55,7 @@ class DamageTest(FileTest):
                     if examples and getattr(examples[0], "label", None) is not None:
                         tasks.Labels.found_in(examples, READING).encode(examples, READING)
         self.assertGreater(read_somehow, 0)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -2,8 +2,7 @@ import collections
 import io
 import tracemalloc
 
-import pytest
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.tasks import (
@@ -15,6 +14,7 @@ from mlm.text.tasks import (
     read_related,
     read_tagged,
 )
+from tests.marks import slow
 from tests.text.tasks.task_files import FileTest, jsonl, piped
 
 
@@ -77,7 +77,7 @@ class InputsTest(FileTest):
             lambda path: read_related(path, Reading()),
         ),
     )
-    @pytest.mark.slow
+    @slow
     def test_memory_does_not_grow_with_the_file(self, name, row, read):
         path = self.write(name, "".join(row.format(f"{number:010000}") for number in range(2000)))
         tracemalloc.start()
@@ -85,7 +85,7 @@ class InputsTest(FileTest):
         collections.deque(read(path), maxlen=0)
         self.assertLess(tracemalloc.get_traced_memory()[1], 8_000_000)  # The file has 20 MB.
 
-    @pytest.mark.slow
+    @slow
     def test_tfds_data_sets_are_read(self):
         from tests.text import data_sets  # TFDS is slow to import.
 
@@ -101,3 +101,7 @@ class InputsTest(FileTest):
             {found.id: found.answers for found in questions}, {"q1": (Answer("1963", 25),), "q2": ()}
         )
         self.assertLen(digests, 2)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,7 +1,7 @@
 import csv
 import io
 
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -189,3 +189,7 @@ class RewritesTest(FileTest):
 
     def test_the_sample_reads(self):
         self.assertLen(list(read_rewrites(str(SAMPLES / "text_to_text"), Reading(), labelled=True)), 620)
+
+
+if __name__ == "__main__":
+    absltest.main()

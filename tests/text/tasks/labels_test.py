@@ -1,5 +1,5 @@
 import numpy as np
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from mlm.errors import UserError
@@ -105,3 +105,7 @@ class LabelsTest(FileTest):
         self.assertEqual(encoded.tolist(), [1, 2, 0])
         with self.assertRaisesRegex(UserError, "line 7: the label 'B-LOC'"):
             Labels("single", ("O", "B-PER")).encode_tags(tagged, Reading())
+
+
+if __name__ == "__main__":
+    absltest.main()

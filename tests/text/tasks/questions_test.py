@@ -1,7 +1,7 @@
 import json
 from unittest import mock
 
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.tasks import Answer, Reading, read_questions, whole_json
@@ -85,3 +85,7 @@ class QuestionsTest(FileTest):
     def test_the_sample_reads(self):
         questions = read(SAMPLES / "answer")
         self.assertEqual((len(questions), sum(not found.answers for found in questions)), (348, 87))
+
+
+if __name__ == "__main__":
+    absltest.main()

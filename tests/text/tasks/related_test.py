@@ -1,4 +1,4 @@
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.tasks import Reading, read_related
@@ -65,3 +65,7 @@ class RelatedTest(FileTest):
 
     def test_the_sample_reads(self):
         self.assertEqual([len(negatives) for _, _, negatives, _ in read(SAMPLES / "embed")], [1] * 248)
+
+
+if __name__ == "__main__":
+    absltest.main()

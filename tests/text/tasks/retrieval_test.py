@@ -1,7 +1,7 @@
 import gzip
 import shutil
 
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.tasks import (
@@ -93,3 +93,7 @@ class RetrievalTest(FileTest):
             (len(found.documents), len(found.queries), sum(map(len, found.relevance.values()))),
             (5183, 300, 339),
         )
+
+
+if __name__ == "__main__":
+    absltest.main()

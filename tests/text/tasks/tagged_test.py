@@ -1,7 +1,7 @@
 import json
 import random
 
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 from seqeval.metrics.sequence_labeling import get_entities
 
 from mlm.errors import UserError
@@ -124,3 +124,7 @@ class TaggedTest(FileTest):
 
     def test_the_sample_reads(self):
         self.assertLen(read(SAMPLES / "tag/*.conll"), 480)
+
+
+if __name__ == "__main__":
+    absltest.main()

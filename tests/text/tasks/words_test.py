@@ -1,4 +1,4 @@
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers.pre_tokenizers import BertPreTokenizer
@@ -21,3 +21,7 @@ class WordsTest(parameterized.TestCase):
     @given(st.text("abÉя19 \t\n\u00a0.,'-_$+«—"))
     def test_alphabetic_text_splits_as_for_bert(self, text):
         self.assertEqual(split_words(text), [span for _, span in BertPreTokenizer().pre_tokenize_str(text)])
+
+
+if __name__ == "__main__":
+    absltest.main()

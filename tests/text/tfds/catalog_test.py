@@ -9,12 +9,12 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import pytest
 import tensorflow_datasets as tfds
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.tfds import read_tfds
+from tests.marks import slow
 from tests.offline import NO_NETWORK
 from tests.text import data_sets
 from tests.text.prepare_test import ROOT
@@ -72,7 +72,7 @@ class PreparingTest(CatalogTestCase):
         with self.assertRaisesRegex(UserError, message):
             self.fields(f"tfds:{name}")
 
-    @pytest.mark.slow
+    @slow
     def test_tfds_takes_the_command_that_is_given_to_mean_that_one_config(self):
         with self.assertRaises(UserError) as raised:
             self.fields("tfds:c4")
@@ -123,7 +123,7 @@ class IsolationTest(CatalogTestCase):
             self.fields("tfds:anything")
         tensorflow.config.set_visible_devices.assert_has_calls([mock.call([], "GPU"), mock.call([], "TPU")])
 
-    @pytest.mark.slow
+    @slow
     def test_training_on_a_data_set_uses_no_network_and_gives_the_weights_of_the_same_text_in_files(self):
         from tests import toy_run
 
@@ -140,7 +140,7 @@ class IsolationTest(CatalogTestCase):
         )
 
 
-@pytest.mark.slow
+@slow
 @absltest.skipUnless(HAS_TENSORFLOW, "only TensorFlow writes TFRecord data sets and nested sequences")
 class TensorFlowTest(CatalogTestCase):
     def test_tfrecord_files_give_what_tensorflow_reads_from_them(self):

@@ -1,4 +1,4 @@
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.tokenizers import KINDS, load_tokenizer
@@ -58,3 +58,7 @@ class AddedWordsTest(parameterized.TestCase):
         for word in (" ", "[SEP]"):
             with self.assertRaisesRegex(UserError, "cannot add"):
                 trained(kind).with_words([word])
+
+
+if __name__ == "__main__":
+    absltest.main()

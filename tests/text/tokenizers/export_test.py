@@ -1,4 +1,4 @@
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 from hypothesis import given
 
 from mlm.text.tokenizers import KINDS, load_tokenizer
@@ -63,3 +63,7 @@ class ExportTest(parameterized.TestCase):
         self.assertEqual((again.kind, again.fingerprint), (kind, tokenizer.fingerprint))
         for text in (*AWKWARD_TEXTS, "a [SEP] [MASK]"):
             self.assertEqual(again.encode(text).ids, tokenizer.encode(text).ids)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -3,10 +3,11 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.tokenizers import TOKENIZER_FILES, load_tokenizer
+from tests.marks import needs_hub_model
 from tests.text.tokenizers.awkward import AWKWARD_TEXTS
 from tests.text.tokenizers.samples import (
     assert_same_ids,
@@ -113,10 +114,8 @@ class FamiliesTest(parameterized.TestCase):
 
 class HubModelsTest(parameterized.TestCase):
     def download(self, name):
-        try:
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(TOKENIZER_FILES)))
-        except Exception as error:
-            self.skipTest(f"needs the tokenizer files of {name} from the hub ({type(error).__name__})")
+        needs_hub_model(name)
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(TOKENIZER_FILES)))
 
     @parameterized.parameters(*HUB_MODELS)
     def test_ids_match_transformers_from_every_format(self, name):
@@ -135,3 +134,7 @@ class HubModelsTest(parameterized.TestCase):
             from_older = load_tokenizer(older)
             assert_same_ids(self, from_older, theirs)
             self.assertEqual((from_older.size, from_older.special), (tokenizer.size, tokenizer.special))
+
+
+if __name__ == "__main__":
+    absltest.main()

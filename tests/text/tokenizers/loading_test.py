@@ -2,7 +2,7 @@ import json
 
 import sentencepiece
 import tokenizers
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.tokenizers import KINDS, load_tokenizer
@@ -94,3 +94,7 @@ class LoadingTest(parameterized.TestCase):
         path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format_version": 99}))
         with self.assertRaisesRegex(UserError, "format version 99"):
             load_tokenizer(directory)
+
+
+if __name__ == "__main__":
+    absltest.main()

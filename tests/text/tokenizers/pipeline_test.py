@@ -1,7 +1,7 @@
 import pickle
 
 import numpy as np
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 from hypothesis import given
 
 from mlm.text.tokenizers import KINDS, load_tokenizer
@@ -103,3 +103,7 @@ class PropertiesTest(parameterized.TestCase):
             self.assertEqual(encoded.offsets[encoded.ids.index(4)], (len(before), len(before) + 6))
             for start, end in encoded.offsets + trained(kind).encode(query).offsets:
                 self.assertTrue(0 <= start <= end <= len(query))
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -37,3 +37,7 @@ class SamplingTest(absltest.TestCase):
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
         self.assertLess(peaks[1], 1.5 * peaks[0])
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.tokenizers import KINDS, SpecialIds, TokenizerSettings, load_tokenizer, train_tokenizer
@@ -77,3 +77,7 @@ print(*(trained(kind).fingerprint for kind in {KINDS}))"""
             TokenizerSettings(kind="wordpeice", size=SIZE)
         with self.assertRaisesRegex(UserError, "tokenizer.size=0"):
             TokenizerSettings(size=0)
+
+
+if __name__ == "__main__":
+    absltest.main()

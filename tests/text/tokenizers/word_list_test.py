@@ -1,4 +1,4 @@
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.tokenizers.word_list import read_words
@@ -32,3 +32,7 @@ class WordListTest(parameterized.TestCase):
             (self.directory / name).write_text(content)
         with self.assertRaisesRegex(UserError, message):
             read_words(str(self.directory / name))
+
+
+if __name__ == "__main__":
+    absltest.main()
