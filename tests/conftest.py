@@ -9,10 +9,6 @@ from absl.testing import absltest  # noqa: F401  It defines the flag test_tmpdir
 
 import tests
 
-# Tests that share trained runs go to one worker, which then trains each once.
-GROUPS = dict.fromkeys(["cli", "inference", "instruments", "training", "workdir"], "toy_run")
-GROUPS["objectives"] = "recipes"
-
 
 def pytest_configure():
     """Workers share compiled programs, and no other files."""
@@ -24,14 +20,16 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Other tests stay with their file, as do slow ones, which would make one group most of their set."""
+    """Files with slow tests come first, so that no worker is left with a long one at the end."""
+    slow_files = set()
     for item in items:
-        if item.path.name.endswith("_test.py"):
-            if any(getattr(each, "is_slow", False) for each in (item.obj, item.cls)):
-                item.add_marker(pytest.mark.slow)
-            folder = item.path.parent.name
-            shared = None if item.get_closest_marker("slow") else GROUPS.get(folder)
-            item.add_marker(pytest.mark.xdist_group(shared or f"{folder}.{item.path.stem}"))
+        if any(
+            getattr(each, "is_slow", False)
+            for each in (getattr(item, "obj", None), getattr(item, "cls", None))
+        ):
+            item.add_marker(pytest.mark.slow)
+            slow_files.add(item.path)
+    items.sort(key=lambda item: item.path not in slow_files)
 
 
 def pytest_collection_finish():

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from mlm.console import log
 from mlm.errors import Stopped, UserError
@@ -123,9 +124,22 @@ def joined(cluster: Cluster) -> Iterator[Hosts]:
     from jax._src import distributed  # Private, so a run on one host must not depend on it.
 
     hosts = Hosts(jax.process_index(), jax.process_count(), distributed.global_state.client, next(_runs))
-    with _one_voice(hosts), _failing_together(hosts):
+    with _compiling_alike(), _one_voice(hosts), _failing_together(hosts):
         yield hosts
         hosts.wait()
+
+
+@contextlib.contextmanager
+def _compiling_alike() -> Iterator[None]:
+    """Only the first CPU host finds programs in JAX's cache, and in 0.12 those deadlock with fresh ones."""
+    was_enabled = jax.config.values["jax_enable_compilation_cache"]
+    jax.config.update("jax_enable_compilation_cache", was_enabled and jax.default_backend() != "cpu")
+    compilation_cache.reset_cache()  # JAX reads the setting once.
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", was_enabled)
+        compilation_cache.reset_cache()
 
 
 @contextlib.contextmanager

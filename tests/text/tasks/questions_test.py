@@ -68,12 +68,12 @@ class QuestionsTest(FileTest):
 
     @parameterized.parameters(
         ('{\n"data": [\n{]', "line 3: not valid JSON"),
-        ("[" * 5000, "too deeply"),
-        ("[" + " " * 6000, "6,000 characters"),
+        ("[" * 500_000, "too deeply"),
+        ("[" + " " * 600_000, "600,000 characters"),
     )
     def test_broken_or_huge_json_is_refused(self, content, message):
         with (
-            mock.patch.object(whole_json, "MAX_JSON_CHARACTERS", 6000),
+            mock.patch.object(whole_json, "MAX_JSON_CHARACTERS", 600_000),
             self.assertRaisesRegex(UserError, message),
         ):
             read(self.write("a.json", content))
