@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from absl import app, flags
 from absl import logging as absl_logging
 from absl.flags import argparse_flags
+from absl.logging import converter
 
 from mlm.console import log
 from mlm.errors import UserError
@@ -62,4 +63,4 @@ def _stay_quiet() -> None:
 
 
 def _follow_verbosity() -> None:
-    log.setLevel(absl_logging.converter.absl_to_standard(absl_logging.get_verbosity()))
+    log.setLevel(converter.absl_to_standard(absl_logging.get_verbosity()))

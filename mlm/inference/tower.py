@@ -59,7 +59,7 @@ class TextTower(nnx.Module):
         framer = Framer(self.tokenizer, length or self.length)
         items = framer.frame_texts([[text] for text in texts], self.head.spec.prefix * query)
         sizes = np.array([len(item.tokens) for item in items], np.int32)
-        length = length or min(bucket(sizes.max(initial=1), _SHORTEST_ROW), self.length)
+        length = length or min(bucket(int(sizes.max(initial=1)), _SHORTEST_ROW), self.length)
         tokens = np.full((len(items), length), self.tokenizer.special.pad, np.int32)
         for row, item in zip(tokens, items, strict=True):
             row[: len(item.tokens)] = item.tokens

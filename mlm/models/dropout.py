@@ -58,17 +58,19 @@ class Dropout:
         if self._seeds is None or not rate:
             return x
         places = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
-        return _drop(x, rate, jnp.expand_dims(self._draw(), range(1, x.ndim)), places)
+        return _drop(x, rate, jnp.expand_dims(self._draw(self._seeds), range(1, x.ndim)), places)
 
     def for_attention(self, rate: float, heads: int) -> AttentionDropout | None:
         if self._seeds is None or not rate:
             return None
-        return AttentionDropout(_hash(self._draw()[:, None], jnp.arange(heads, dtype=jnp.uint32)), rate)
+        return AttentionDropout(
+            _hash(self._draw(self._seeds)[:, None], jnp.arange(heads, dtype=jnp.uint32)), rate
+        )
 
-    def _draw(self) -> Array:
+    def _draw(self, seeds: Array) -> Array:
         """A new seed for each row."""
         self._since += 1
-        return _scramble(self._seeds ^ _scramble(jnp.uint32(self.uses)))
+        return _scramble(seeds ^ _scramble(jnp.uint32(self.uses)))
 
 
 def other_keys(keys: Array | None) -> Array | None:

@@ -112,9 +112,16 @@ class MemoryModel:
 
     def _backward_pass(self, batch: Mapping[str, Any], learning: Mapping[str, Any]) -> Any:
         objective, arch, ways = self.objective, self.architecture, self.mesh.layout.tensor
-        # A device has its part of each layer. The vocabulary's logits are counted whole.
-        own_part = dataclasses.replace(arch, heads=arch.heads // ways, ffn_width=arch.ffn_width // ways)
-        blueprint = Blueprint.of(own_part, self.heads, self.compute)
+        # A device has its part of each layer, and of the vocabulary unless a teacher's must match it.
+        pieces = arch.vocab_size if objective.frozen else -(-arch.vocab_size // ways)
+        own_part = dataclasses.replace(
+            arch, heads=arch.heads // ways, ffn_width=arch.ffn_width // ways, vocab_size=pieces
+        )
+        heads = {
+            name: dataclasses.replace(head, outputs=pieces) if head.outputs == arch.vocab_size else head
+            for name, head in self.heads.items()
+        }
+        blueprint = Blueprint.of(own_part, heads, self.compute)
 
         def loss(trained: Weights, weights: Weights, frozen: Weights, rows: Batch) -> Array:
             corruption_keys, dropout_keys = row_keys(0, 0, jnp.arange(len(rows["tokens"])))
