@@ -105,7 +105,8 @@ def main() -> int:
         signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM)
     )  # So that the jobs are ended too.
     with tempfile.TemporaryDirectory(prefix="mlm-benchmark-", ignore_cleanup_errors=True) as directory:
-        carried = offline.use_wheels((scratch := Path(directory)) / "site") if arguments.step == "run" else []
+        scratch = Path(directory)
+        carried = offline.use_wheels(scratch / "site") if arguments.step == "run" else []
         from mlm.errors import UserError
 
         os.environ |= {

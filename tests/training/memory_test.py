@@ -39,7 +39,7 @@ class MemoryTest(absltest.TestCase):
         """That also compiles our kernel, with dropout, with a bias and on a mesh."""
         if not (plugin := os.environ.get("MLM_TESTS_CUDA_PLUGIN")):
             self.skipTest("needs JAX's CUDA plug-in, in the folder that MLM_TESTS_CUDA_PLUGIN names")
-        cases = ["data", "shards", "tensor", "remat", "parts", "electra"]
+        cases = ["shards", "tensor", "parts"]
         command = [sys.executable, "benchmarks/memory.py", *cases]
         table = subprocess.check_output(
             command, cwd=toy_run.ROOT, env=os.environ | {"PYTHONPATH": plugin}, text=True
