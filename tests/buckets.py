@@ -75,10 +75,13 @@ def fake():
             (backend.fsspec_backend, "_get_filesystem", lambda name: objects if name == "gcs" else refuse()),
             (gpath, "_is_tf_installed", lambda: False),
             (gcs_utils, "get_kvstore_for_gcs", store),
-            (gcs_utils, "_get_bucket_info", lambda _: gcs_utils._BucketInfo()),
-            (gcs_utils, "_get_storage_client", refuse),
-            (gcs_utils, "_get_storage_control_client", refuse),
+            (gcs_utils, "is_hierarchical_namespace_enabled", lambda _: False),
+            (gcs_utils, "get_bucket", refuse),
         ]:
             patches.enter_context(mock.patch.object(holder, name, stand_in))
+        # These came with later releases of Orbax than the oldest that we allow.
+        later = {"_get_storage_client": refuse, "_get_storage_control_client": refuse}
+        later["_get_bucket_info"] = lambda _: gcs_utils._BucketInfo()
+        patches.enter_context(mock.patch.multiple(gcs_utils, create=True, **later))
         patches.enter_context(mock.patch("gcsfs.GCSFileSystem.__init__", refuse))
         yield Path(directory)
