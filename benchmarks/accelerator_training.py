@@ -12,6 +12,7 @@ import mlm
 from benchmarks.jobs import FAILED, OK, Results
 from mlm.config import TASK_LENGTHS, TEACHERS_OBJECTIVE
 from mlm.config.loading import SHIPPED
+from mlm.console import log
 from mlm.workdir.directory import Workdir
 
 MAIN = Path(__file__).resolve().parents[1] / "main.py"
@@ -71,7 +72,8 @@ def recipe_groups(count: int) -> list[list[str]]:
 
 def step_recipes(results: Results, names: Sequence[str], text: Path, folder: Path) -> None:
     """Each trains at `tiny` for two steps, is measured and is saved, with the device's own arithmetic."""
-    mlm.console.log.setLevel("WARNING")
+    # The kernels' times, and why any is not used. The rest would say that two steps teach little.
+    log.addFilter(lambda record: record.getMessage().startswith(("Attention", "using plain attention")))
     for name in names:
         with results.trying(f"recipe {name}"):
             config = mlm.load_config(f"{name}:tiny")
