@@ -22,7 +22,8 @@ from benchmarks.jobs import Job, Results, run_jobs
 
 PARTS = ("pretraining", "checks", "recipes", "speed")
 _UNTIMED_SHARE = 0.65  # Of the minutes, at most, if a race is to follow.
-_MOST_WORKERS = 6  # Each holds a GPU's context and its own copy of the libraries.
+_RECIPE_GROUPS = 6
+_MOST_WORKERS = _RECIPE_GROUPS + 3  # One for each untimed job.
 _RECIPE_CHARACTERS = 300_000
 
 
@@ -41,6 +42,7 @@ def parse() -> argparse.Namespace:
     run = parser.add_argument_group("run")
     run.add_argument("--out", type=Path, default=Path("runs/accelerator"), help="the folder for results.md")
     run.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    run.add_argument("--recipes", nargs="+", help="shipped configs; by default all")
     run.add_argument("--minutes", type=float, default=9.5, help="what is unfinished by then is given up")
     run.add_argument("--workers", type=int, help="untimed parts at a time")
     run.add_argument("--size", help="of the race: by default base, and tiny on a CPU")
@@ -85,7 +87,7 @@ def run(arguments: argparse.Namespace, results: Results, scratch: Path, carried:
     )
     if "recipes" in arguments.only:
         offline.write_text(some_text, source, _RECIPE_CHARACTERS)
-        groups = training.recipe_groups(_MOST_WORKERS)
+        groups = training.recipe_groups(arguments.recipes or training.RECIPES, _RECIPE_GROUPS)
         untimed += [
             Job(f"recipes {', '.join(g)}", training.step_recipes, (g, some_text, scratch)) for g in groups
         ]

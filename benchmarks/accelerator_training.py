@@ -35,7 +35,7 @@ def pretrain(results: Results, text: Path, folder: Path, size: str, steps: int, 
     last = whole.metrics_until(steps)[-1]
     loss, baseline = last["valid_loss"], last["baseline_loss"]
     how = re.findall(r"\w+, \w+ attention", said)[-1]
-    found = f"held-out loss {loss:.3f}, baseline {baseline:.3f}; {last['tokens_per_s']:,.0f} tokens/s"
+    found = f"held-out loss {loss:.3f}, baseline {baseline:.3f}"
     results.add(f"pretraining: {steps:,} steps at {size}, {how}", found, OK if loss < baseline else FAILED)
 
     command.append(f"--workdir={broken.path}")
@@ -63,11 +63,12 @@ def _finish(command: Sequence[object]) -> str:
     return done.stderr
 
 
-def recipe_groups(count: int) -> list[list[str]]:
-    """All recipes, in so many groups. The students follow their teacher, `mlm_base`, in the first."""
-    students = [name for name in RECIPES if mlm.load_config(name).objective == TEACHERS_OBJECTIVE]
-    rest = [name for name in RECIPES if name not in ("mlm_base", *students)]
-    return [["mlm_base", *students], *(rest[first :: count - 1] for first in range(count - 1))]
+def recipe_groups(names: Sequence[str], count: int) -> list[list[str]]:
+    """At most so many groups. Students follow their teacher, `mlm_base`, in one."""
+    students = [name for name in names if mlm.load_config(name).objective == TEACHERS_OBJECTIVE]
+    taught = ["mlm_base", *students] if students else []
+    rest = [name for name in names if name not in taught]
+    return [group for group in (taught, *(rest[first :: count - 1] for first in range(count - 1))) if group]
 
 
 def step_recipes(results: Results, names: Sequence[str], text: Path, folder: Path) -> None:

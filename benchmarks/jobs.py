@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+_HEADER = "| Second | What | Found | |\n|---|---|---|---|"
 OK, FAILED, LATE = "ok", "FAILED", "OUT OF TIME"
 
 
@@ -23,8 +24,8 @@ class Results:
     began: float = dataclasses.field(default_factory=time.time)
 
     def start(self, title: str) -> None:
-        self.path.write_text("")
-        self._write(f"{title}\n\n| Second | What | Found | |\n|---|---|---|---|")
+        """Earlier tables stay, since a run may be spread over several commands."""
+        self._write(f"\n{title}\n\n{_HEADER}")
 
     def add(self, what: str, found: str, verdict: str = OK) -> None:
         self._write(f"| {time.time() - self.began:.0f} | {what} | {found.replace('|', '/')} | {verdict} |")
@@ -39,7 +40,8 @@ class Results:
             self.add(what, " ".join(f"{type(failure).__name__}: {failure}".split())[:300], FAILED)
 
     def all_ok(self) -> bool:
-        return not any(f"| {verdict} |\n" in self.path.read_text("utf-8") for verdict in (FAILED, LATE))
+        table = self.path.read_text("utf-8").rpartition(_HEADER)[2]
+        return not any(f"| {verdict} |\n" in table for verdict in (FAILED, LATE))
 
     def _write(self, line: str) -> None:
         with self.path.open("a", encoding="utf-8") as file:
@@ -73,7 +75,7 @@ def run_jobs(jobs: Sequence[Job], results: Results, workers: int, seconds: float
         for process in running:
             _end(process)
     for job in [*running.values(), *waiting]:
-        results.add(job.name, "not finished; run it alone with --only", LATE)
+        results.add(job.name, "not finished; run it alone with --only, --recipes or --lengths", LATE)
 
 
 def _work(job: Job, results: Results) -> None:

@@ -38,11 +38,14 @@ def parse(argv: list[str]) -> list[str]:
 
         jax.config.config_with_absl()
     try:
-        _, others = _Parser(add_help="--helpfull" in own, allow_abbrev=False).parse_known_args(own)
+        _, others = _Parser(add_help="--helpfull" in own, allow_abbrev=False).parse_known_args(
+            [each for each in own if not _sets_switch(each)]
+        )
     except (flags.Error, ValueError) as error:
         raise UserError(f"{error}.") from error
     # `app.run` sets a verbosity of its own in between, so it is asked now whether the user did.
-    app.call_after_init(_stay_quiet if flags.FLAGS["verbosity"].using_default_value else _follow_verbosity)
+    verbosity = None if flags.FLAGS["verbosity"].using_default_value else flags.FLAGS.verbosity
+    app.call_after_init(lambda: _set_up_logging(verbosity))
     return others + texts
 
 
@@ -56,11 +59,22 @@ def _with_flag_files(arguments: list[str]) -> list[str]:
     return [bare for line, bare in lines if bare == line or (bare and not bare.startswith(("#", "//")))]
 
 
-def _stay_quiet() -> None:
-    absl_logging.set_verbosity(absl_logging.WARNING)
-    # Orbax logs tracebacks for faults that we report in a line.
-    absl_logging.get_absl_logger().setLevel(logging.CRITICAL)
+def _sets_switch(argument: str) -> bool:
+    """Takes Abseil's `--switch=false`, which its bridge to argparse refuses."""
+    name, valued, value = argument.partition("=")
+    if is_switch := bool(
+        valued and name[:2] == "--" and name[2:] in flags.FLAGS and flags.FLAGS[name[2:]].boolean
+    ):
+        flags.FLAGS[name[2:]].parse(value)
+    return is_switch
 
 
-def _follow_verbosity() -> None:
-    log.setLevel(converter.absl_to_standard(absl_logging.get_verbosity()))
+def _set_up_logging(verbosity: int | None) -> None:
+    if verbosity is not None:
+        log.setLevel(converter.absl_to_standard(verbosity))
+    if verbosity is None or verbosity < absl_logging.INFO:
+        absl_logging.set_verbosity(absl_logging.WARNING if verbosity is None else verbosity)
+        # Or libraries that have a handler of their own would say everything twice.
+        logging.root.removeHandler(absl_logging.get_absl_handler())
+        # Orbax logs tracebacks for faults that we report in a line.
+        absl_logging.get_absl_logger().setLevel(logging.CRITICAL)

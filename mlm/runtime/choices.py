@@ -42,25 +42,28 @@ def choose_compute(
     if kept == "plain" and attention == "auto":
         return _fall_back(plain, "the run began with it; compute.attention=fused overrules that")
 
-    sound, reasons = [], []
+    sound, faults = [], []
     run = not isinstance(device, Accelerator)  # That is only named, and can run nothing.
     lengths = sorted({sample.segments.shape[1] for sample in samples}) or [length]
     obstacles = kernel_obstacles(architecture, device, plain)
-    for kernel in sorted(obstacles, key=lambda kernel: kernel != kept):
+    for kernel in sorted((name for name in obstacles if not obstacles[name]), key=lambda name: name != kept):
         fused = dataclasses.replace(plain, attention=kernel)
-        reason = obstacles[kernel] or kernel_fault(architecture, lengths, fused, run)
-        if reason:
-            reasons.append(reason)
+        if fault := kernel_fault(architecture, lengths, fused, run):
+            faults.append(fault)
         elif kernel == kept or not (samples and run):
-            return fused
+            sound, samples = [fused], ()
+            break
         else:
             sound.append(fused)
     if not sound:
-        reason = "; ".join(dict.fromkeys(reasons)) or "fused kernels need a GPU or a TPU"
+        reasons = dict.fromkeys(filter(None, [*faults, *obstacles.values()]))
+        reason = "; ".join(reasons) or "fused kernels need a GPU or a TPU"
         if attention == "fused":
             raise UserError(f"compute.attention=fused cannot be used: {reason}.")
         return _fall_back(plain, reason)
-    return _fastest(architecture, sound + [plain] * (attention == "auto"), samples)
+    for fault in faults:
+        log.warning(f"{fault}, and is left out.")
+    return _fastest(architecture, sound + [plain] * bool(samples and attention == "auto"), samples)
 
 
 def _fastest(architecture: Architecture, candidates: list[Compute], samples: Sequence[Sample]) -> Compute:

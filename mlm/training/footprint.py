@@ -1,6 +1,6 @@
 """The memory of a run's step on one device: from the compiler where that is at hand, and else estimated."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +10,13 @@ from mlm.console import log
 from mlm.pipeline.packing import Rows
 from mlm.runtime.devices import GIB
 from mlm.training.memory import CPU_ACTIVATION_BYTES, Memory, resized
-from mlm.training.out_of_memory import fewer_rows
+from mlm.training.out_of_memory import fewer_rows, is_out_of_memory
 from mlm.training.setup import Setup
 from mlm.training.step import Step, count_parts
 from mlm.training.tuning import TaskSetup
 
 _USABLE = 0.95  # Of a device's limit; the rest is for batches, and for the allocator's gaps.
+_WORTH_HALVING = 0.99  # Half the rows must take less than this share of the memory.
 _DOUBTFUL = 1 / 3  # An estimate under this share of the room is trusted, and the run starts sooner.
 
 
@@ -48,12 +49,24 @@ def estimated_memory(setup: Setup, phase: Phase) -> Memory:
     return setup.memory.estimate(phase.sample, -(-phase.rows // parts), parts > 1)
 
 
-def compiled_memory(setup: Setup, step: Step, phase: Phase) -> Memory:
-    """`activations` is what XLA reserves beyond the arrays that are counted from their shapes."""
-    memory = estimated_memory(setup, phase)
-    if (total := reserved_bytes(step.compile(whole_batch(setup, phase)))) is None:
-        return memory
-    return memory._replace(activations=max(0, total - (sum(memory) - memory.activations)))
+def compiled_memory(setup: Setup, step: Step, phases: Sequence[Phase]) -> Memory | None:
+    """In the phase that needs most, or None if the compiler itself finds too little, as a TPU's does.
+
+    `activations` is what XLA reserves beyond the arrays that are counted from their shapes.
+    """
+
+    def of(phase: Phase) -> Memory:
+        memory = estimated_memory(setup, phase)
+        if (total := reserved_bytes(step.compile(whole_batch(setup, phase)))) is None:
+            return memory
+        return memory._replace(activations=max(0, total - (sum(memory) - memory.activations)))
+
+    try:
+        return max(map(of, phases), key=sum)
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
 
 
 def whole_batch(setup: Setup, phase: Phase) -> Mapping[str, Any]:
@@ -82,13 +95,17 @@ def fitted_step(setup: Setup, gather: Callable[[bool], list[bool]] = lambda own:
     phases = phases_of(setup)
     if not any(gather(any(_is_doubtful(setup, phase) for phase in phases))):
         return step
-    while fewer := fewer_rows(setup):
-        memory = max((compiled_memory(setup, step, phase) for phase in phases), key=sum)
-        if all(gather(_fits(memory, setup.mesh.memory_limit))):
-            break
-        log.info(f"{setup.micro_batch} at a time would take {sum(memory) / GIB:.1f} GiB; taking {fewer}.")
-        setup.micro_batch = fewer
-        step = setup.step()
+    memory = compiled_memory(setup, step, phases)
+    while not all(gather(_fits(memory, setup.mesh.memory_limit))) and (fewer := fewer_rows(setup)):
+        before, setup.micro_batch = setup.micro_batch, fewer
+        less = compiled_memory(setup, step := setup.step(), phases)
+        # One long row, or the state itself, may be what takes the room.
+        if all(gather(bool(memory and less and sum(less) > _WORTH_HALVING * sum(memory)))):
+            setup.micro_batch = before
+            return setup.step()
+        needed = f"{sum(memory) / GIB:.1f} GiB" if memory else "more than there is"
+        log.info(f"{before} at a time would take {needed}; taking {fewer}.")
+        memory = less
     return step
 
 
@@ -99,6 +116,8 @@ def _is_doubtful(setup: Setup, phase: Phase) -> bool:
     return memory.activations > _DOUBTFUL * setup.memory.room(memory)
 
 
-def _fits(memory: Memory, limit: int | None) -> bool:
+def _fits(memory: Memory | None, limit: int | None) -> bool:
+    if memory is None:
+        return False
     # A CPU's figure is an aim and no limit, so a near miss is not worth compiling again.
     return sum(memory) <= _USABLE * limit if limit else memory.activations <= 2 * CPU_ACTIVATION_BYTES

@@ -17,13 +17,17 @@ _NO_MEMORY = re.compile(r"out of memory|(failed|attempting|unable) to (allocate|
 _ALLOCATION_ERRORS = jax.errors.JaxRuntimeError, ValueError, MemoryError
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
 @contextlib.contextmanager
 def explain_out_of_memory(setup: Setup) -> Iterator[None]:
     try:
         yield
     except (*_ALLOCATION_ERRORS, UserError) as error:
         cause = error.__cause__ if isinstance(error, UserError) else error  # Checkpoints word any failure.
-        if not (isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause))):
+        if not is_out_of_memory(cause):
             raise
         listed = "".join(f"\n  {remedy}" for remedy in remedies(setup))
         raise UserError(f"out of memory on {setup.mesh.describe()}. These would help:{listed}") from error

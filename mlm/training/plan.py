@@ -33,16 +33,13 @@ class Plan:
     setup: Setup
     memory: Memory  # In the phase that needs the most.
     memory_limit: int | None  # A CPU has none to read.
+    fits: bool | None
     tokens_per_step: int
     flops_per_step: int  # The mean, if there are two phases.
     peak_flops: float  # Of one device.
     utilisation: float
     seconds_per_step: float
     steps: int | None  # None if it depends on how much text there is.
-
-    @property
-    def fits(self) -> bool | None:
-        return None if self.memory_limit is None else sum(self.memory) <= self.memory_limit
 
 
 def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> Plan:
@@ -52,11 +49,13 @@ def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> P
     """
     setup = planned_setup(config, mesh)
     config, mesh, phases = setup.config, setup.mesh, phases_of(setup)
-    if isinstance(mesh, NamedMesh):
-        memories = [estimated_memory(setup, phase) for phase in phases]
-    else:
-        step = fitted_step(setup)
-        memories = [compiled_memory(setup, step, phase) for phase in phases]
+    at_hand = not isinstance(mesh, NamedMesh)
+    compiled = compiled_memory(setup, fitted_step(setup), phases) if at_hand else None
+    memory, limit = (
+        compiled or max((estimated_memory(setup, each) for each in phases), key=sum),
+        mesh.memory_limit,
+    )
+    is_refused = at_hand and compiled is None
     plain = Blueprint.of(setup.start.architecture, setup.heads)
     flops = sum(
         phase.share * model_flops(setup.objective, plain, resized(phase.sample, phase.rows * mesh.size))
@@ -66,8 +65,9 @@ def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> P
     seconds = (flops + _optimiser_flops(setup)) / (utilisation * peak * len(mesh.devices))
     return Plan(
         setup,
-        memory=max(memories, key=sum),
-        memory_limit=mesh.memory_limit,
+        memory=memory,
+        memory_limit=limit,
+        fits=None if limit is None else sum(memory) <= limit and not is_refused,
         tokens_per_step=_tokens_per_step(setup),
         flops_per_step=round(flops),
         peak_flops=peak,

@@ -25,7 +25,7 @@ from mlm.config.sizes import DEMONSTRATION
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import cache_root, is_remote, user_path
-from mlm.hub.download import short_name
+from mlm.hub.download import is_hub_name, short_name
 from mlm.hub.load import tensors_to_carry
 from mlm.hub.snapshot import Snapshot
 from mlm.runtime.cluster import Cluster
@@ -111,8 +111,12 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts, teacher: Teacher |
         return None
     record = workdir.record()
     changed = differences(record, resolve_again(config, record), texts)
-    if teacher and record.data.get("teacher", {}).get("fingerprint") != teacher.snapshot.fingerprint:
-        changed.append(f"the teacher's weights are not what they were ({config.teacher})")
+    taught = record.data.get("teacher", {})
+    if teacher and taught.get("fingerprint") != teacher.snapshot.fingerprint:
+        then = (
+            f", then at @{taught['commit']}" if taught.get("commit") and is_hub_name(config.teacher) else ""
+        )
+        changed.append(f"the teacher's weights are not what they were ({config.teacher}{then})")
     if changed and workdir.saved_steps():
         more = f"; and {len(changed) - 4} more" if len(changed) > 4 else ""
         raise UserError(

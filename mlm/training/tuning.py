@@ -1,5 +1,6 @@
 """Puts a fine-tuning config's pieces together."""
 
+import copy
 import dataclasses
 import functools
 from typing import Any
@@ -158,9 +159,10 @@ class TaskSetup(Setup):
         rows = -(-self.data.batches.shape.rows // self.mesh.size)
         parts = min(self.parts, rows)
         self.data.batches.row_multiple = parts * self.mesh.size
-        if isinstance(self.objective, Task) and not self.objective.adds_up:
-            self.objective.parts, parts = parts, 1
-        return Step(self.config, self.objective, self.blueprint, self.mesh, parts, self._reach())
+        if isinstance(objective := self.objective, Task) and not objective.adds_up:
+            objective = copy.copy(objective)  # The estimate of memory traces the original, on one part.
+            objective.parts, parts = parts, 1
+        return Step(self.config, objective, self.blueprint, self.mesh, parts, self._reach())
 
     def _reach(self) -> Reach:
         if self.config.train.freeze_body or "generate" in self.heads:  # A decoder reads the table too.

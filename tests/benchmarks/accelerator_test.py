@@ -42,13 +42,16 @@ class JobsTest(absltest.TestCase):
         with mock.patch("benchmarks.jobs.time") as clock:
             clock.time = lambda: results.began + 600 * (note.exists() and bool(note.read_text()))
             run_jobs([Job("hangs", hangs, (note,)), Job("waits", fails, ())], results, 1, seconds=600)
-        rows = [line.strip("| ").split(" | ")[1:] for line in results.path.read_text().splitlines()[4:]]
+        rows = [line.strip("| ").split(" | ")[1:] for line in results.path.read_text().splitlines()[5:]]
         self.assertEqual([(row[0], row[2]) for row in rows], EXPECTED)
         self.assertEqual(rows[1][1], "RuntimeError: no / kernel here")
         self.assertFalse(results.all_ok())
         with contextlib.suppress(psutil.NoSuchProcess):
             left = psutil.wait_procs([psutil.Process(int(note.read_text()))], timeout=1)[1]
             self.assertEmpty([each for each in left if each.status() != psutil.STATUS_ZOMBIE])
+        results.start("Another command")
+        self.assertTrue(results.all_ok())
+        self.assertIn("crashes", results.path.read_text())
 
 
 class OfflineTest(absltest.TestCase):

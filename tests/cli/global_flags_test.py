@@ -39,13 +39,14 @@ class GlobalFlagsTest(parameterized.TestCase):
         result = finished(*arguments)
         self.assertEqual((json.loads(result.out), result.err), ([arguments, None], "progress\n"))
 
-    @parameterized.parameters((-1, ["traceback"]), (0, ["progress", "chatter", "traceback"]))
+    @parameterized.parameters((-1, []), (0, ["progress", "chatter", "traceback"]))
     def test_verbosity_sets_the_level_of_every_logger(self, level, heard):
         lines = finished("fill", f"--verbosity={level}").err.splitlines()
         self.assertEqual([line.split()[-1] for line in lines], heard)
 
     def test_a_flag_file_as_windows_saves_it_gives_flags_of_every_kind_in_its_place(self):
         lines = ["# A run.", "--config=bert", "", "--config.data.train=my text", "--jax_num_cpu_devices=3"]
+        lines += ["--jax_debug_nans=false", "--nojax_enable_x64"]
         file = self.create_tempfile(content="\r\n".join(lines).encode("utf-8-sig"))
         result = finished("plan", "--flagfile", file.full_path, "--json")
         self.assertEqual(json.loads(result.out), [["plan", lines[1], lines[3], "--json"], 3])
@@ -54,6 +55,7 @@ class GlobalFlagsTest(parameterized.TestCase):
         ("--flagfile=nowhere", "cannot read --flagfile.*nowhere"),
         ("--verbosity=loud", "verbosity.*loud"),
         ("--jax_num_cpu_devices=many", "jax_num_cpu_devices=many"),
+        ("--jax_debug_nans=maybe", "jax_debug_nans=maybe"),
         ("--jax_nothing", "there is no flag --jax_nothing"),
     )
     def test_a_mistake_gets_one_line(self, flag, message):

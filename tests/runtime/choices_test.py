@@ -100,7 +100,9 @@ class ChooseComputeTest(parameterized.TestCase):
 
     def test_a_faulty_kernel_gives_way_to_the_next_and_the_last_to_plain_attention(self):
         self.fault.side_effect = ["the pallas kernel is off by 50% here", ""]
-        self.assertEqual(choices.choose_compute(ARCHITECTURE, 128, gpu()).attention, "cudnn")
+        with self.assertLogs(log, "WARNING") as logged:
+            self.assertEqual(choices.choose_compute(ARCHITECTURE, 128, gpu()).attention, "cudnn")
+        self.assertIn("off by 50% here, and is left out", logged.output[0])
         self.fault.side_effect = ["the pallas kernel is off by 50% here", "the cudnn kernel fails here"]
         with self.assertLogs(log, "WARNING") as logged:
             self.assertEqual(choices.choose_compute(ARCHITECTURE, 128, gpu()), Compute(*[jnp.bfloat16] * 2))

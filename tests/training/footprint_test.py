@@ -1,6 +1,7 @@
 import json
 from unittest import mock
 
+import jax
 from absl.testing import absltest
 
 from mlm.runtime.mesh import Mesh
@@ -24,7 +25,7 @@ class FootprintTest(absltest.TestCase):
         result = toy_run.command("plan", *toy_run.flags({"tokenizer.path": tokenizer}), "--json")
         self.assertAlmostEqual(json.loads(result.out)["memory"]["total"] / reserved(), 1, delta=0.01)
 
-    def fitted(self, changes=None, **options):
+    def fitted(self, changes=None, gibibytes=lambda rows: rows, **options):
         """On a device that holds 4 rows at a time, though the estimate says that all 16 would just fit."""
         setup = Setup.of(toy_run.config(changes))
         self.assertEqual(setup.micro_batch, 16)
@@ -34,7 +35,7 @@ class FootprintTest(absltest.TestCase):
             mock.patch.multiple(
                 MemoryModel, is_small=lambda *_: False, room=lambda _, memory: memory.activations
             ),
-            mock.patch.object(footprint, "reserved_bytes", lambda _: setup.micro_batch << 30),
+            mock.patch.object(footprint, "reserved_bytes", lambda _: gibibytes(setup.micro_batch) << 30),
         ):
             footprint.fitted_step(setup, **options)
         return setup.micro_batch
@@ -45,8 +46,26 @@ class FootprintTest(absltest.TestCase):
         self.assertIn("8 at a time would take 8.0 GiB; taking 4", logs.output[-1])
 
     def test_every_host_follows_the_one_with_the_least_room(self):
-        theirs = iter([True, False, False, False, True])
+        theirs = iter(
+            [True, *[False] * 6, True]
+        )  # Each round asks whether it fits, and then if it is in vain.
         self.assertEqual(self.fitted(gather=lambda own: [own, next(theirs)]), 2)
+
+    def test_a_compiler_that_runs_out_of_memory_is_asked_again_with_fewer_rows(self):
+        def refusing(rows):
+            if rows > 2:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
+            return rows
+
+        self.assertEqual(self.fitted(gibibytes=refusing), 2)
+
+    def test_rows_are_halved_only_while_that_saves_memory(self):
+        self.assertEqual(self.fitted(gibibytes=lambda rows: max(rows, 8)), 8)
+
+    def test_a_contrastive_task_is_planned_in_parts_that_its_rows_do_not_divide_into(self):
+        flags = "--config=embed:tiny", "--config.model.layers=1", "--config.train.micro_batch=7", "--json"
+        result = toy_run.command("plan", *flags)
+        self.assertEqual((result.status, json.loads(result.out)["micro_batch"]), (0, 7))
 
     def test_a_micro_batch_that_was_set_stays(self):
         self.assertEqual(self.fitted({"train.micro_batch": 16}), 16)

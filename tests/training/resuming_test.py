@@ -155,6 +155,13 @@ class ChangeTest(parameterized.TestCase):
         config = resolve(toy_run.config(free))
         self.assertEmpty(differences(Workdir(toy_run.unbroken()[0]).record(), config, Texts.of(config)))
 
+    def test_a_teacher_may_be_pinned_since_its_weights_are_compared(self):
+        config, record = resolve(toy_run.config()), Workdir(toy_run.unbroken()[0]).record()
+        record.config["teacher"] = "owner/model"
+        for teacher, count in {"owner/model@abc": 0, "owner/other": 1}.items():
+            config.teacher = teacher
+            self.assertLen(differences(record, config, Texts.of(config)), count)
+
     def test_a_setting_that_an_older_release_lacked_counts_as_its_default(self):
         workdir = toy_run.copy()
         recorded = json.loads((workdir / "config.json").read_text())

@@ -11,6 +11,7 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.pipeline.batches import Batches
 from mlm.training.budget import MOST_STEPS
+from mlm.training.footprint import fitted_step
 from mlm.training.out_of_memory import explain_out_of_memory
 from mlm.training.setup import Setup
 from mlm.training.utilisation import Utilisation
@@ -63,7 +64,7 @@ def _phases(setup: Setup) -> list[tuple[Batches, float]]:
 def _seconds_per_step(setup: Setup, patience: float) -> float:
     """Compiling does not count: the first recipe would pay for a program that others find in the cache."""
     log.info("Timing some steps.")
-    step, mean = setup.step(), 0.0
+    step, mean = fitted_step(setup), 0.0
     state = step.start(setup.first_weights())
     for batches, share in _phases(setup):
         times: list[float] = []

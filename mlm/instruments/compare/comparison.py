@@ -18,6 +18,7 @@ from mlm.instruments.compare.entrant import COSTS, Entrant, directory_name
 from mlm.instruments.compare.ranking import Standing, ranked
 from mlm.instruments.compare.vocabulary import shared_tokenizer
 from mlm.instruments.compare.yardsticks import HeldOutLoss, MinimalPairs, Probe, Yardstick
+from mlm.runtime.plugins import check_accelerator
 from mlm.training.data import Texts
 from mlm.training.suite_tasks import find_tasks
 from mlm.workdir.directory import Workdir
@@ -62,6 +63,7 @@ def compare(
     _check(configs, seeds)
     if probe_steps < 1 or (tasks and not probes):
         raise UserError("--probe_steps must be 1 or more, and --tasks needs the folder of --probes.")
+    check_accelerator()  # Before any budget in minutes is timed on the wrong device, and saved.
     folder = files.user_path(probes or "")
     chosen = find_tasks(folder, tasks) if probes else []
     of_pairs = [MinimalPairs(os.fspath(pairs))] if pairs else []
