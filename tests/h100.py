@@ -1,14 +1,18 @@
 """Lowering for a GPU that is not there."""
 
-import jax
+import contextlib
+import inspect
+from unittest import mock
+
+from jax.experimental.pallas import triton
 
 
 def lowering_for(platform):
-    """A context for tracing and lowering, within any mesh's. Pallas must be told which GPU it is for."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if platform == "cuda":
-        device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 1, "gpu")
-        mesh = jax.sharding.AbstractMesh(
-            mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device
-        )
-    return jax.sharding.use_abstract_mesh(mesh)
+    """From JAX 0.11, Pallas asks which GPU it lowers for, so the CPU is entered in its table as an H100.
+
+    An `AbstractDevice` would do on 0.12 alone: 0.11 refuses it beside arrays on a real mesh.
+    """
+    if platform != "cuda" or not hasattr(triton, "GpuInfo"):
+        return contextlib.nullcontext()
+    h100 = triton.GpuInfo(gpu_version=triton.GpuVersion.H100, arch_name="9.0", compute_capability=90)
+    return mock.patch.dict(inspect.getmodule(triton.GpuInfo).registry, cpu=lambda: h100)

@@ -51,8 +51,8 @@ def choose_compute(
         if fault := kernel_fault(architecture, lengths, fused, run):
             faults.append(fault)
         elif kernel == kept or not (samples and run):
-            sound, samples = [fused], ()
-            break
+            _warn_of(faults)
+            return fused
         else:
             sound.append(fused)
     if not sound:
@@ -61,9 +61,13 @@ def choose_compute(
         if attention == "fused":
             raise UserError(f"compute.attention=fused cannot be used: {reason}.")
         return _fall_back(plain, reason)
+    _warn_of(faults)
+    return _fastest(architecture, sound + [plain] * (attention == "auto"), samples)
+
+
+def _warn_of(faults: list[str]) -> None:
     for fault in faults:
         log.warning(f"{fault}, and is left out.")
-    return _fastest(architecture, sound + [plain] * bool(samples and attention == "auto"), samples)
 
 
 def _fastest(architecture: Architecture, candidates: list[Compute], samples: Sequence[Sample]) -> Compute:

@@ -14,8 +14,8 @@ from jax.extend import core
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "shard_map", "remat2"}
 _VIEWS = {"reshape", "squeeze", "copy", "stop_gradient", "sharding_constraint", "optimization_barrier"}
 _LOOPS = {"scan", "while", "cond"}
-_KERNELS = {"pallas_call", "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"}
-_UNFUSED = {"dot_general", "sort", *_KERNELS, *_LOOPS}
+_CUDNN = {f"dot_product_attention_{way}{suffix}" for way in ("fwd", "bwd") for suffix in ("", "_wrapper")}
+_UNFUSED = {"dot_general", "sort", "pallas_call", *_CUDNN, *_LOOPS}
 _REDUCTIONS = ("reduce_", "arg", "cum", "scatter")  # The beginnings of their names.
 _COSTLY = {"exp", "log", "erf", "tanh", "logistic", "rsqrt"}
 

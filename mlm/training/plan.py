@@ -51,11 +51,8 @@ def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> P
     config, mesh, phases = setup.config, setup.mesh, phases_of(setup)
     at_hand = not isinstance(mesh, NamedMesh)
     compiled = compiled_memory(setup, fitted_step(setup), phases) if at_hand else None
-    memory, limit = (
-        compiled or max((estimated_memory(setup, each) for each in phases), key=sum),
-        mesh.memory_limit,
-    )
-    is_refused = at_hand and compiled is None
+    memory = compiled or max((estimated_memory(setup, phase) for phase in phases), key=sum)
+    limit, is_refused = mesh.memory_limit, at_hand and compiled is None
     plain = Blueprint.of(setup.start.architecture, setup.heads)
     flops = sum(
         phase.share * model_flops(setup.objective, plain, resized(phase.sample, phase.rows * mesh.size))

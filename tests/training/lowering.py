@@ -57,6 +57,14 @@ def base_step(recipe, layout, platform):
         return step.trace(setup.data.batches[0]).lower(lowering_platforms=(platform,)).as_text()
 
 
+def cudnn_calls():
+    """In T5's step on a mesh. Until it compiles, JAX asks the library only for its version."""
+    library = mock.patch("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", return_value=91_000)
+    with library, mock.patch.dict(FUSED, {"cudnn": FUSED["cudnn"]}, clear=True):
+        program = base_step("t5", MIXED, "cuda")
+    return sorted(set(re.findall(r'custom_call @"?__cudnn\$(\w+)', program)))
+
+
 def kernel_calls(program):
     """The shape of the first result of each call to a kernel."""
     calls = (
@@ -110,4 +118,6 @@ if __name__ == "__main__":
     mixed = Mesh(layout=MIXED)
     seen = {f"{case[0]} {case[2]}": kernel_calls(base_step(*case)) for case in CASES}
     seen |= {kernel: fused_error(kernel, mixed) for kernel in FUSED}
-    Path(sys.argv[1]).write_text(json.dumps(seen | {"loss": chunked_loss(mixed)}))
+    Path(sys.argv[1]).write_text(
+        json.dumps(seen | {"cudnn calls": cudnn_calls(), "loss": chunked_loss(mixed)})
+    )

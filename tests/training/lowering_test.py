@@ -35,6 +35,9 @@ class LoweringTest(parameterized.TestCase):
     def test_dropout_and_a_bias_do_not_keep_a_recipe_from_the_kernel(self, recipe, shape):
         self.assertRegex(" ".join(seen()[f"{recipe} cuda"]), f"^({shape} ?){{3}}$")
 
+    def test_a_step_with_a_bias_lowers_to_cudnn_on_a_mesh(self):
+        self.assertEqual(seen()["cudnn calls"], ["fmhaScaleBiasSoftmax", "fmhaScaleBiasSoftmaxBackward"])
+
     @parameterized.parameters("pallas", "cudnn", "splash")
     def test_a_kernel_on_a_mesh_gives_the_plain_gradients(self, kernel):
         self.assertLess(seen()[kernel], 1e-5)
