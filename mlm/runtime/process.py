@@ -62,7 +62,8 @@ def cache_compilations() -> None:
     """Keeps compiled programs on disk, unless the user has chosen a place for them already."""
     import jax
 
-    directory = cache_root() / "compiled"
+    # JAX compresses its entries in another way from Python 3.14 on, under the same keys.
+    directory = cache_root() / "compiled" / sys.implementation.cache_tag
     if not jax.config.values["jax_compilation_cache_dir"]:
         try:
             directory.mkdir(parents=True, exist_ok=True)

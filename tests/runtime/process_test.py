@@ -45,9 +45,10 @@ class CacheCompilationsTest(absltest.TestCase):
             process.cache_compilations()
         return dict(call.args for call in config.update.call_args_list)
 
-    def test_programs_are_kept_in_our_cache(self):
+    def test_programs_are_kept_in_our_cache_apart_for_each_python(self):
         cache = Path(self.create_tempdir())
-        self.assertEqual(self.updates(cache)["jax_compilation_cache_dir"], str(cache / "compiled"))
+        expected = cache / "compiled" / f"cpython-3{sys.version_info.minor}"
+        self.assertEqual(self.updates(cache)["jax_compilation_cache_dir"], str(expected))
 
     def test_the_users_own_place_is_kept(self):
         self.assertEmpty(self.updates(self.create_tempdir(), users_choice="elsewhere"))
