@@ -103,18 +103,15 @@ def run(arguments: argparse.Namespace, results: Results, scratch: Path, carried:
 def main() -> int:
     arguments = parse()
     results = Results(arguments.out / "results.md")
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM)
-    )  # So that the jobs are ended too.
+    # So that the jobs are ended too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with tempfile.TemporaryDirectory(prefix="mlm-benchmark-", ignore_cleanup_errors=True) as directory:
         scratch = Path(directory)
         carried = offline.use_wheels(scratch / "site") if arguments.step == "run" else []
         from mlm.errors import UserError
 
-        os.environ |= {
-            "MLM_CACHE": directory,
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        }  # Processes share a GPU.
+        # Processes share a GPU.
+        os.environ |= {"MLM_CACHE": directory, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(scratch / "compiled"))
         os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
         try:

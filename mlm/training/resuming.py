@@ -16,10 +16,9 @@ FREE = (
 def differences(record: Record, config: Config, texts: Texts) -> list[str]:
     """Names each thing that `config` and its text ask for and the recorded run did otherwise."""
     before, now = flatten(default_config()) | flatten(record.config), flatten(config)
+    # A teacher's weights are compared, so a run can be pinned to the commit that it began with.
     if before["teacher"].partition("@")[0] == now["teacher"].partition("@")[0]:
-        del now[
-            "teacher"
-        ]  # Its weights are compared, so a run can be pinned to the commit that it began with.
+        del now["teacher"]
     changed = [
         f"{key} was {_spell(before.get(key))} and is now {_spell(value)}"
         for key, value in now.items()

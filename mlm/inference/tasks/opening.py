@@ -76,7 +76,7 @@ def _in_jax(
     snapshot: Snapshot, task: Task[Any], precision: str, *, beams: int, max_tokens: int
 ) -> Predictor[Any, Any]:
     arch, mesh = snapshot.architecture, Mesh(jax.local_devices())
-    without_dropout = dataclasses.replace(arch, attention_dropout=0.0)  # Which would rule fused kernels out.
+    without_dropout = dataclasses.replace(arch, attention_dropout=0.0)  # Which would rule some kernels out.
     attention = "plain" if precision == "float32" else "auto"
     compute = choose_compute(without_dropout, task.framer.length, mesh.device, precision, attention)
     blueprint = Blueprint.of(arch, {task.head: task.spec}, compute)
