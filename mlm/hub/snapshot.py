@@ -116,4 +116,5 @@ class Snapshot:
 def _chosen(options: Architecture | HeadSpec) -> list[tuple[str, Any]]:
     """Defaults are left out, so that a release that adds an option changes no fingerprint."""
     defaults = {field.name: field.default for field in dataclasses.fields(options)}
-    return sorted((name, value) for name, value in vars(options).items() if value != defaults[name])
+    chosen = ((name, value) for name, value in vars(options).items() if value != defaults[name])
+    return sorted(each for each in chosen if each[0] != "reading")  # Columns bear on no output.

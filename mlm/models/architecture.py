@@ -5,7 +5,7 @@ import dataclasses
 from mlm.errors import UserError, suggest
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
-USAGE = ("length", "prefix", "pair", "output_length", "abstains")
+USAGE = ("length", "prefix", "pair", "output_length", "abstains", "reading")
 HEAD_KINDS = ("plain", "span_boundary", "detector", "mask_decoder", "generator", "temperature")
 CHOICES = {
     "relative_positions": ("rotary", "buckets", "disentangled", "none"),
@@ -154,6 +154,7 @@ class HeadSpec:
     pair: bool | None = None  # Whether it reads two texts, if that is known.
     output_length: int = 0  # Tokens of the longest answer or target; 0 for the usual limit.
     abstains: bool = False  # It has learnt that a passage may hold no answer.
+    reading: tuple[tuple[str, str], ...] = ()  # The `data` settings by which its training file was read.
 
     kind: str = "plain"  # `make_head` has the others, and the rest of the options are theirs.
     positions: int = 0  # Rows of its table of places: in a span, or in a document for the mask decoder.
@@ -165,6 +166,7 @@ class HeadSpec:
         if self.kind not in HEAD_KINDS:
             raise UserError(f"a head of the kind {self.kind} is not known; upgrade mlm.")
         object.__setattr__(self, "labels", tuple(self.labels))  # JSON hands back a list.
+        object.__setattr__(self, "reading", tuple((str(key), str(value)) for key, value in self.reading))
 
     def without_usage(self) -> "HeadSpec":
         return dataclasses.replace(self, **{name: getattr(HeadSpec, name) for name in USAGE})

@@ -20,6 +20,7 @@ FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
+    ".xlsx": "xlsx",
 }
 NOT_TEXT = {
     ".7z",
@@ -32,10 +33,9 @@ NOT_TEXT = {
     ".tar",
     ".tgz",
     ".xls",
-    ".xlsx",
     ".zip",
 }
-READABLE = "plain text, JSONL, CSV, TSV or Parquet"
+READABLE = "plain text, JSONL, CSV, TSV, Parquet or xlsx"
 
 
 def format_of(path: Path) -> str:
