@@ -5,7 +5,15 @@ import dataclasses
 from mlm.errors import UserError, suggest
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
-USAGE = ("length", "prefix", "pair", "output_length", "abstains", "reading")
+USAGE = (
+    "length",
+    "prefix",
+    "pair",
+    "output_length",
+    "abstains",
+    "score_activation",
+    "reading",
+)
 HEAD_KINDS = ("plain", "span_boundary", "detector", "mask_decoder", "generator", "temperature")
 CHOICES = {
     "relative_positions": ("rotary", "buckets", "disentangled", "none"),
@@ -154,6 +162,7 @@ class HeadSpec:
     pair: bool | None = None  # Whether it reads two texts, if that is known.
     output_length: int = 0  # Tokens of the longest answer or target; 0 for the usual limit.
     abstains: bool = False  # It has learnt that a passage may hold no answer.
+    score_activation: str = ""  # "sigmoid" or "tanh": what turns a cross-encoder's logits into its scores.
     reading: tuple[tuple[str, str], ...] = ()  # The `data` settings by which its training file was read.
 
     kind: str = "plain"  # `make_head` has the others, and the rest of the options are theirs.

@@ -76,3 +76,11 @@ def as_texts(given: Any, counts: tuple[int, ...], wanted: str) -> tuple[str, ...
 def softmax(logits: np.ndarray) -> np.ndarray:
     chances = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=np.float64)
     return chances / chances.sum(axis=-1, keepdims=True)
+
+
+def activate(logits: np.ndarray, activation: str) -> np.ndarray:
+    """Applies a head's `score_activation`. In float32, large logits would all tie at 1."""
+    logits = logits.astype(np.float64)
+    if activation == "sigmoid":
+        return np.exp(-np.logaddexp(0, -logits))
+    return np.tanh(logits) if activation == "tanh" else logits

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from mlm.inference import metrics
-from mlm.inference.tasks.base import Predictor, as_texts, softmax, with_progress
+from mlm.inference.tasks.base import Predictor, activate, as_texts, softmax, with_progress
 from mlm.objectives.tasks import Classifying
 from mlm.text.tasks import Labelled
 
@@ -44,12 +44,14 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
 
     def predict_chunk(self, examples: Sequence[Labelled]) -> Iterable[Choice | Choices | Rating]:
         logits, labels = self._logits(examples), self.task.labels
+        activation = self.task.spec.score_activation
         if labels.kind == "number":
-            return map(Rating, logits[:, 0].tolist())
+            return map(Rating, activate(logits[:, 0], activation).tolist())
         if labels.kind == "multiple":
             chances = np.exp(-np.logaddexp(0, -logits))
             return (_likely(dict(zip(labels.names, row, strict=True))) for row in chances.tolist())
-        return (_likeliest(dict(zip(labels.names, row, strict=True))) for row in softmax(logits).tolist())
+        scores = activate(logits, activation) if activation else softmax(logits)
+        return (_likeliest(dict(zip(labels.names, row, strict=True))) for row in scores.tolist())
 
     def measure(self, examples: Sequence[Labelled]) -> dict[str, float]:
         labels = self.task.labels
@@ -58,7 +60,7 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
             [self._logits(list(map(self.example, some))) for some in with_progress(examples)]
         )
         if labels.kind == "number":
-            figures = metrics.correlation(gold, logits[:, 0])
+            figures = metrics.correlation(gold, activate(logits[:, 0], self.task.spec.score_activation))
         elif labels.kind == "multiple":
             figures = metrics.multi_label(gold > 0.5, logits > 0, labels.names)
         else:
