@@ -59,8 +59,8 @@ def _train(arguments: argparse.Namespace, out: Path) -> Tokenizer:
     )
     corpus = Corpus.find(arguments.data, **reading_options(arguments))
     tokenizer = trained_tokenizer(corpus, settings, exact=arguments.size is not None)
+    prepare(corpus, tokenizer)  # For its check of unknown tokens; training will reuse the store.
     with atomically(out.absolute()) as draft:
         tokenizer.save(draft)
     log.info(f"Saved the tokenizer; train with --config.tokenizer.path={out}.")
-    prepare(corpus, tokenizer)  # For its report of unknown tokens; training will reuse the store.
     return tokenizer

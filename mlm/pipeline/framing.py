@@ -1,16 +1,18 @@
 """From a task's texts to items that fit the model: by truncating with a count, or by windows."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from mlm.console import log
 from mlm.pipeline.items import Item
 from mlm.text.tokenizers import Tokenizer
-from mlm.text.tokenizers.pipeline import valid_unicode
+from mlm.text.tokenizers.coverage import unknown_share
+from mlm.text.tokenizers.truncation import leading_ids
 
-_TEXTS_AT_ONCE = 4_096
+NOTABLE_UNKNOWN_SHARE = 0.1
+MAX_TOKENS_COMPARED = 100_000
 
 Ids = np.ndarray | Sequence[int]
 
@@ -23,15 +25,11 @@ class Framer:
         self._between, self._closing = [special.end] * tokenizer.separators, [special.end]
         self.text_start = len(self._opening)
         self._seen = self._truncated = 0
+        self._counts = np.zeros(tokenizer.size, np.int64)
 
-    def ids(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encoded = []
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            some = [valid_unicode(text) for text in texts[start : start + _TEXTS_AT_ONCE]]
-            tokens, lengths = self._tokenizer.encode_batch(some)
-            edges = itertools.pairwise([0, *np.cumsum(lengths).tolist()])
-            encoded += [tokens[first:after] for first, after in edges]
-        return encoded
+    def ids(self, texts: Iterable[str]) -> list[np.ndarray]:
+        """The first `length + 1` ids of each text: enough to tell that it does not fit."""
+        return list(leading_ids(self._tokenizer, texts, self.length + 1))
 
     def room(self, *, pair: bool = False) -> int:
         """The tokens of text that one item can hold."""
@@ -43,23 +41,41 @@ class Framer:
         self.count(truncated=len(first) + size > room)
         kept = min(len(first), max(room - size, (room + (len(first) > size)) // 2))
         if second is None:
-            return Item(_joined(self._opening, first[:kept], self._closing))
-        parts = self._opening, first[:kept], self._between, second[: room - kept], self._closing
-        return Item(_joined(*parts), sum(map(len, parts[:3])))
+            item = Item(_joined(self._opening, first[:kept], self._closing))
+        else:
+            parts = self._opening, first[:kept], self._between, second[: room - kept], self._closing
+            item = Item(_joined(*parts), sum(map(len, parts[:3])))
+        np.add.at(self._counts, item.tokens, 1)
+        return item
 
     def frame_texts(self, inputs: Sequence[Sequence[str]], prefix: str = "") -> list[Item]:
         """Each of `inputs` is one text or a pair."""
-        ids = iter(self.ids([prefix * (n == 0) + text for each in inputs for n, text in enumerate(each)]))
-        return [self.frame(*(next(ids) for _ in texts)) for texts in inputs]
+        ids = iter(self.ids(_with_prefix(inputs, prefix)))
+        encoded = [[next(ids) for _ in texts] for texts in inputs]
+        if self.room(pair=True) % 2:
+            # Of two texts that both overflow, the longer keeps the odd token, as in transformers.
+            tied = [n for n, each in enumerate(encoded) if each[1:] and min(map(len, each)) > self.length]
+            texts = _with_prefix((inputs[number] for number in tied), prefix)
+            sizes = map(len, leading_ids(self._tokenizer, texts, MAX_TOKENS_COMPARED))
+            for number in tied:
+                if next(sizes) > next(sizes):
+                    encoded[number][1] = encoded[number][1][:-1]
+        return [self.frame(*each) for each in encoded]
 
     def count(self, *, truncated: bool) -> None:
         self._seen, self._truncated = self._seen + 1, self._truncated + truncated
 
     def report(self, what: str = "inputs") -> None:
-        """Says how many were truncated since the last report, if any."""
+        """Says what the model has not seen since the last report: truncated text, and unknown words."""
         if self._truncated:
             log.info(f"Truncated {self._truncated:,} of {self._seen:,} {what} to {self.length:,} tokens.")
-        self._seen = self._truncated = 0
+        if (share := unknown_share(self._tokenizer, self._counts)) >= NOTABLE_UNKNOWN_SHARE:
+            log.warning(f"{share:.0%} of the words in the {what} are unknown to this model's tokenizer.")
+        self._seen = self._truncated = self._counts[:] = 0
+
+
+def _with_prefix(inputs: Iterable[Sequence[str]], prefix: str) -> Iterable[str]:
+    return (prefix * (number == 0) + text for texts in inputs for number, text in enumerate(texts))
 
 
 def _joined(*parts: Ids) -> np.ndarray:

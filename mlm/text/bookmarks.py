@@ -8,9 +8,7 @@ from mlm.console import Progress
 from mlm.text.corpus import Corpus
 from mlm.text.parts import Part
 from mlm.text.streams import Tally
-
-# A text costs the tokenizer about as much memory as this many characters, however short it is.
-_CHARACTERS_PER_TEXT = 32
+from mlm.text.tokenizers.base import CHARACTERS_PER_TEXT
 
 
 class Bookmark(NamedTuple):
@@ -37,6 +35,6 @@ def read_batches(corpus: Corpus, start: Bookmark, characters: int) -> Iterator[t
                     progress.update(tally.bytes_read >> 10)
                     batch, size = [], 0
                 batch.append(part)
-                size += len(part.text) + _CHARACTERS_PER_TEXT
+                size += len(part.text) + CHARACTERS_PER_TEXT
         yield batch, Bookmark(len(corpus.files), 0, tally)
         progress.update(tally.bytes_read >> 10)

@@ -19,11 +19,11 @@ from mlm.text.digests import digest_of
 from mlm.text.draft import Draft
 from mlm.text.parts import Part
 from mlm.text.store import Report, TokenStore
-from mlm.text.tokenizers.base import Tokenizer
+from mlm.text.tokenizers.base import BATCH_CHARACTERS, Tokenizer
+from mlm.text.tokenizers.coverage import check_coverage
 
 HIGH_UNKNOWN_SHARE = 0.01
 HIGH_REPEATED_SHARE = 0.2
-BATCH_CHARACTERS = 250_000 * min(os.cpu_count() or 1, 64)
 
 # The tokenizer spreads one batch over all cores. A second keeps them busy while Python handles the first.
 _BATCHES_AT_ONCE = 2
@@ -39,6 +39,7 @@ def prepare(corpus: Corpus, tokenizer: Tokenizer) -> TokenStore:
     if store is None:
         with sole_builder(directory):
             store = _reuse(directory) or _build(corpus, fingerprint, tokenizer, directory)
+    check_coverage(tokenizer, store.counts, corpus.source)
     _announce(corpus, store.report)
     return store
 

@@ -20,6 +20,15 @@ class FramingTest(absltest.TestCase):
             framer.report()
         self.assertIn("Truncated 15 of 25 inputs to 14 tokens", logs.output[0])
 
+    def test_cutting_before_tokenizing_changes_no_pair(self):
+        tokenizer = task_models.loaded("bare").tokenizer
+        texts = ["a b", "c " * 15, "d " * 16, "e " * 2_000, "f " * 2_001, "g" + " " * 9_000 + "h " * 40]
+        pairs = list(itertools.product(texts, repeat=2))
+        for framer in (Framer(tokenizer, 14), Framer(tokenizer, 15)):
+            for item, (first, second) in zip(framer.frame_texts(pairs, "q "), pairs, strict=True):
+                whole = framer.frame(tokenizer.encode(f"q {first}").ids, tokenizer.encode(second).ids)
+                self.assertEqual((item.tokens.tolist(), item.second), (whole.tokens.tolist(), whole.second))
+
     def test_every_position_is_owned_by_the_window_that_gives_it_most_context(self):
         for size, room in itertools.product(range(25), range(1, 9)):
             for stride in range(1, room + 1):

@@ -29,9 +29,14 @@ class WordHasher:
     """One token a word; `?` is unknown and `~` gives no token. It counts the batches it is given."""
 
     special = SpecialIds(pad=0, start=1, end=2, mask=3, unknown=4)
+    kind = "bpe"
 
     def __init__(self, size=1000):
         self.size, self.fingerprint, self.batches = size, str(size), 0
+        self.is_text = np.arange(size) > 4
+
+    def surface(self, token_id):
+        return " word"
 
     def ids(self, text):
         words = [word for word in text.split() if word != "~"]
@@ -114,6 +119,11 @@ class PrepareTest(parameterized.TestCase):
             store = prepare(self.corpus(["one ? three four"]), WordHasher())
         self.assertEqual(store.report.unknown_share, 0.25)
         self.assertIn("25.0% of the tokens are unknown", logs.output[0])
+
+    def test_text_that_is_mostly_unknown_is_refused_every_time(self):
+        for _ in range(2):
+            with self.assertRaisesRegex(UserError, "75% of the words in .*corpus.txt become the unknown"):
+                prepare(self.corpus(["one ? ? ?"]), WordHasher())
 
     def test_a_line_repeated_inside_distinct_documents_is_reported(self):
         lines, notice = sentences(3000), "Subscribe to our newsletter for more stories like this one."

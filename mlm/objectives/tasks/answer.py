@@ -58,7 +58,7 @@ class Answering(Task[Question]):
         answers = [example.answers[0].text for example in examples if example.answers]
         if not answers:
             raise UserError("no question in data.train has an answer; there is nothing to learn.")
-        longest = np.quantile(tokenizer.encode_batch(answers)[1], 0.99)
+        longest = np.quantile([len(ids) for ids in Framer(tokenizer, config.data.length).ids(answers)], 0.99)
         return {
             "output_length": max(USUAL_ANSWER_LENGTH, int(longest)),
             "abstains": len(answers) < len(examples),
@@ -88,6 +88,7 @@ class Answering(Task[Question]):
         return encoded
 
     def report(self) -> None:
+        super().report()
         self._questions.report("questions")
         if self._too_long:
             log.warning(f"{self._too_long:,} answers fit no window; raise data.length, or lower task.stride.")

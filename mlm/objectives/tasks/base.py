@@ -2,10 +2,12 @@
 
 import abc
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, Generic, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mlm.config import Config
@@ -20,6 +22,7 @@ from mlm.pipeline.framing import Framer
 from mlm.pipeline.items import Item
 from mlm.text.tasks import Reading
 from mlm.text.tokenizers import Tokenizer
+from mlm.text.tokenizers.coverage import check_coverage
 
 Example = TypeVar("Example")
 
@@ -69,7 +72,18 @@ class Task(Objective, Generic[Example]):
 
     def units(self, examples: Sequence[Example]) -> list[list[Item]]:
         """What `train.batch` counts: each window by itself, unless a task needs items to stay together."""
-        return [[item] for items in self.encode(examples) for item in items]
+        return self.learnable([[item] for items in self.encode(examples) for item in items])
+
+    def learnable(self, units: list[list[Item]]) -> list[list[Item]]:
+        """Returns `units`, unless their inputs or their targets are mostly the unknown token."""
+        inputs, targets = np.zeros((2, self.tokenizer.size), np.int64)
+        for item in itertools.chain.from_iterable(units):
+            np.add.at(inputs, item.tokens, 1)
+            if item.target is not None:
+                np.add.at(targets, item.target, 1)
+        check_coverage(self.tokenizer, inputs, "data.train")
+        check_coverage(self.tokenizer, targets, "the targets of data.train")
+        return units
 
     def report(self) -> None:
         """Says what encoding has had to leave out."""

@@ -2,12 +2,23 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
+from mlm.errors import UserError
+
 MASK = "[MASK]"
+MAX_CHARACTERS = 5_000_000
+"""Of a text that is encoded whole, with offsets. The libraries need over 100 bytes for each."""
+BATCH_CHARACTERS = 250_000 * min(os.cpu_count() or 1, 64)
+CHARACTERS_PER_TEXT = 32
+"""A text costs the tokenizer about as much memory as this many characters, however short it is."""
+
+_Text = TypeVar("_Text")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +80,7 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str) -> Encoding:
-        """Encodes one text as `encode_batch` does, with character offsets."""
+        """Encodes one text as `encode_batch` does, with character offsets. See `check_length`."""
 
     @abc.abstractmethod
     def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
@@ -109,3 +120,25 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def with_sentinels(self, count: int) -> "Tokenizer":
         """A copy in T5's manner: it has no opening token, and sentinels count down from a new last id."""
+
+
+def check_length(text: str) -> str:
+    """Returns `text`, unless it is too long to be encoded whole."""
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(
+            f"the text that begins {text[:40]!r} has {len(text):,} characters. All of it would be read, "
+            f"and the limit for that is {MAX_CHARACTERS:,}; split it into several texts."
+        )
+    return text
+
+
+def in_batches(texts: Iterable[_Text], size: Callable[[_Text], int]) -> Iterator[list[_Text]]:
+    """Enough text at a time to keep all cores busy, and no more."""
+    batch, characters = [], 0
+    for text in texts:
+        batch.append(text)
+        if (characters := characters + size(text) + CHARACTERS_PER_TEXT) >= BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

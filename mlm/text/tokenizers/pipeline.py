@@ -17,7 +17,7 @@ from tokenizers import decoders, pre_tokenizers
 from mlm import files
 from mlm.errors import UserError
 from mlm.text.tokenizers import added_words, export, spelling
-from mlm.text.tokenizers.base import MASK, Encoding, SpecialIds, Tokenizer
+from mlm.text.tokenizers.base import MASK, Encoding, SpecialIds, Tokenizer, check_length, in_batches
 from mlm.text.tokenizers.spec import (
     WORD_MARK,
     Spec,
@@ -120,10 +120,14 @@ class PipelineTokenizer(Tokenizer):
         return np.fromiter(itertools.chain.from_iterable(rows), np.int32, lengths.sum()), lengths
 
     def encode(self, text: str) -> Encoding:
-        encoded = self._engine.encode(valid_unicode(text), add_special_tokens=False)
+        encoded = self._engine.encode(valid_unicode(check_length(text)), add_special_tokens=False)
         return Encoding(encoded.ids, without_leading_space(text, encoded.offsets))
 
     def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
+        batches = in_batches([check_length(text) for text in texts], len)
+        return [encoding for batch in batches for encoding in self._encode_together(batch)]
+
+    def _encode_together(self, texts: Sequence[str]) -> list[Encoding]:
         rows = self._engine.encode_batch(list(map(valid_unicode, texts)), add_special_tokens=False)
         return [
             Encoding(row.ids, without_leading_space(text, row.offsets))
@@ -136,7 +140,8 @@ class PipelineTokenizer(Tokenizer):
                 raise UserError(f"this model's vocabulary has no mask token, so it cannot fill in {MASK}.")
             return self.encode(text)
         mask = re.compile(f"{re.escape(MASK)}|{re.escape(self._roles['mask'])}")
-        encoded = self._engine.encode(mask.sub(_QUERY_MASK, valid_unicode(text)), add_special_tokens=False)
+        marked = mask.sub(_QUERY_MASK, valid_unicode(check_length(text)))
+        encoded = self._engine.encode(marked, add_special_tokens=False)
         masks, shift, offsets = mask.finditer(text), 0, []
         for token_id, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
             if token_id == self.size:

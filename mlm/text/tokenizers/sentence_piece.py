@@ -12,7 +12,7 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.text.tokenizers.base import Encoding
+from mlm.text.tokenizers.base import Encoding, check_length
 from mlm.text.tokenizers.pipeline import PipelineTokenizer, valid_unicode, without_leading_space
 from mlm.text.tokenizers.spec import Spec, assemble, has_step
 
@@ -43,11 +43,11 @@ class SentencePieceTokenizer(PipelineTokenizer):
         return np.concatenate(rows or [np.empty(0, np.int32)]), lengths
 
     def encode(self, text: str) -> Encoding:
-        return self._encoding(text, self._processor.encode(valid_unicode(text), return_type="offset_mapping"))
+        valid = valid_unicode(check_length(text))
+        return self._encoding(text, self._processor.encode(valid, return_type="offset_mapping"))
 
-    def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
-        valid = list(map(valid_unicode, texts))
-        rows = self._processor.encode(valid, return_type="offset_mapping") if valid else []
+    def _encode_together(self, texts: Sequence[str]) -> list[Encoding]:
+        rows = self._processor.encode(list(map(valid_unicode, texts)), return_type="offset_mapping")
         return [self._encoding(text, row) for text, row in zip(texts, rows, strict=True)]
 
     def _encoding(self, text: str, encoded: Mapping[str, Any]) -> Encoding:
