@@ -6,17 +6,23 @@ import importlib.util
 import json
 import os
 import shutil
+import socket
 import tempfile
-import uuid
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
+import filelock
 import platformdirs
 
 from mlm.errors import UserError
 
 _CLIENTS = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}  # The packages that `etils.epath` reaches buckets by.
+
+SCRATCH = ".mlm-*.partial"
+_ABANDONED_AFTER_SECONDS = 86_400
+_swept: set[Path] = set()
 
 
 def cache_root() -> Path:
@@ -83,6 +89,45 @@ def writing(path: Path) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
+def scratch(parent: Path | None = None) -> Iterator[Path]:
+    """A temporary directory, by default among the system's. After a kill, a later process sweeps it."""
+    parent = (parent or Path(tempfile.gettempdir())).absolute()
+    if parent not in _swept:  # Listing a large directory for every file written there would be slow.
+        _swept.add(parent)
+        sweep(parent)
+    prefix, suffix = SCRATCH.split("*")
+    with contextlib.ExitStack() as stack:
+        directory = Path(tempfile.mkdtemp(suffix, prefix, parent))
+        stack.callback(shutil.rmtree, directory, ignore_errors=True)
+        with contextlib.suppress(OSError, NotImplementedError):  # Some file systems have no locks.
+            stack.enter_context(filelock.FileLock(directory / "lock", thread_local=False))
+            _host_mark(directory).touch()
+        (content := directory / "content").mkdir()
+        yield content
+
+
+def sweep(parent: Path) -> None:
+    """Removes the `scratch` directories of processes that are gone, whose locks the system has freed.
+
+    A network file system may hide another host's locks, so what that host left must also be a day old.
+    """
+    for directory in parent.glob(SCRATCH):
+        with contextlib.suppress(OSError, NotImplementedError):
+            if not directory.is_symlink() and (_host_mark(directory).exists() or _is_old(directory)):
+                with filelock.FileLock(directory / "lock", blocking=False):
+                    shutil.rmtree(directory, ignore_errors=True)
+
+
+def _host_mark(directory: Path) -> Path:
+    return directory / f"host-{socket.gethostname()}"
+
+
+def _is_old(directory: Path) -> bool:
+    changed = max(path.lstat().st_mtime for path in (directory, *directory.rglob("*")))
+    return time.time() - changed > _ABANDONED_AFTER_SECONDS
+
+
+@contextlib.contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yields a free name for a file or directory, which becomes `path` only if the block succeeds.
 
@@ -90,21 +135,15 @@ def atomically(path: Path) -> Iterator[Path]:
     is a local one, and each file, though not a directory, appears whole.
     """
     if is_remote(path):
-        with writing(path), tempfile.TemporaryDirectory() as scratch:
-            yield (draft := Path(scratch, path.name))
+        with writing(path), scratch() as directory:
+            yield (draft := directory / path.name)
             copy(draft, path)
         return
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            yield draft
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with scratch(path.parent) as directory:
+            yield (draft := directory / path.name)
             draft.replace(path)
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 @contextlib.contextmanager
@@ -113,9 +152,9 @@ def on_disk(path: Path) -> Iterator[Path]:
     if not is_remote(path):
         yield path
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch() as directory:
         with reading(path):
-            copy(path, local := Path(scratch, path.name))
+            copy(path, local := directory / path.name)
         yield local
 
 
@@ -129,6 +168,14 @@ def copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as original, target.open("wb") as duplicate:
         shutil.copyfileobj(original, duplicate)
+
+
+def remove(path: Path) -> None:
+    """Removes a local file or directory, if there is one. A link is not followed."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def remove_directory(path: Path) -> None:

@@ -1,6 +1,8 @@
 import importlib.util
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -9,6 +11,59 @@ from absl.testing import absltest
 from mlm import files
 from mlm.errors import UserError
 from tests import buckets
+
+WRITER = """
+import pathlib, sys
+from mlm import files
+
+with files.atomically(pathlib.Path(sys.argv[1])) as draft:
+    draft.write_text("whole")
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+class SweepTest(absltest.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.folder = Path(self.create_tempdir())
+
+    def writer(self, name):
+        command = [sys.executable, "-c", WRITER, self.folder / name]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = self.enter_context(subprocess.Popen(command, cwd=Path(files.__file__).parents[1], **pipes))
+        process.stdout.readline()
+        return process
+
+    def kill_a_writer(self):
+        (killed := self.writer("killed")).kill()
+        self.assertEqual(killed.wait(), -signal.SIGKILL)
+
+    def test_the_next_write_sweeps_a_killed_writers_draft_and_nothing_else(self):
+        (self.folder / ".download.1234abcd.partial").write_text("mine")
+        live = self.writer("live")
+        self.kill_a_writer()
+        self.assertLen(list(self.folder.iterdir()), 3)
+        files.write_json(self.folder / "next", 1)
+        live.communicate()
+        self.assertEqual((self.folder / "live").read_text(), "whole")
+        self.assertCountEqual(
+            [path.name for path in self.folder.iterdir()], [".download.1234abcd.partial", "live", "next"]
+        )
+
+    def test_another_hosts_draft_is_kept_for_a_day(self):
+        self.kill_a_writer()
+        with mock.patch("socket.gethostname", return_value="another"):
+            files.sweep(self.folder)
+            self.assertLen(list(self.folder.iterdir()), 1)
+            with mock.patch("time.time", return_value=time.time() + 90_000):
+                files.sweep(self.folder)
+        self.assertEmpty(list(self.folder.iterdir()))
+
+    def test_a_file_system_without_locks_is_written_to(self):
+        with mock.patch("filelock.FileLock.acquire", side_effect=OSError("No locks available")):
+            files.write_json(self.folder / "a.json", 1)
+        self.assertEqual(list(self.folder.iterdir()), [self.folder / "a.json"])
 
 
 class BucketTest(absltest.TestCase):

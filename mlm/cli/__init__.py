@@ -13,6 +13,7 @@ from mlm.cli import global_flags
 from mlm.cli.arguments import Parser
 from mlm.errors import Stopped, UserError, suggest
 from mlm.runtime import process
+from mlm.text import cache_entries
 
 VERBS = {
     "train": "train the model that --config describes; the verb may be left out",
@@ -30,6 +31,7 @@ VERBS = {
     "report": "write one HTML page about some runs",
     "plan": "say what a config would cost on a named device, without training",
     "export": "write a model for transformers or ONNX Runtime",
+    "cache": "list what the cache holds, or prune it",
 }
 
 
@@ -91,7 +93,9 @@ def _dispatch(arguments: list[str]) -> None:
     module = importlib.import_module(f"mlm.cli.{verb}")
     parser = Parser(prog=f"{program()} {verb}", description=VERBS[verb], allow_abbrev=False)
     module.add_arguments(parser)
-    module.run(parser.parse(arguments))
+    parsed = parser.parse(arguments)
+    cache_entries.sweep()
+    module.run(parsed)
 
 
 def program() -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow
+import xxhash
 
 from mlm import files
 from mlm.errors import UserError
@@ -14,7 +15,7 @@ from mlm.text.tasks import Document
 
 FORMAT_VERSION = 1
 
-_KEY = b"mlm.index"
+_KEY, _CHECKSUM = b"mlm.index", b"mlm.checksum"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,23 +42,47 @@ def write_index(
         for documents, vectors in blocks:
             starts = np.arange(0, vectors.size + 1, vectors.shape[1], dtype=np.int32)
             column = pyarrow.ListArray.from_arrays(starts, vectors.astype(np.float32).ravel())
-            writer.write_batch(pyarrow.record_batch([*zip(*documents, strict=True), column], schema=schema))
+            batch = pyarrow.record_batch([*zip(*documents, strict=True), column], schema=schema)
+            writer.write_batch(batch, custom_metadata={_CHECKSUM: _checksum(batch)})
+
+
+def _checksum(batch: pyarrow.RecordBatch) -> bytes:
+    """Of the values alone, since Arrow may pad its buffers as it likes."""
+    running = xxhash.xxh3_64(batch["vector"].values.to_numpy().data)
+    for column in Document._fields:
+        _, offsets, data = batch[column].buffers()
+        running.update((ends := np.frombuffer(offsets, np.int64, len(batch) + 1)).data)
+        running.update(memoryview(data)[: ends[-1]])
+    return running.hexdigest().encode()
+
+
+def _checked_batches(reader: pyarrow.ipc.RecordBatchFileReader) -> Iterator[pyarrow.RecordBatch]:
+    for number in range(reader.num_record_batches):
+        batch, notes = reader.get_batch_with_custom_metadata(number)
+        batch.validate(full=not notes)
+        if notes and notes[_CHECKSUM] != _checksum(batch):
+            raise ValueError(f"block {number} has changed")
+        yield batch
 
 
 class IndexFile:
     def __init__(self, path: Path) -> None:
+        self.path = path
+        with files.reading(path), pyarrow.memory_map(str(path)) as mapped:
+            content = mapped.read_buffer()
         try:
-            with files.reading(path), pyarrow.memory_map(str(path)) as mapped:
-                self._table = pyarrow.ipc.open_file(mapped).read_all()
-            notes = json.loads(self._table.schema.metadata[_KEY])
+            reader = pyarrow.ipc.open_file(content)
+            notes = json.loads(reader.schema.metadata[_KEY])
             if (version := notes.pop("format_version")) > FORMAT_VERSION:
                 raise UserError(
                     f"{path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade mlm."
                 )
             self.provenance = Provenance(**notes)
-            self._table.validate()
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{path} is no index, or is damaged; remove it or name another.") from error
+            self._table = pyarrow.Table.from_batches(_checked_batches(reader))
+        except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"{path} is no index, or is damaged; remove it to have it made anew, or name another."
+            ) from error
 
     def __len__(self) -> int:
         return self._table.num_rows

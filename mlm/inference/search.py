@@ -16,6 +16,7 @@ from mlm.inference.index_file import IndexFile, Provenance, write_index
 from mlm.inference.metrics.labels import positive_class
 from mlm.inference.tasks.base import chunks
 from mlm.inference.vectors import nearest, normalised, with_count
+from mlm.text.cache import cached, discard
 from mlm.text.digests import digest_of
 from mlm.text.tasks import Document, Reading, fingerprint, read_documents
 from mlm.text.tasks.inputs import PIPE, not_empty
@@ -38,15 +39,19 @@ class Hit:
 class Index:
     """A corpus, embedded once by one model."""
 
-    def __init__(self, model: "Pretrained", path: str | os.PathLike[str], size: int | None = None) -> None:
+    def __init__(
+        self, model: "Pretrained", path: str | os.PathLike[str] | IndexFile, size: int | None = None
+    ) -> None:
         """Opens an index that `model` has made. It holds the texts, so the corpus is no longer needed."""
-        self.path, self._model = _local(path), model
-        self._file = IndexFile(self.path)
+        self._file = path if isinstance(path, IndexFile) else IndexFile(_local(path))
+        self.path, self._model = self._file.path, model
         if self._file.provenance.model != model.snapshot.fingerprint:
-            raise UserError(f"{path} was made by another model; use that one, or add --data to make it anew.")
+            raise UserError(
+                f"{self.path} was made by another model; use that one, or add --data to make it anew."
+            )
         self.size = self._file.provenance.size
         if size not in (None, self.size):
-            raise UserError(f"{path} was not made with --size={size}; add --data to make it anew.")
+            raise UserError(f"{self.path} was not made with --size={size}; add --data to make it anew.")
 
     @classmethod
     def of(
@@ -63,12 +68,27 @@ class Index:
             raise UserError("the corpus cannot come from standard input; save it to a file.")
         wanted = Provenance(model.snapshot.fingerprint, fingerprint(data, reading), size)
         file = _local(path) if path else _place_in_cache(data, wanted)
-        found = vars(IndexFile(file).provenance) if file.exists() else {}
-        if changed := [name for name, value in vars(wanted).items() if found.get(name, "") != value]:
-            reason = f" again, for another {' and '.join(changed)}" if found else ""
-            log.info(f"Indexing {data} in {file}{reason}.")
+
+        def current() -> IndexFile:
+            if (index := IndexFile(file)).provenance != wanted:
+                raise UserError(f"{file} is out of date.")
+            return index
+
+        def update() -> IndexFile:
+            old = None
+            try:
+                old = IndexFile(file) if file.exists() else None
+            except UserError:
+                if path:  # The user's own file may be anything, or the last copy of its texts.
+                    raise
+                discard(file)
+            if old is not None and old.provenance == wanted:
+                return old
+            log.info(f"Indexing {data} in {file}{_reason(old, wanted)}.")
             write_index(file, wanted, _embedded(model, not_empty(read_documents(data, reading), data), size))
-        return cls(model, file)
+            return IndexFile(file)
+
+        return cls(model, update() if path else cached(file, current, update))
 
     def __len__(self) -> int:
         return len(self._file)
@@ -132,6 +152,13 @@ def _embedded(
     ahead, behind = itertools.tee(documents)
     for vectors in with_count(model.embedder((document.text for document in ahead), size=size)):
         yield list(itertools.islice(behind, len(vectors))), normalised(vectors)
+
+
+def _reason(old: IndexFile | None, wanted: Provenance) -> str:
+    if old is None:
+        return ""
+    changed = [name for name, value in vars(wanted).items() if getattr(old.provenance, name) != value]
+    return f" again, for another {' and '.join(changed)}"
 
 
 def _local(path: str | os.PathLike[str]) -> Path:

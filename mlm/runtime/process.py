@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import math
 import os
 import platform
 import sys
@@ -47,7 +48,7 @@ def as_if_missing(package: str) -> Iterator[None]:
 
 
 def allow_many_files() -> None:
-    """A mixture keeps two files open for each source, and the usual soft limit is 256 or 1,024."""
+    """A mixture keeps three files open for each source, and the usual soft limit is 256 or 1,024."""
     with contextlib.suppress(ImportError, OSError, ValueError):  # Windows has no such limit.
         import resource
 
@@ -62,6 +63,8 @@ def cache_compilations() -> None:
     """Keeps compiled programs on disk, unless the user has chosen a place for them already."""
     import jax
 
+    from mlm.runtime.compiled import remove_damaged
+
     # JAX compresses its entries in another way from Python 3.14 on, under the same keys.
     directory = cache_root() / "compiled" / sys.implementation.cache_tag
     if not jax.config.values["jax_compilation_cache_dir"]:
@@ -70,4 +73,7 @@ def cache_compilations() -> None:
         except OSError:
             return  # Only speed is lost.
         jax.config.update("jax_compilation_cache_dir", os.fspath(directory))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        if is_writable := os.access(directory, os.W_OK):
+            remove_damaged(directory)
+        # JAX would warn of each program that it fails to write.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1 if is_writable else math.inf)

@@ -1,38 +1,83 @@
-"""Building a directory in the cache once, however many processes want it and whenever one is killed."""
+"""Building an entry of the cache once, however many processes want it and whenever one is killed."""
 
 import contextlib
+import os
+import re
 import shutil
-from collections.abc import Iterator
+import sys
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import filelock
 
+from mlm import files
 from mlm.console import log
-from mlm.files import writing
+from mlm.errors import UserError
+
+if sys.platform != "win32":
+    import fcntl
 
 CHECKPOINT = "checkpoint.npz"
 """A draft that holds this file is kept for the next builder to carry on."""
+DRAFT = re.compile(r"\.([0-9a-f]{32})\.partial")
+
+_Value = TypeVar("_Value")
+
+
+def cached(entry: Path, read: Callable[[], _Value], build: Callable[[], _Value]) -> _Value:
+    """What `read` gives. If it raises `UserError`, the entry is missing or damaged, and is built.
+
+    Reading takes no lock and need write nothing, so a read-only cache serves what it has.
+    """
+    mark_used(entry)
+    with contextlib.suppress(UserError):
+        return read()
+    with sole_builder(entry):
+        with contextlib.suppress(UserError):  # Another process may have built it meanwhile.
+            return read()
+        return build()
+
+
+def mark_used(entry: Path) -> None:
+    """Pruning goes by this time."""
+    with contextlib.suppress(OSError):
+        os.utime(entry)
+
+
+def discard(entry: Path) -> None:
+    """Makes way for a new `entry`, saying so if there was a damaged one."""
+    if os.path.lexists(entry):
+        log.warning(f"{entry} is damaged; making it again.")
+        with files.writing(entry):
+            files.remove(entry)
 
 
 @contextlib.contextmanager
-def sole_builder(directory: Path) -> Iterator[None]:
-    """Waits until no other process is building `directory`, and clears what killed builders left near it.
-
-    The directory may exist by the time the block runs, so look again before building it with `atomically`.
-    """
-    lock = _lock_for(directory)
-    with writing(directory):
-        directory.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned_drafts(directory.parent)
+def sole_builder(entry: Path) -> Iterator[None]:
+    """Waits until no other process is building `entry`, and clears what killed builders left near it."""
+    lock = builder_lock(entry)
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        sweep_drafts(entry.parent)
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
-            log.info(f"Waiting for another process that is building {directory}.")
+            log.info(f"Waiting for another process that is building {entry}.")
             lock.acquire()
+    except OSError as error:
+        raise UserError(
+            f"cannot write {entry}: {error.strerror}. Set MLM_CACHE to a directory that you can write to."
+        ) from error
     try:
         yield
     finally:
         lock.release()
+
+
+def builder_lock(entry: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(entry.parent.parent / "locks" / f"{entry.parent.name}-{entry.name}")
 
 
 @contextlib.contextmanager
@@ -40,7 +85,7 @@ def resumably(directory: Path) -> Iterator[Path]:
     """As `atomically`, for the `sole_builder`, but the draft is the one that an earlier builder left."""
     draft = directory.with_name(f".{directory.name}.partial")
     try:
-        with writing(directory):
+        with files.writing(directory):
             yield draft
             draft.replace(directory)
             (directory / CHECKPOINT).unlink(missing_ok=True)
@@ -50,18 +95,35 @@ def resumably(directory: Path) -> Iterator[Path]:
             log.info(f"The work so far is kept in {draft}; the same command goes on from there.")
 
 
-def _lock_for(directory: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(directory.parent.parent / "locks" / f"{directory.parent.name}-{directory.name}")
-
-
-def _remove_abandoned_drafts(parent: Path) -> None:
-    for draft in parent.glob(".*.partial"):
-        # The system frees a dead process's lock, so a draft whose lock is free has no builder.
-        lock = _lock_for(parent / draft.name.split(".")[1])
-        with contextlib.suppress(filelock.Timeout), lock.acquire(blocking=False):
-            _remove_unless_resumable(draft)
+def sweep_drafts(folder: Path) -> None:
+    """Removes the drafts in `folder` that nobody is writing and nobody could carry on."""
+    files.sweep(folder)
+    for draft in folder.glob(".*.partial"):
+        if name := DRAFT.fullmatch(draft.name):
+            # The system frees a dead process's lock, so a draft whose lock is free has no builder.
+            with contextlib.suppress(OSError), builder_lock(folder / name[1]).acquire(blocking=False):
+                _remove_unless_resumable(draft)
 
 
 def _remove_unless_resumable(draft: Path) -> None:
     if not (draft / CHECKPOINT).exists():
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def hold(directory: Path, reader: object) -> None:
+    """Makes `directory` count as `is_held` for as long as `reader` lives."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):  # Some file systems have no locks.
+            weakref.finalize(reader, os.close, descriptor := os.open(directory, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+def is_held(directory: Path) -> bool:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(directory, os.O_RDONLY))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+    return False

@@ -5,7 +5,6 @@ import importlib.metadata
 import importlib.util
 import os
 import re
-import shutil
 import sys
 import sysconfig
 import warnings
@@ -16,9 +15,9 @@ import xxhash
 
 from mlm.console import Progress, log
 from mlm.errors import UserError
-from mlm.files import atomically, cache_root
-from mlm.text.cache import sole_builder
-from mlm.text.digests import digest_of
+from mlm.files import atomically, cache_root, read_json, remove, write_json
+from mlm.text.cache import cached
+from mlm.text.digests import digest_of, file_digest
 from mlm.text.prose import paragraphs
 
 # Packages that come with mlm, each with the distribution whose version dates it.
@@ -39,6 +38,7 @@ PACKAGES = {
 HELD_OUT_SHARE = 0.03
 
 _RECIPE_VERSION = 1
+_NAMES, _DIGESTS = ("train.txt", "valid.txt"), "digests.json"
 _LEFT_OUT = {"test", "tests", "testing", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 # Parsing whole modules takes several times longer than finding their docstrings by their quotes.
 # Python 3.11.2, which Debian 12 has, misreads a lookahead inside a possessive repeat.
@@ -49,15 +49,21 @@ def demo_corpus() -> tuple[Path, Path]:
     """The training and the held-out file, in which blank lines separate documents. No module is imported."""
     roots, versions = _installed()
     directory = cache_root() / "demo" / digest_of([_RECIPE_VERSION, versions])
-    train, valid = directory / "train.txt", directory / "valid.txt"
-    with sole_builder(directory):
-        if not (train.is_file() and valid.is_file()):
-            shutil.rmtree(directory, ignore_errors=True)
-            log.info("Gathering English from the documentation of Python and its libraries.")
-            with atomically(directory) as draft:
-                draft.mkdir()
-                _write(_documents(roots), draft / train.name, draft / valid.name)
-    return train, valid
+
+    def check() -> None:
+        if read_json(directory / _DIGESTS) != [file_digest(directory / name) for name in _NAMES]:
+            raise UserError(f"{directory} has changed.")
+
+    def build() -> None:
+        log.info("Gathering English from the documentation of Python and its libraries.")
+        with atomically(directory) as draft:
+            draft.mkdir()
+            _write(_documents(roots), *(draft / name for name in _NAMES))
+            write_json(draft / _DIGESTS, [file_digest(draft / name) for name in _NAMES])
+            remove(directory)
+
+    cached(directory, check, build)
+    return directory / _NAMES[0], directory / _NAMES[1]
 
 
 def _installed() -> tuple[list[Path], list[str]]:

@@ -14,6 +14,7 @@ from mlm.console import Progress
 from mlm.errors import UserError
 from mlm.files import cache_root, is_remote, read_json, write_json
 from mlm.text.buckets import object_stamp
+from mlm.text.cache import mark_used
 from mlm.text.streams import reading
 
 SMALLEST_REMEMBERED_BYTES = 1 << 20
@@ -40,11 +41,12 @@ def file_digest(*paths: Path) -> str:
         # The note only saves time, so a missing, damaged or unwritable one is no error.
         with contextlib.suppress(UserError):
             match read_json(note):
-                case {"stamp": known, "digest": str(digest)} if known == stamp:
+                case {"stamp": known, "digest": str(digest)} if known == digest_of([stamp, digest]):
+                    mark_used(note)
                     return digest
         digest = hash_content(paths).hexdigest()
         with contextlib.suppress(UserError, OSError):
-            write_json(note, {"stamp": stamp, "digest": digest})
+            write_json(note, {"stamp": digest_of([stamp, digest]), "digest": digest})
         return digest
 
 

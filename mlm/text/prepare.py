@@ -1,7 +1,6 @@
 """Tokenizing a corpus into a cached token store, in one streaming pass that can be interrupted."""
 
 import collections
-import os
 import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +12,7 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import cache_root
 from mlm.text.bookmarks import Bookmark, read_batches
-from mlm.text.cache import resumably, sole_builder
+from mlm.text.cache import cached, discard, hold, resumably
 from mlm.text.corpus import Corpus
 from mlm.text.digests import digest_of
 from mlm.text.draft import Draft
@@ -35,29 +34,24 @@ def prepare(corpus: Corpus, tokenizer: Tokenizer) -> TokenStore:
     """The tokens of `corpus`: from the cache while text and tokenizer are unchanged, else made now."""
     fingerprint = corpus.fingerprint
     directory = cache_root() / "stores" / digest_of([_READING_VERSION, fingerprint, tokenizer.fingerprint])
-    store = _reuse(directory)
-    if store is None:
-        with sole_builder(directory):
-            store = _reuse(directory) or _build(corpus, fingerprint, tokenizer, directory)
+    store = cached(
+        directory, lambda: _reuse(directory), lambda: _build(corpus, fingerprint, tokenizer, directory)
+    )
+    hold(directory, store)  # Shards are opened as they are needed, so pruning must wait.
     check_coverage(tokenizer, store.counts, corpus.source)
     _announce(corpus, store.report)
     return store
 
 
-def _reuse(directory: Path) -> TokenStore | None:
-    try:
-        store = TokenStore(directory)
-        store.verify()
-    except UserError:
-        return None
+def _reuse(directory: Path) -> TokenStore:
+    store = TokenStore(directory)
+    store.verify()
     log.info(f"Reusing the tokens in {directory}.")
     return store
 
 
 def _build(corpus: Corpus, fingerprint: str, tokenizer: Tokenizer, directory: Path) -> TokenStore:
-    if os.path.lexists(directory):
-        log.warning(f"the tokens in {directory} are damaged; preparing them again.")
-        shutil.rmtree(directory, ignore_errors=True)
+    discard(directory)
     log.info(f"Tokenizing {corpus.source} into {directory}.")
     with resumably(directory) as path:
         draft = Draft(path, tokenizer.size)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from mlm.files import atomically, write_json
+from mlm.files import atomically, remove, write_json
 from mlm.text.cache import CHECKPOINT
 from mlm.text.digests import hash_content
 from mlm.text.store import (
@@ -103,7 +103,7 @@ class StoreWriter:
         """Removes what was written after so many tokens and documents, and hashes what is left."""
         shards, offsets = self._shards(tokens), self._directory / OFFSETS
         for path in set(self._directory.iterdir()) - {*shards, offsets, self._directory / CHECKPOINT}:
-            path.unlink()
+            remove(path)
         if shards:
             os.truncate(shards[-1], (tokens - SHARD_TOKENS * (len(shards) - 1)) * self._dtype.itemsize)
         os.truncate(offsets, documents * np.dtype(INT64).itemsize)

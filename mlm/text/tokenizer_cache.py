@@ -1,15 +1,13 @@
 """Tokenizers trained on a corpus, kept so that every run on that text gets the very same one."""
 
-import contextlib
 import dataclasses
-import shutil
 from collections.abc import Iterable
 from typing import Protocol
 
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import atomically, cache_root
-from mlm.text.cache import sole_builder
+from mlm.text.cache import cached, discard
 from mlm.text.digests import digest_of
 from mlm.text.mixture import Mixture
 from mlm.text.tokenizers import Tokenizer, TokenizerSettings, load_tokenizer, train_tokenizer
@@ -31,12 +29,15 @@ def trained_tokenizer(
     """Unless the size must be `exact`, a text that cannot reach it gets the nearest size that it can."""
     key = digest_of([corpus.fingerprint, dataclasses.asdict(settings)])
     directory = cache_root() / "tokenizers" / key
-    with sole_builder(directory):
-        with contextlib.suppress(UserError):  # A missing or damaged one is trained again.
-            tokenizer = load_tokenizer(directory)
-            if tokenizer.size == settings.size or not exact:
-                log.info(f"Reusing the tokenizer in {directory}.")
-                return tokenizer
+
+    def read() -> Tokenizer:
+        tokenizer = load_tokenizer(directory)
+        if exact and tokenizer.size != settings.size:
+            raise UserError(f"{directory} has another size.")
+        log.info(f"Reusing the tokenizer in {directory}.")
+        return tokenizer
+
+    def build() -> Tokenizer:
         log.info(f"Training a {settings.kind} tokenizer of {settings.size:,} pieces.")
         try:
             tokenizer = _train(corpus, settings)
@@ -45,10 +46,12 @@ def trained_tokenizer(
                 raise
             log.info(f"This text cannot give {settings.size:,} pieces; making {error.reachable:,}.")
             tokenizer = _train(corpus, dataclasses.replace(settings, size=error.reachable))
-        shutil.rmtree(directory, ignore_errors=True)
+        discard(directory)
         with atomically(directory) as draft:
             tokenizer.save(draft)
-    return tokenizer
+        return tokenizer
+
+    return cached(directory, read, build)
 
 
 def _train(corpus: Text | Mixture, settings: TokenizerSettings) -> Tokenizer:

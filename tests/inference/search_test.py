@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pyarrow
 from absl.testing import absltest, parameterized
 
 import mlm
@@ -105,11 +106,13 @@ class IndexTest(Case):
         self.assertNotEqual(snapshot.fingerprint, other.fingerprint)
 
     def test_what_is_no_index_of_this_release_is_refused_and_left_alone(self):
+        whole = model().index(self.corpus).path.read_bytes()
         with mock.patch.object(index_file, "FORMAT_VERSION", 2):
             later = model().index(self.corpus, self.path).path.read_bytes()
         for content, message in {
             later: "upgrade",
             later[:-9]: "damaged",
+            whole.replace(b"zebra", b"cobra"): "damaged",
             b"mine": "no index",
             b"": "no index",
         }.items():
@@ -117,6 +120,13 @@ class IndexTest(Case):
             with self.assertRaisesRegex(UserError, f"notes.index .*{message}"):
                 model().index(self.corpus, self.path)
             self.assertEqual(self.path.read_bytes(), content)
+
+    def test_an_index_without_checksums_opens(self):
+        index = model().index(self.corpus)
+        table = pyarrow.ipc.open_file(index.path).read_all()
+        with pyarrow.ipc.new_file(self.path, table.schema) as writer:
+            writer.write_table(table)
+        self.assertEqual(list(model().index(path=self.path).search(["x"])), list(index.search(["x"])))
 
     def test_a_faulty_corpus_leaves_the_old_index(self):
         model().index(self.corpus, self.path)

@@ -94,6 +94,15 @@ class PageTest(parameterized.TestCase):
         self.assertIn(reason, words)
         self.assertIn("run 340 2,380 7.0", words)
 
+    def test_only_a_report_is_overwritten(self):
+        out = toy_run.scratch() / "index.html"
+        arguments = "report", toy_run.unbroken()[0], f"--out={out}", "--no-text"
+        self.assertEqual([toy_run.command(*arguments).status for _ in range(2)], [0, 0])
+        out.write_text(mine := "<!doctype html><title>My thesis</title>")
+        result = toy_run.command(*arguments)
+        self.assertEqual((result.status, out.read_text()), (2, mine))
+        self.assertIn("index.html exists and is no report", result.err)
+
     def test_the_text_can_be_left_out(self):
         words = words_of(toy_run.unbroken()[0], "--no-text")
         self.assertIn("Held-out loss", words)

@@ -50,6 +50,22 @@ class CacheCompilationsTest(absltest.TestCase):
         expected = cache / "compiled" / f"cpython-3{sys.version_info.minor}"
         self.assertEqual(self.updates(cache)["jax_compilation_cache_dir"], str(expected))
 
+    def test_a_cut_program_is_removed_so_that_jax_writes_it_again(self):
+        jax.jit(lambda x: x * 3 + 1)(2.0)
+        whole = next(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob("jit__lambda*-cache")).read_bytes()
+        cache = self.create_tempdir()
+        directory = Path(self.updates(cache)["jax_compilation_cache_dir"])
+        for name, content in {"whole": whole, "cut": whole[:-9], "empty": b""}.items():
+            (directory / f"{name}-cache").write_bytes(content)
+        self.updates(cache)
+        self.assertEqual([path.name for path in directory.glob("*-cache")], ["whole-cache"])
+
+    def test_a_read_only_cache_is_read_and_not_written(self):
+        with mock.patch("os.access", return_value=False):
+            updates = self.updates(self.create_tempdir())
+        self.assertIn("jax_compilation_cache_dir", updates)
+        self.assertEqual(updates["jax_persistent_cache_min_compile_time_secs"], float("inf"))
+
     def test_the_users_own_place_is_kept(self):
         self.assertEmpty(self.updates(self.create_tempdir(), users_choice="elsewhere"))
 

@@ -21,6 +21,9 @@ Place = str | os.PathLike[str]
 Table = Mapping[str, Mapping[str, str]]
 """Cells by row, then by column."""
 
+# A report is known by this rule of its style sheet, so a change must keep earlier reports replaceable.
+_MARK = b"body:has(#by-step:checked) #against-step {"
+
 
 @dataclasses.dataclass
 class Findings:
@@ -42,10 +45,21 @@ def report(runs: Place | Sequence[Place], out: Place | None = None, *, text: boo
     path = files.user_path(out) if out else files.user_path(places[0]) / "report.html"
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UserError(f"--out={out} must name a file that ends in .html.")
+    if not _may_replace(path):
+        raise UserError(f"{path} exists and is no report; remove it, or name another file with --out.")
     page = _render(found, text)
     with files.atomically(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
     return path
+
+
+def _may_replace(path: Path) -> bool:
+    with files.reading(path):
+        if not path.exists():
+            return True
+        with path.open("rb") as file:
+            start = file.read(1 << 14)
+    return not start or (start.lstrip().startswith(b"<!doctype html>") and _MARK in start)
 
 
 def _render(runs: Sequence[Run], text: bool | None) -> str:

@@ -12,7 +12,7 @@ from mlm import files
 from mlm.errors import UserError
 from mlm.text.tokenizers import huggingface, vocabulary_files
 from mlm.text.tokenizers.base import Tokenizer
-from mlm.text.tokenizers.pipeline import FORMAT_VERSION, SAVED_FILE, PipelineTokenizer
+from mlm.text.tokenizers.pipeline import FORMAT_VERSION, SAVED_FILE, PipelineTokenizer, checksum
 from mlm.text.tokenizers.sentence_piece import SentencePieceTokenizer
 
 _BY_PREFERENCE = ("tokenizer.json", *huggingface.VOCABULARY_FILES, "tokenizer.model")
@@ -93,6 +93,8 @@ def _restore(file: Path) -> Tokenizer:
             f"{file} has format version {saved['format_version']}, and this mlm reads {FORMAT_VERSION}; "
             "use the version of mlm that wrote it."
         )
+    if "checksum" in saved and saved.pop("checksum") != checksum(saved):
+        raise ValueError("it has changed since it was saved")
     if model := saved.get("sentencepiece_model"):
         return SentencePieceTokenizer(saved["spec"], saved["roles"], base64.b64decode(model))
     return PipelineTokenizer(saved["spec"], saved["roles"], saved["separators"])

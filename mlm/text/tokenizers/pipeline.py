@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+import xxhash
 from tokenizers import decoders, pre_tokenizers
 
 from mlm import files
@@ -185,6 +186,7 @@ class PipelineTokenizer(Tokenizer):
 
     def save(self, directory: Path) -> None:
         saved = {"format_version": FORMAT_VERSION, **self._state()}
+        saved["checksum"] = checksum(saved)
         with files.atomically(directory / SAVED_FILE) as draft:
             draft.write_text(json.dumps(saved, ensure_ascii=False), encoding="utf-8")
 
@@ -222,6 +224,10 @@ class PipelineTokenizer(Tokenizer):
 
     def _with(self, spec: Spec, roles: Mapping[str, str]) -> Tokenizer:
         return PipelineTokenizer(spec, roles, self.separators)
+
+
+def checksum(saved: Mapping[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(saved).encode())
 
 
 def valid_unicode(text: str) -> str:
