@@ -36,7 +36,7 @@ class Contrastive(Task[Example]):
     adds_up = False
 
     def units(self, examples: Sequence[Example]) -> list[list[Item]]:
-        return self.encode(examples)
+        return self.learnable(self.encode(examples))
 
     def _outputs_in_parts(self, model: Model, batch: Batch, keys: Array | None) -> Array:
         """Each part is encoded again for its gradient, so memory falls and every negative stays."""
