@@ -5,6 +5,7 @@ import errno
 import importlib.util
 import json
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -86,6 +87,17 @@ def reading(path: Path) -> contextlib.AbstractContextManager[None]:
 def writing(path: Path) -> contextlib.AbstractContextManager[None]:
     """Turns a failure to write `path`, such as a full disk, into a message that names it."""
     return _naming("write", path)
+
+
+def check_replaceable(path: Path, start: bytes, kind: str) -> None:
+    """Refuses an `--out` that holds anything but an earlier result, which begins with the pattern `start`."""
+    with reading(path):
+        if not path.exists():
+            return
+        with path.open("rb") as file:
+            content = file.read(1 << 14)
+    if content and not re.match(start, content, re.DOTALL):
+        raise UserError(f"{path} exists and is no {kind}; remove it, or name another file with --out.")
 
 
 @contextlib.contextmanager

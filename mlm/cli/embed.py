@@ -6,8 +6,8 @@ import mlm
 from mlm.cli.arguments import Parser
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.files import user_path
-from mlm.inference.vectors import with_count, write_vectors
+from mlm.files import check_replaceable, user_path
+from mlm.inference.vectors import VECTORS_START, with_count, write_vectors
 from mlm.runtime.process import cache_compilations
 from mlm.text.tasks import Reading, read_documents
 from mlm.text.tasks.inputs import not_empty
@@ -26,6 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     out = user_path(arguments.out)
     if out.suffix.lower() != ".npy" or out.is_dir():
         raise UserError(f"--out={arguments.out} must name a file that ends in .npy.")
+    check_replaceable(out, VECTORS_START, "array of float32 vectors")
     documents = read_documents(arguments.data, Reading(**record_options(arguments)))
     cache_compilations()
     embedder = mlm.load(arguments.model, precision=arguments.precision).embedder

@@ -9,6 +9,8 @@ import numpy as np
 from mlm import files
 from mlm.console import SECONDS_BETWEEN_PLAIN_LINES, log
 
+VECTORS_START = rb"\x93NUMPY.{4}\{'descr': '<f4', 'fortran_order': False, 'shape': \(\d+, \d+\)"
+
 
 def normalised(vectors: np.ndarray) -> np.ndarray:
     """Rows of length 1, whose products are cosines. A row of zeros stays one."""

@@ -168,6 +168,14 @@ class CommandsTest(Case):
         expected = model().embed(TEXTS, query=True)[:, :3]
         np.testing.assert_allclose(np.load(self.folder / "a.npy"), expected, atol=1e-6, strict=True)
 
+    def test_embed_replaces_only_vectors(self):
+        flag = f"--out={(out := self.folder / 'a.npy')}"
+        self.assertEqual([self.command("embed", flag).status for _ in range(2)], [0, 0])
+        for mine in (np.ones((3, 2), np.int32), np.ones(3, np.float32)):
+            np.save(out, mine)
+            self.assertIn("a.npy exists and is no array of float32 vectors", self.command("embed", flag).err)
+            np.testing.assert_array_equal(np.load(out), mine, strict=True)
+
     def test_queries_come_as_arguments_from_a_file_or_from_standard_input(self):
         file = self.create_tempfile("queries.csv", "text\r\nthe ferry\r\nzebra\r\n")
         for flags in (["the ferry", "zebra"], [f"--queries={file.full_path}"], []):

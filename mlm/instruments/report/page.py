@@ -22,7 +22,7 @@ Table = Mapping[str, Mapping[str, str]]
 """Cells by row, then by column."""
 
 # A report is known by this rule of its style sheet, so a change must keep earlier reports replaceable.
-_MARK = b"body:has(#by-step:checked) #against-step {"
+_START = rb"\s*<!doctype html>.*body:has\(#by-step:checked\) #against-step \{"
 
 
 @dataclasses.dataclass
@@ -45,21 +45,11 @@ def report(runs: Place | Sequence[Place], out: Place | None = None, *, text: boo
     path = files.user_path(out) if out else files.user_path(places[0]) / "report.html"
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UserError(f"--out={out} must name a file that ends in .html.")
-    if not _may_replace(path):
-        raise UserError(f"{path} exists and is no report; remove it, or name another file with --out.")
+    files.check_replaceable(path, _START, "report")
     page = _render(found, text)
     with files.atomically(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
     return path
-
-
-def _may_replace(path: Path) -> bool:
-    with files.reading(path):
-        if not path.exists():
-            return True
-        with path.open("rb") as file:
-            start = file.read(1 << 14)
-    return not start or (start.lstrip().startswith(b"<!doctype html>") and _MARK in start)
 
 
 def _render(runs: Sequence[Run], text: bool | None) -> str:
