@@ -147,6 +147,24 @@ class AnswersTest(Case):
             }
             self.assert_figures(metrics.answering(gold, predicted), expected)
 
+    def test_chinese_and_japanese_are_scored_as_squad_scores_their_spaced_characters(self):
+        squad = needs_module("torchmetrics.functional.text").squad
+        tokens, random = [*"长江大桥のカー々", " 1968 ", " km "], np.random.default_rng(0)
+        for _ in range(20):
+            gold, said = (random.choice(tokens, random.integers(1, 5)) for _ in range(2))
+            expected = squad(
+                {"id": 0, "prediction_text": " ".join(said)}, {"id": 0, "answers": {"text": [" ".join(gold)]}}
+            )
+            found = metrics.answering([[f"「{''.join(gold)}」。"]], ["・".join(said)], ["桥在1968年建成。"])
+            self.assert_figures(found, {name: value.item() / 100 for name, value in expected.items()})
+
+    def test_the_passage_decides_so_english_keeps_its_official_score(self):
+        gold, said = [["大元通制"], ["1968"]], ["大元", "1968年"]
+        self.assertEqual(
+            metrics.answering(gold, said, ["In 1968 they read the code named 大元通制."] * 2)["f1"], 0
+        )
+        self.assertAlmostEqual(metrics.answering(gold, said, ["他们在1968年读了大元通制。"] * 2)["f1"], 2 / 3)
+
     def test_an_answer_without_words_counts_only_where_there_is_no_other(self):
         self.assertEqual(metrics.answering([["the", "ferry"], ["."]], ["", ""])["exact_match"], 0.5)
 

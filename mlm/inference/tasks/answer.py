@@ -43,7 +43,7 @@ class Answerer(Predictor[Question, Reply]):
         replies = [
             each for some in with_progress(examples) for each in self._replies(some, abstains=abstains)
         ]
-        return metrics.answering(gold, [reply.answer for reply in replies])
+        return metrics.answering(gold, [each.answer for each in replies], [each.passage for each in examples])
 
     def _allowed(self, usually: bool) -> bool:
         return usually if self.abstains is None else self.abstains
