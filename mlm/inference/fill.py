@@ -13,7 +13,8 @@ from mlm.inference.tasks.base import softmax
 from mlm.models.model import Blueprint, Weights
 from mlm.pipeline.items import Item
 from mlm.pipeline.packing import FRAME
-from mlm.text.tokenizers import MASK
+from mlm.text.tokenizers import MASK, Tokenizer
+from mlm.text.tokenizers.spelling import begins_word
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +80,21 @@ class Filler:
         after = text[span[0] + len(mask.rstrip()) :]
         words = [self._tokenizer.surface(token).strip(" ") or " " for token in best]
         return [
-            Candidate(word, float(scores[token]), token, before + word + after)
+            Candidate(word, float(scores[token]), token, joined(self._tokenizer, before, token, word) + after)
             for token, word in zip(best, words, strict=True)
         ]
+
+
+def joined(tokenizer: Tokenizer, before: str, first: int, words: str) -> str:
+    """`before` and then `words`, whose `first` piece either continues the last word or starts another."""
+    if not tokenizer.surface(first)[:1].isspace():
+        # To byte-level BPE a line break is a token, and the word after it has no leading space.
+        return (before.rstrip(" " if tokenizer.kind == "bpe" else None) or before) + words
+    # Punctuation and ideographs are words of their own without a space.
+    fuses = (
+        before
+        and words
+        and not begins_word(before[-1].encode(errors="replace"))
+        and not begins_word(words.encode())
+    )
+    return before + " " * bool(fuses) + words

@@ -8,7 +8,7 @@ from jax import Array
 
 from mlm.errors import UserError
 from mlm.hub.snapshot import Snapshot
-from mlm.inference.fill import Candidate
+from mlm.inference.fill import Candidate, joined
 from mlm.inference.shapes import bucket
 from mlm.models.model import Blueprint, Weights
 from mlm.text.tokenizers import MASK
@@ -58,9 +58,8 @@ class SpanFiller:
             answers.append([])
             for ids, score in spans:
                 words = self._tokenizer.decode(ids).strip()
-                answers[-1].append(
-                    Candidate(words, score, ids[0], text[: blank.start()] + words + text[blank.end() :])
-                )
+                filled = joined(self._tokenizer, text[: blank.start()], ids[0], words) + text[blank.end() :]
+                answers[-1].append(Candidate(words, score, ids[0], filled))
             written += [sentinel, *spans[0][0]]
         return answers
 

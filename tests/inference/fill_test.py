@@ -5,8 +5,10 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import mlm
+from mlm.inference.fill import joined
 from mlm.inference.pretrained import Pretrained
 from tests import toy_run
+from tests.text.tokenizers import samples
 
 
 @functools.cache
@@ -60,6 +62,31 @@ class FillTest(parameterized.TestCase):
             headless.fill("the [MASK]")
         with self.assertRaisesRegex(mlm.UserError, "head"):
             headless.evaluate(toy_run.texts()[1])
+
+
+class JoiningTest(parameterized.TestCase):
+    @parameterized.parameters("wordpiece", "bpe", "sentencepiece")
+    def test_the_filled_text_has_the_words_that_the_pieces_spell(self, kind):
+        tokenizer = samples.trained(kind)
+        for token in np.flatnonzero(tokenizer.is_text).tolist():
+            if (word := tokenizer.surface(token).strip()).isalpha() and word.isascii():
+                for before in ("kalo ", "kalo", "kalo  "):
+                    expected = tokenizer.decode([*tokenizer.encode("kalo").ids, token])
+                    self.assertEqual(joined(tokenizer, before, token, word).split(), expected.split())
+
+    def test_punctuation_and_the_start_of_a_line_stay_as_typed(self):
+        tokenizer = samples.trained("wordpiece")
+        (stop,), (ka, *_) = tokenizer.encode(".").ids, tokenizer.encode("ka").ids
+        self.assertEqual(joined(tokenizer, "kalo", stop, "."), "kalo.")
+        for before in ("", "(", "中"):
+            self.assertEqual(joined(tokenizer, before, ka, "ka"), f"{before}ka")
+        tokenizer = samples.trained("bpe")
+        self.assertEqual(joined(tokenizer, "kalo\n", tokenizer.encode("k").ids[0], "k"), "kalo\nk")
+
+    def test_fill_joins_a_later_piece_to_the_word_before(self):
+        (candidates,) = model().fill("the cat [MASK] on", top=10_000)
+        texts = {model().tokenizer.piece(each.id): each.text for each in candidates}
+        self.assertEqual((texts["##s"], texts["meows"]), ("the cats on", "the cat meows on"))
 
 
 if __name__ == "__main__":
