@@ -1,6 +1,7 @@
 """Flags that several verbs share."""
 
 import argparse
+import itertools
 import re
 from typing import Any, NoReturn
 
@@ -8,6 +9,8 @@ from mlm.config import Config, load_config, override
 from mlm.errors import UserError
 
 _SETTING = re.compile(r"--(no)?config\.([^=]*)(?:=(.*))?", re.DOTALL)
+# Editors turn two hyphens into a dash.
+_FLAG = re.compile(r"--[A-Za-z]|[-\u2013\u2014]+[A-Za-z][\w.-]*=|[\u2013\u2014][a-z][\w-]*$")
 _READING = {
     "column": ("", "the column that holds the text"),
     "documents": ("auto", "in plain text: line, paragraph or file"),
@@ -94,6 +97,17 @@ class Parser(argparse.ArgumentParser):
 
     def _parse_all(self, arguments: list[str]) -> argparse.Namespace:
         parsed, extra = self.parse_known_args(arguments)
+        # To argparse an unknown flag is a text if it holds a space, as in --qeury='two words'.
+        taken = [
+            each
+            for value in vars(parsed).values()
+            for each in (value if isinstance(value, list) else [value])
+        ]
+        before_texts = itertools.takewhile(lambda each: each != "--", arguments)
+        if stray := next((each for each in before_texts if _FLAG.match(each) and each in taken), None):
+            raise UserError(
+                f"there is no flag {stray}; see {self.prog} --help. If it is a text, put -- before it."
+            )
         if not extra:
             return parsed
         if not extra[0].startswith("-"):
@@ -119,6 +133,12 @@ def _split_settings(arguments: list[str]) -> tuple[list[str], dict[str, str | No
             value = waiting.pop(0)
         typed[key] = value
     return others, typed
+
+
+def one_text(texts: list[str]) -> str:
+    if len(texts) > 1:
+        raise UserError(f"this verb takes one text, and there are {len(texts)} arguments; put it in quotes.")
+    return "".join(texts)
 
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, str]:

@@ -5,7 +5,7 @@ import dataclasses
 import json
 
 import mlm
-from mlm.cli.arguments import Parser
+from mlm.cli.arguments import Parser, one_text
 from mlm.cli.terminal import paint, printable
 from mlm.inference.fill import Candidate
 from mlm.runtime.process import cache_compilations
@@ -19,8 +19,8 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    text = one_text(arguments.text)
     cache_compilations()
-    text = " ".join(arguments.text)
     blanks = mlm.load(arguments.model).fill(text, arguments.top)
     if arguments.json:
         print(json.dumps([[dataclasses.asdict(candidate) for candidate in blank] for blank in blanks]))

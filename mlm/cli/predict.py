@@ -10,12 +10,15 @@ from typing import Any
 import mlm
 from mlm.cli.arguments import Parser, task_options
 from mlm.cli.terminal import paint, printable
+from mlm.console import log
 from mlm.errors import UserError
 from mlm.inference.detect import Detection
 from mlm.inference.pretrained import Pretrained
 from mlm.inference.tasks import Choice, Choices, Rating, Reply, Tags, Written
 from mlm.inference.tasks.base import CHUNK
 from mlm.runtime.process import cache_compilations
+
+_ONE_TEXT_TASKS = ("cola", "sst2", "sst-2")  # GLUE's, as transformers' scripts record them.
 
 
 def add_arguments(parser: Parser) -> None:
@@ -49,15 +52,23 @@ def _is_piped() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 
 
-def _one_input(model: Pretrained, words: list[str], task: str | None) -> str | list[str]:
-    """Two arguments are a pair if the model may read one; otherwise they are the words of one text."""
-    task = task or model.task
-    head = model.snapshot.heads.get("generate" if task == "text_to_text" else task)
-    may_pair = task in ("answer", "embed") or (
-        head is not None
-        and (head.pair or (task == "classify" and head.pair is None and " " in "".join(words)))
-    )
-    return words if may_pair and len(words) == 2 else " ".join(words)
+def _one_input(model: Pretrained, texts: list[str], task: str | None) -> str | list[str]:
+    """One text, or two if the model may read a pair."""
+    if len(texts) == 1:
+        return texts[0]
+    task, snapshot = task or model.task, model.snapshot
+    head = snapshot.heads.get("generate" if task == "text_to_text" else task)
+    pair = task in ("answer", "embed") or (head is not None and head.pair)
+    if pair is None and task == "classify":  # An imported classifier seldom says what it reads.
+        pair = snapshot.origin.get("config", {}).get("finetuning_task") not in _ONE_TEXT_TASKS
+        if pair and len(texts) == 2:
+            log.info("Reading the two texts as one pair; for a result each, give them as lines of --data.")
+    if not pair or len(texts) > 2:
+        raise UserError(
+            f"this model reads {'at most a pair of texts' if pair else 'one text'} at a time, and there are "
+            f"{len(texts)} arguments; put each text in quotes, and give several inputs as lines of --data."
+        )
+    return texts
 
 
 def described(prediction: Any) -> str:

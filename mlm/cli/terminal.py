@@ -4,7 +4,7 @@ import os
 import sys
 
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "dim": 2}
-_CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
+_CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
 
 
 def printable(text: str) -> str:

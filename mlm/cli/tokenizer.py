@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from mlm.cli.arguments import Parser, reading_options
+from mlm.cli.arguments import Parser, one_text, reading_options
 from mlm.cli.terminal import printable
 from mlm.config import SIZES
 from mlm.console import log
@@ -29,6 +29,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    text = one_text(arguments.text)
     if arguments.model and not (arguments.data or arguments.out):
         from mlm.hub.load import find_tokenizer
 
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         tokenizer = _train(arguments, user_path(arguments.out))
     else:
         raise UserError("give --data and --out to train a tokenizer, or --model and a text to try one.")
-    encoding = tokenizer.encode_query(" ".join(arguments.text))
+    encoding = tokenizer.encode_query(text)
     pieces = [tokenizer.piece(token) for token in encoding.ids]
     if arguments.json:
         facts = {"kind": tokenizer.kind, "size": tokenizer.size}

@@ -96,7 +96,7 @@ class MistakesTest(parameterized.TestCase):
         ("fill --model=. [MASK]", "config.json"),
         ("fill --model=short.txt [MASK]", "short.txt"),
         (f"fill --model={'x' * 300} [MASK]", "too long"),
-        ("fill --model=M no blank", "[MASK]"),
+        ("fill --model=M unmasked", "[MASK]"),
         ("fill --model=M [MASK] --top=0", "top=0"),
         ("eval --model=M", "--data"),
         ("eval --model=M --data=short.txt --length=2", "length=2"),
@@ -104,6 +104,21 @@ class MistakesTest(parameterized.TestCase):
     def test_a_bad_command_line_is_explained(self, line, named):
         words = [f"--model={toy_run.unbroken()[0]}" if w == "--model=M" else w for w in line.split()]
         self.assert_refused(command(*words), named)
+
+    @parameterized.product(
+        verb=["search", "score", "predict", "fill", "tokenizer"],
+        flag=["--qeury=two words", "-top=3 x", "\u2014top=3", "\u2013json", "--top 3"],
+    )
+    def test_an_unknown_flag_is_never_a_text(self, verb, flag):
+        self.assert_refused(command(verb, "--model=unread", flag), f"there is no flag {flag}")
+
+    def test_a_text_may_begin_with_a_hyphen_and_after_two_may_be_anything(self):
+        for texts in (["-very good"], ["--", "--qeury=two words"]):
+            self.assertEqual(command("tokenizer", f"--model={toy_run.unbroken()[0]}", *texts).status, 0)
+
+    @parameterized.parameters("fill", "tokenizer")
+    def test_two_texts_are_never_joined(self, verb):
+        self.assert_refused(command(verb, "--model=unread", "a [MASK]", "b [MASK]"), "one text", "quotes")
 
     def test_running_out_of_memory_names_the_settings_to_lower(self):
         def exhaust(*_):
