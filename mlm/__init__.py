@@ -42,4 +42,10 @@ def __getattr__(name: str) -> Any:
         "report": "mlm.instruments.report",
         "TextTower": "mlm.inference.tower",
     }
-    return getattr(importlib.import_module(homes.get(name, "mlm.config")), name)
+    found = getattr(importlib.import_module(homes.get(name, "mlm.config")), name)
+    if name in homes and not isinstance(found, type):  # Each of these may read or write a checkpoint.
+        from mlm.console import root_logger_kept
+
+        found = root_logger_kept()(found)
+    globals()[name] = found
+    return found

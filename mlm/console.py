@@ -1,9 +1,11 @@
 """Messages and progress, all on standard error. Silence them through `logging.getLogger("mlm")`."""
 
+import contextlib
 import logging
 import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Self
 
 from tqdm import tqdm
@@ -20,9 +22,23 @@ class _AboveTheBar(logging.Handler):
 
 
 log = logging.getLogger("mlm")
-log.setLevel(logging.INFO)
+if log.level == logging.NOTSET:  # This module is imported late, often after the user has chosen a level.
+    log.setLevel(logging.INFO)
 log.addHandler(_AboveTheBar())
 log.propagate = False
+
+
+@contextlib.contextmanager
+def root_logger_kept() -> Iterator[None]:
+    """Orbax logs through Abseil, which would configure a bare root logger and so void `basicConfig`."""
+    if logging.root.handlers or not (stand_in := logging.lastResort):
+        yield
+        return
+    logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)
 
 
 def _terminal_columns() -> int:

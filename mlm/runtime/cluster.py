@@ -65,13 +65,17 @@ class Cluster:
             )
         place = self._detection() if self.detect else self._address()
         # It would take SIGTERM for itself, even while the text is prepared and nothing can be saved.
+        was_enabled = jax.config.values["jax_enable_preemption_service"]
         jax.config.update("jax_enable_preemption_service", False)
-        self._initialize(
-            **place,
-            initialization_timeout=self.timeout + 30,  # At its own limit JAX aborts, so ours comes first.
-            heartbeat_timeout_seconds=self.timeout,
-            shutdown_timeout_seconds=_SECONDS_TO_OUTLAST,
-        )
+        try:
+            self._initialize(
+                **place,
+                initialization_timeout=self.timeout + 30,  # At its own limit JAX aborts, so ours comes first.
+                heartbeat_timeout_seconds=self.timeout,
+                shutdown_timeout_seconds=_SECONDS_TO_OUTLAST,
+            )
+        finally:
+            jax.config.update("jax_enable_preemption_service", was_enabled)
         with _collectives_bound_to(self._loopback()):
             jax.devices()
 

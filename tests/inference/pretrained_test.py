@@ -1,5 +1,7 @@
 import contextlib
 import math
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +23,28 @@ class PythonTest(absltest.TestCase):
             model.metrics["valid_loss"], toy_run.metrics(toy_run.unbroken()[0])[-1]["valid_loss"]
         )
         self.assertEqual(config.to_dict(), before)
+
+    def test_the_library_leaves_the_process_as_it_found_it(self):
+        # What the libraries beneath do as they are imported is theirs, so that comes first.
+        script = f"""
+import logging, os, signal, jax, orbax.checkpoint, mlm
+logging.getLogger("mlm").setLevel(logging.ERROR)
+
+def settings():
+    levels = [logging.getLogger(name).level for name in ("mlm", "absl", "jax", "")]
+    signals = list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)))
+    return levels, signals, [*logging.root.handlers], dict(os.environ), dict(jax.config.values)
+
+before = settings()
+config = mlm.load_config("mlm_base:tiny")
+mlm.config.override(config, {toy_run.settings()!r})
+mlm.train(config, {str(toy_run.copy(up_to=16))!r})
+assert settings() == before
+"""
+        result = subprocess.run(
+            [sys.executable, "-c", script], cwd=toy_run.ROOT, capture_output=True, text=True
+        )
+        self.assertEqual((result.returncode, result.stderr), (0, ""))
 
     def test_a_mistake_raises(self):
         with self.assertRaisesRegex(mlm.UserError, "train.batch=0"):

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.metadata
 import importlib.util
-import os
 import re
 import shlex
 import sys
@@ -123,7 +122,6 @@ def _register(tfds: Any, name: str, missing: str) -> None:
 def _hide_accelerators_from_tensorflow() -> None:
     """Some builders run TensorFlow, whose first operation would take nearly all of a GPU's memory."""
     if importlib.util.find_spec("tensorflow"):
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
         import tensorflow as tf
 
         with contextlib.suppress(RuntimeError):  # The caller has used TensorFlow, and made its own choice.

@@ -118,6 +118,8 @@ def _train_sentencepiece(sample: list[str], settings: TokenizerSettings) -> Toke
         if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
             raise UnreachableSize(settings.size, int(needed[1])) from error
         raise UserError(f"SentencePiece cannot learn from this text ({error}); give more text.") from error
+    finally:
+        sentencepiece.set_min_log_level(0)  # Its default: the level is the process's, and cannot be read.
     model = ModelProto.FromString(written.getvalue())
     for piece in model.pieces:
         piece.score = round(piece.score / SCORE_GRID) * SCORE_GRID
