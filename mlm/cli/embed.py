@@ -18,7 +18,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_data()
     parser.add_argument("--out", required=True, help="the .npy file to write")
     parser.add_argument("--size", type=int, help="keep only this many of each vector's first values")
-    parser.add_argument("--query", action="store_true", help="give each text the model's prefix for queries")
+    parser.add_argument("--query", action="store_true", help="embed the texts as queries, not as documents")
     parser.add_precision()
 
 

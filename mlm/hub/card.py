@@ -118,12 +118,13 @@ def _loading_code(auto_class: str) -> list[str]:
 
 def _embedding_code(spec: HeadSpec) -> list[str]:
     prompt = ', prompt_name="query"' if spec.prefix else ""
+    document_prompt = ', prompt_name="document"' if spec.document_prefix else ""
     return [
         "from sentence_transformers import SentenceTransformer",
         "",
         _PATH,
         "model = SentenceTransformer(path)",
-        'documents = model.encode(["The ferry leaves at noon.", "Bread needs time to rise."])',
+        f'documents = model.encode(["The ferry leaves at noon.", "Bread needs time."]{document_prompt})',
         f'print(model.similarity(model.encode(["When does the boat go?"]{prompt}), documents))',
     ]
 
@@ -135,6 +136,7 @@ def _head_notes(spec: HeadSpec) -> list[str]:
         "Any number of them may hold at once.": spec.multi_label,
         f"It is meant for at most {spec.length:,} tokens at a time.": spec.length,
         f'It was trained with the prefix "{_plain(spec.prefix)}".': spec.prefix,
+        f'Documents get the prefix "{_plain(spec.document_prefix)}".': spec.document_prefix,
     }
     said = " ".join(note for note, applies in notes.items() if applies)
     return ["", said] if said else []

@@ -48,23 +48,32 @@ def short_name(source: str) -> str:
     return Path(name).name + pinned + revision.replace("/", "-")
 
 
-def locate(
-    source: str, *, weights: bool = True, check_config: Callable[[Path], object] | None = None
-) -> Path:
+def locate(source: str, *, weights: bool = True) -> Path:
     """The directory that `source` is, or the hub's cached one, downloaded if it lacks what is wanted.
 
     A cached one holds the files of one commit, and is named after it.
+    """
+    return fetch(source, weights=weights)[0]
+
+
+def fetch(
+    source: str, *, weights: bool = True, check_config: Callable[[Path], object] | None = None
+) -> tuple[Path, bool]:
+    """As `locate`, and whether the model is known to have no sentence modules but those in the directory.
+
     `check_config` may refuse a model before its weights are downloaded.
     """
     if not is_hub_name(source):
         # Unlike these two, `Path` raises on an unknown user and on an overlong name.
         if not os.path.isdir(directory := os.path.expanduser(source)):  # noqa: PTH111, PTH112
             raise UserError(f"there is no directory {source}; give one, or a hub name such as owner/model.")
-        return Path(directory)
+        return Path(directory), True
     name, _, revision = source.partition("@")
     revision = revision or "main"
     try:
-        return _cached(name, revision, weights) or _download(name, revision, weights, check_config)
+        if cached := _cached(name, revision, weights):
+            return cached, not weights or _complete_modules(name, cached)
+        return _download(name, revision, weights, check_config), True
     except UserError:
         raise
     except Exception as error:  # The classes of network errors vary with the hub's HTTP library.
@@ -80,23 +89,21 @@ def _cached(name: str, revision: str, weights: bool) -> Path | None:
         return directory
     file = find_weights(directory)
     complete = file and all(each.is_file() for each in (directory / CONFIG, *shards_of(file)))
-    if not complete:
-        return None
-    if not all(_is_settled(directory, file) for file in module_files(directory)):
-        _complete_modules(name, directory)
-    return directory
+    return directory if complete else None
 
 
-def _complete_modules(name: str, directory: Path) -> None:
+def _complete_modules(name: str, directory: Path) -> bool:
     """Another library may have cached a sentence-transformers model without the files that make it one."""
+    if all(_is_settled(directory, file) for file in module_files(directory)):
+        return True
     try:
         _, offered = _offered(name, directory.name)
     except Exception:
         if (directory / MODULES).exists():
             raise
-        log.warning(f"cannot ask the hub whether {name} has a {MODULES}; it is loaded as if it had none.")
-    else:
-        _download_modules(name, directory, offered)
+        return False
+    _download_modules(name, directory, offered)
+    return True
 
 
 def _offered(name: str, revision: str) -> tuple[str, set[str]]:

@@ -13,6 +13,7 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.card import model_card
 from mlm.hub.contents import ASIDE, Contents, usage_of
+from mlm.hub.cross_encoder import with_activation
 from mlm.hub.download import CONFIG
 from mlm.hub.family import belongs
 from mlm.hub.fitting import FINE_TUNED, Fit, choose_family, differences, main_head
@@ -29,8 +30,9 @@ _PROBES = ("Plain words, CAPITALS and 3.14!", "  naïve cafe\u0301\tStraße\n", 
 def export_hf(snapshot: Snapshot, out: Path) -> None:
     """Writes weights, config, tokenizer and model card. `out` appears only once they have been read back."""
     fit, architecture = choose_family(snapshot), snapshot.architecture
+    config = with_activation(fit.config, snapshot.heads["classify"] if "classify" in fit.heads else None)
     with new_directory(out) as draft:
-        files.write_json(draft / CONFIG, dict(sorted(fit.config.items())))
+        files.write_json(draft / CONFIG, dict(sorted(config.items())))
         _write_weights(snapshot, fit, draft / SAFETENSORS, out)
         if "embed" in snapshot.current_heads:
             write_modules(draft, architecture, snapshot.heads["embed"], snapshot.weights)
@@ -103,6 +105,8 @@ def _arrange(snapshot: Snapshot, fit: Fit) -> tuple[dict[str, np.ndarray], Conte
         clashes = name in tensors or family.prefix + name in tensors or belongs(name, taken)
         tensors[ASIDE + name if clashes else name] = np.asarray(tensor, order="C")
     usage = {head: usage_of(snapshot.heads[head]) for head in placed}
+    if "embed" in elsewhere:
+        usage["embed"] = usage_of(snapshot.heads["embed"])
     return tensors, Contents(placed, aside, snapshot.last_run, usage)
 
 

@@ -16,6 +16,7 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub import download
 from mlm.hub.contents import ASIDE, Contents
+from mlm.hub.cross_encoder import read_cross_encoder
 from mlm.hub.families import FAMILIES
 from mlm.hub.family import TOKEN_TABLE, Family, belongs
 from mlm.hub.links import Link, links_of
@@ -40,10 +41,12 @@ def import_model(source: str, *, on_host: bool = False) -> Snapshot:
 
     `on_host` leaves the weights as NumPy arrays, for a caller that will spread them over devices.
     """
-    directory = download.locate(source, check_config=read_config)
+    directory, is_whole = download.fetch(source, check_config=read_config)
     from_hub = download.is_hub_name(source)
     name = source.partition("@")[0] if from_hub else directory.resolve().name
     snapshot = read_directory(directory, name, on_host=on_host)
+    if not is_whole:
+        snapshot = dataclasses.replace(snapshot, partial_copy=directory)
     if from_hub:
         snapshot.origin["commit"] = directory.name
     size = sum(weight.size for weight in snapshot.weights.values())
@@ -68,6 +71,8 @@ def read_directory(directory: Path, source: str, *, on_host: bool = False) -> Sn
         layouts = {name: family.heads[name] for name in contents.placed}
         heads = {name: layout.read(config, architecture) for name, layout in layouts.items()}
     heads = {name: dataclasses.replace(spec, **contents.usage.get(name, {})) for name, spec in heads.items()}
+    if "classify" in heads and not contents.last_run:  # A run's own account outranks an inherited config.
+        heads["classify"] = read_cross_encoder(directory / download.CONFIG, config, heads["classify"])
     heads = _settle_copies(family, architecture, heads, tensors) | contents.aside
 
     shapes = Blueprint.of(architecture, heads).shapes
@@ -83,7 +88,8 @@ def read_directory(directory: Path, source: str, *, on_host: bool = False) -> Sn
     with blaming(directory):
         architecture.check_vocabulary(tokenizer.size)
     if modules := read_modules(directory, architecture, tokenizer):
-        heads["embed"], dense = modules
+        spec, dense = modules  # Their files say all the rest, and users edit those.
+        heads["embed"] = dataclasses.replace(spec, reading=contents.usage.get("embed", {}).get("reading", ()))
         weights |= _convert(dense_links(architecture, heads["embed"]), dense, directory, on_host)
     inherited = {key: value for key, value in config.items() if not _NOT_INHERITED.fullmatch(key)}
     return Snapshot(

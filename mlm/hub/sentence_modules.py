@@ -12,7 +12,6 @@ import numpy as np
 import safetensors.numpy
 
 from mlm import files
-from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.links import Link
 from mlm.hub.settings import Config, blaming, demand, refuse
@@ -21,9 +20,9 @@ from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Blueprint, Weights
 from mlm.text.tokenizers import Tokenizer
 
-MODULES = "modules.json"
+MODULES, MODEL_SETTINGS = "modules.json", "config_sentence_transformers.json"
 
-_ENCODER_SETTINGS, _MODEL_SETTINGS = "sentence_bert_config.json", "config_sentence_transformers.json"
+_ENCODER_SETTINGS = "sentence_bert_config.json"
 _ORDER = ("Transformer", "Pooling", "Dense", "Normalize")
 _POOLINGS = {"cls": "first", "mean": "mean", "max": "max"}
 _POOLING_FLAGS = {
@@ -39,8 +38,10 @@ _CURE = f"To use the encoder alone, copy the model without its {MODULES}."
 def module_files(directory: Path) -> Iterator[str]:
     """The files that `read_modules` may need. Later ones depend on earlier ones, so fetch each in turn."""
     yield MODULES
+    if (directory / MODULES).is_file():
+        yield MODEL_SETTINGS  # A cross-encoder has one too.
     if folders := _folders(directory):
-        yield from (_ENCODER_SETTINGS, _MODEL_SETTINGS, f"{folders['Pooling']}/config.json")
+        yield from (_ENCODER_SETTINGS, f"{folders['Pooling']}/config.json")
     if dense := folders.get("Dense"):
         yield from (f"{dense}/config.json", f"{dense}/{SAFETENSORS}")
         if not (directory / dense / SAFETENSORS).exists():
@@ -53,13 +54,12 @@ def read_modules(
     """The head, and its tensors as `dense_links` names them; or None if the model has no such modules."""
     if not (folders := _folders(directory)):
         return None
-    prefix = _read_query_prompt(directory / _MODEL_SETTINGS, normalised="Normalize" in folders)
     spec = HeadSpec(
         outputs=0,
-        pooling=_read_pooling(directory / folders["Pooling"] / "config.json", prefix),
         unit_length="Normalize" in folders,
         length=_read_length(directory, architecture, tokenizer),
-        prefix=prefix,
+        **_read_pooling(directory / folders["Pooling"] / "config.json"),
+        **_read_model_settings(directory / MODEL_SETTINGS),
     )
     if "Dense" not in folders:
         return spec, {}
@@ -90,16 +90,34 @@ def write_modules(directory: Path, architecture: Architecture, spec: HeadSpec, w
         for index, kind in enumerate(kinds)
     ]
     flags = {flag: _POOLINGS.get(mode) == spec.pooling for flag, mode in _POOLING_FLAGS.items()}
-    prompts = {"query": spec.prefix} if spec.prefix else {}
+    pooling = {"word_embedding_dimension": architecture.width, **flags}
+    if not spec.include_prompt:  # Old releases would refuse the entry.
+        pooling["include_prompt"] = False
+    prompts = {"query": spec.prefix, "document": spec.document_prefix}
+    model_settings = {
+        "prompts": {name: prompt for name, prompt in prompts.items() if prompt},
+        "default_prompt_name": "document" if spec.prefix and spec.prefix == spec.document_prefix else None,
+        "similarity_fn_name": spec.similarity,
+    }
     for file, settings in {
         MODULES: modules,
         _ENCODER_SETTINGS: {"max_seq_length": spec.length or architecture.max_length, "do_lower_case": False},
-        _MODEL_SETTINGS: {"prompts": prompts, "default_prompt_name": None, "similarity_fn_name": "cosine"},
-        "1_Pooling/config.json": {"word_embedding_dimension": architecture.width, **flags},
+        MODEL_SETTINGS: model_settings,
+        "1_Pooling/config.json": pooling,
     }.items():
         files.write_json(directory / file, settings)
     if tensors:
         _write_dense(directory / "2_Dense", tensors, spec.activation if spec.dense_width else "")
+
+
+def default_prompt(settings: Config) -> str:
+    name = settings.get("default_prompt_name")
+    return str(settings["prompts"][name] or "") if name else ""
+
+
+def torch_class(path: str) -> str:
+    """The bare name of one of PyTorch's modules, to look up in a table: nothing is ever imported."""
+    return path.rpartition(".")[2] if path.startswith("torch.nn.") else path
 
 
 def _write_dense(folder: Path, tensors: dict[str, np.ndarray], activation: str) -> None:
@@ -144,30 +162,30 @@ def _settings(file: Path) -> Config:
     return files.read_json(file) if file.is_file() else {}
 
 
-def _read_pooling(file: Path, prefix: str) -> str:
+def _read_pooling(file: Path) -> dict[str, Any]:
     config = files.read_json(file)
     with blaming(file, _CURE):
         flagged = [_POOLING_FLAGS.get(key, key) for key in config if "pooling_mode_" in key and config[key]]
         modes = config.get("pooling_mode") or flagged or "mean"
         mode = modes if isinstance(modes, str) else "+".join(modes)
-        if prefix:
-            demand(config, include_prompt=True)
-        return _POOLINGS.get(mode) or refuse("pooling_mode", mode, _POOLINGS)
+        return {
+            "pooling": _POOLINGS.get(mode) or refuse("pooling_mode", mode, _POOLINGS),
+            "include_prompt": bool(config.get("include_prompt", True)),
+        }
 
 
-def _read_query_prompt(file: Path, normalised: bool) -> str:
+def _read_model_settings(file: Path) -> dict[str, Any]:
+    """The prompts of `encode_query` and `encode_document`; or if it has neither, that of `encode`."""
     config = _settings(file)
     with blaming(file, _CURE):
-        prompts = config.get("prompts") or {}
-        for name in ("document", "passage", "corpus", config.get("default_prompt_name")):
-            if prompts.get(name):
-                raise UserError(
-                    f"the {name} prompt would go before documents, but only queries can have one."
-                )
         demand(config, truncate_dim=None)
-        if (similarity := config.get("similarity_fn_name") or "cosine") != "cosine" and not normalised:
-            log.warning(f"{file} compares vectors by {similarity}; here they are compared by their cosine.")
-        return str(prompts.get("query") or "")
+        prompts = config.get("prompts") or {}
+        query = prompts.get("query") or ""
+        document = prompts.get("document") or prompts.get("passage") or prompts.get("corpus") or ""
+        if not (query or document):
+            query = document = default_prompt(config)
+        similarity = str(config.get("similarity_fn_name") or "cosine").removesuffix("_product")
+        return {"prefix": str(query), "document_prefix": str(document), "similarity": similarity}
 
 
 def _read_length(directory: Path, architecture: Architecture, tokenizer: Tokenizer) -> int:
@@ -190,8 +208,7 @@ def _read_dense(file: Path) -> dict[str, Any]:
         pooled = "sentence_embedding"
         demand(config, use_residual=False, module_input_name=pooled, module_output_name=pooled)
         function = config.get("activation_function", "torch.nn.Tanh")
-        name = function.rpartition(".")[2] if function.startswith("torch.nn.") else function
-        if name not in _ACTIVATIONS:
+        if (name := torch_class(function)) not in _ACTIVATIONS:
             refuse("activation_function", function, _ACTIVATIONS)
         width, bias = int(config["out_features"]), bool(config.get("bias", True))
         if width < 1:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 ONNX_MANIFEST = "export.json"
 """The file by which an ONNX export is known. It is named here so that asking imports no runtime."""
 
+_NOT_IN_FINGERPRINT = ("reading", "score_activation", "similarity")  # They change no logit and no vector.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Snapshot:
@@ -38,6 +41,8 @@ class Snapshot:
     """JSON about the run that made it: its `config`, `step`, `steps`, `data` sizes and last `metrics`."""
     last_run: LastRun | None = None
     """Unlike `history`, this survives an export."""
+    partial_copy: Path | None = None
+    """Its place in the hub's cache, if that may lack its sentence modules and the hub was out of reach."""
 
     def session(self, head: str) -> "Session | None":
         """What runs `head` if this is an ONNX export; otherwise JAX does, with the `weights`."""
@@ -50,7 +55,7 @@ class Snapshot:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hex digest of all that the model's outputs depend on, wherever it is stored."""
+        """A hex digest of all that the model's logits and vectors depend on, wherever it is stored."""
         heads = [(name, _chosen(self.heads[name])) for name in sorted(self.heads)]
         digest = xxhash.xxh3_128(
             repr((_chosen(self.architecture), heads, self.tokenizer.fingerprint)).encode()
@@ -78,6 +83,14 @@ class Snapshot:
         if head not in self.current_heads:
             log.warning(
                 f"the last run trained the encoder without the {head} head, which may no longer fit it."
+            )
+
+    def check_pooling_is_known(self) -> None:
+        """For those who take the mean of the states where there is no `embed` head."""
+        if self.partial_copy:
+            raise UserError(
+                "the hub cannot be asked whether this model has a modules.json, which would say how its "
+                f"vectors are made; connect once, or if it has none, name {self.partial_copy} as the model."
             )
 
     def for_masks(self) -> "Snapshot":
@@ -116,5 +129,7 @@ class Snapshot:
 def _chosen(options: Architecture | HeadSpec) -> list[tuple[str, Any]]:
     """Defaults are left out, so that a release that adds an option changes no fingerprint."""
     defaults = {field.name: field.default for field in dataclasses.fields(options)}
+    if isinstance(options, HeadSpec):  # Without a prefix, there is nothing to leave out.
+        options = dataclasses.replace(options, include_prompt=not options.skips_prefix)
     chosen = ((name, value) for name, value in vars(options).items() if value != defaults[name])
-    return sorted(each for each in chosen if each[0] != "reading")  # Columns bear on no output.
+    return sorted(each for each in chosen if each[0] not in _NOT_IN_FINGERPRINT)

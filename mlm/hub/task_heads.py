@@ -1,6 +1,7 @@
 """New heads for tasks, shaped as the model's family has them so that transformers can load the result."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -41,7 +42,9 @@ def projection_head(snapshot: Snapshot, width: int) -> HeadSpec:
     """
     had = snapshot.heads.get("embed", HeadSpec(outputs=0, pooling="mean"))
     if had.outputs == width:
-        return dataclasses.replace(had, unit_length=True)
+        # Captions are all of one kind, and are compared by their cosine.
+        usage: dict[str, Any] = {"document_prefix": "", "include_prompt": True, "similarity": "cosine"}
+        return dataclasses.replace(had, unit_length=True, **usage)
     if "temperature" in snapshot.heads:
         raise UserError(
             f"the image vectors have {width:,} values, but init was trained for ones of {had.outputs:,}; use "

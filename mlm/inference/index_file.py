@@ -25,6 +25,7 @@ class Provenance:
     model: str  # A fingerprint, as is the next.
     corpus: str
     size: int | None  # How many of a vector's dimensions were asked for.
+    similarity: str = "cosine"  # For which the vectors have length 1; or "dot".
 
 
 def write_index(

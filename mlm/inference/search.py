@@ -1,4 +1,4 @@
-"""Exact search of a corpus by cosine, and reranking of the nearest documents by a pair model."""
+"""Exact search of a corpus by similarity, and reranking of the nearest documents by a pair model."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ from mlm.errors import UserError
 from mlm.inference.index_file import IndexFile, Provenance, write_index
 from mlm.inference.metrics.labels import positive_class
 from mlm.inference.tasks.base import chunks
-from mlm.inference.vectors import nearest, normalised, with_count
+from mlm.inference.vectors import comparable, nearest, with_count
 from mlm.text.cache import cached, discard
 from mlm.text.digests import digest_of
 from mlm.text.tasks import Document, Reading, fingerprint, read_documents
@@ -32,7 +32,7 @@ QUERIES_IN_A_BLOCK = 256  # They share one pass over the vectors.
 @dataclasses.dataclass(frozen=True)
 class Hit:
     id: str
-    score: float  # The cosine, or the reranker's score if there is one.
+    score: float  # The similarity, or the reranker's score if there is one.
     text: str
 
 
@@ -66,7 +66,8 @@ class Index:
         """The index at `path`, or in the cache, made first unless it is of this corpus, model and size."""
         if data == PIPE:
             raise UserError("the corpus cannot come from standard input; save it to a file.")
-        wanted = Provenance(model.snapshot.fingerprint, fingerprint(data, reading), size)
+        corpus = fingerprint(data, reading)
+        wanted = Provenance(model.snapshot.fingerprint, corpus, size, model.embedder.similarity)
         file = _local(path) if path else _place_in_cache(data, wanted)
 
         def current() -> IndexFile:
@@ -115,7 +116,8 @@ class Index:
 
     def _nearest(self, queries: Iterable[str], top: int) -> Iterator[tuple[str, list[Hit]]]:
         for block in chunks(queries, QUERIES_IN_A_BLOCK):
-            vectors = normalised(self._model.embed(block, size=self.size, query=True))
+            vectors = self._model.embed(block, size=self.size, query=True)
+            vectors = comparable(vectors, self._file.provenance.similarity)
             for query, scores, rows in zip(block, *nearest(vectors, self._file.blocks(), top), strict=True):
                 found = zip(map(self._file.document, rows), scores.tolist(), strict=True)
                 yield query, [Hit(document.id, score, document.text) for document, score in found]
@@ -149,9 +151,9 @@ def _reranked(reranker: "Pretrained", query: str, hits: list[Hit]) -> list[Hit]:
 def _embedded(
     model: "Pretrained", documents: Iterable[Document], size: int | None
 ) -> Iterator[tuple[list[Document], np.ndarray]]:
-    ahead, behind = itertools.tee(documents)
-    for vectors in with_count(model.embedder((document.text for document in ahead), size=size)):
-        yield list(itertools.islice(behind, len(vectors))), normalised(vectors)
+    (ahead, behind), embedder = itertools.tee(documents), model.embedder
+    for vectors in with_count(embedder((document.text for document in ahead), size=size)):
+        yield list(itertools.islice(behind, len(vectors))), comparable(vectors, embedder.similarity)
 
 
 def _reason(old: IndexFile | None, wanted: Provenance) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from mlm.console import root_logger_kept
 from mlm.errors import UserError
 from mlm.hub.load import load_snapshot
 from mlm.inference.shapes import bucket
@@ -26,10 +27,17 @@ class TextTower(nnx.Module):
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         """`model` is as for `mlm.load`. One that was not trained to embed gives the mean of its states."""
-        snapshot = load_snapshot(os.fspath(model))
+        with root_logger_kept():
+            snapshot = load_snapshot(os.fspath(model))
+        snapshot.check_pooling_is_known()
         heads = {"embed": MEAN_POOLED} | {
             name: snapshot.heads[name] for name in ("embed", "temperature") if name in snapshot.heads
         }
+        if heads["embed"].skips_prefix:
+            raise UserError(
+                f"{model} leaves its prefixes out of pooling (include_prompt=false), which a mask alone "
+                "cannot express; embed with mlm.load instead."
+            )
         whole = Blueprint.of(snapshot.architecture, heads).bind(snapshot.weights)
         self.encoder, self.head = whole.encoder, whole.heads["embed"]
         self.temperature = whole.heads["temperature"] if "temperature" in heads else None
@@ -49,7 +57,7 @@ class TextTower(nnx.Module):
         """Token ids, and a mask that is 0 on padding: both [B, L] int32. Call it outside `jit`.
 
         Texts are padded or cut to `length`. Without one, L is a power of two, so that few shapes are
-        compiled, and at most the model's own length. A `query` gets the model's prefix, if it has one.
+        compiled, and at most the model's own length. Texts get the prefix of a document, or of a `query`.
         """
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise UserError("tokenize takes a list of strings; put a single text in brackets.")
@@ -57,7 +65,7 @@ class TextTower(nnx.Module):
             raise UserError(f"length={length} leaves no room for text; it must be 3 or more.")
         self.encoder.embeddings.architecture.check_length(length or self.length, "length")
         framer = Framer(self.tokenizer, length or self.length)
-        items = framer.frame_texts([[text] for text in texts], self.head.spec.prefix * query)
+        items = framer.frame_texts([[text] for text in texts], self.head.spec.prefix_for(query=query))
         sizes = np.array([len(item.tokens) for item in items], np.int32)
         length = length or min(bucket(int(sizes.max(initial=1)), _SHORTEST_ROW), self.length)
         tokens = np.full((len(items), length), self.tokenizer.special.pad, np.int32)

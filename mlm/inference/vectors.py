@@ -17,6 +17,11 @@ def normalised(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
+def comparable(vectors: np.ndarray, similarity: str) -> np.ndarray:
+    """Rows whose products are their `cosine` or their `dot` product."""
+    return normalised(vectors) if similarity == "cosine" else vectors
+
+
 def nearest(queries: np.ndarray, blocks: Iterable[np.ndarray], top: int) -> tuple[np.ndarray, np.ndarray]:
     """The `top` largest products of each query [Q, D] with the rows of all `blocks`, and those rows' numbers.
 

@@ -8,6 +8,9 @@ ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
 USAGE = (
     "length",
     "prefix",
+    "document_prefix",
+    "include_prompt",
+    "similarity",
     "pair",
     "output_length",
     "abstains",
@@ -159,6 +162,9 @@ class HeadSpec:
     # How a task's head is meant to be used. None of these bears on its weights.
     length: int = 0  # Tokens of a text that it sees at once; 0 leaves that to the encoder.
     prefix: str = ""  # Goes before each input, or for embeddings before each query.
+    document_prefix: str = ""  # For embeddings, goes before each text that is no query.
+    include_prompt: bool = True  # Whether pooling takes in the tokens of a prefix.
+    similarity: str = "cosine"  # How vectors are compared, as sentence-transformers names it.
     pair: bool | None = None  # Whether it reads two texts, if that is known.
     output_length: int = 0  # Tokens of the longest answer or target; 0 for the usual limit.
     abstains: bool = False  # It has learnt that a passage may hold no answer.
@@ -176,6 +182,14 @@ class HeadSpec:
             raise UserError(f"a head of the kind {self.kind} is not known; upgrade mlm.")
         object.__setattr__(self, "labels", tuple(self.labels))  # JSON hands back a list.
         object.__setattr__(self, "reading", tuple((str(key), str(value)) for key, value in self.reading))
+
+    def prefix_for(self, *, query: bool) -> str:
+        return self.prefix if query else self.document_prefix
+
+    @property
+    def skips_prefix(self) -> bool:
+        """Whether pooling has to be told where the prefix ends."""
+        return not self.include_prompt and bool(self.prefix or self.document_prefix)
 
     def without_usage(self) -> "HeadSpec":
         return dataclasses.replace(self, **{name: getattr(HeadSpec, name) for name in USAGE})

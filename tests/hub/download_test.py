@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import json
+import shutil
 import types
 from pathlib import Path
 from unittest import mock
@@ -9,9 +10,11 @@ import huggingface_hub
 from absl.testing import absltest, parameterized
 from huggingface_hub import constants, errors
 
+import mlm
 from mlm.errors import UserError
-from mlm.hub.download import locate
+from mlm.hub.download import fetch, locate
 from mlm.hub.importing import import_model
+from tests import task_models
 
 NAME = "owner/model"
 TOKENIZER = {"vocab.txt": "", "tokenizer_config.json": "{}"}
@@ -67,7 +70,7 @@ class DownloadTest(parameterized.TestCase):
         self.assertEqual(self.ask.call_count, 2)
 
     def test_all_files_are_of_one_commit_though_the_branch_moves_meanwhile(self):
-        directory = locate(NAME, check_config=lambda _: self.commits.update(main="2" * 40))
+        directory = fetch(NAME, check_config=lambda _: self.commits.update(main="2" * 40))[0]
         self.assertEqual([each.name for each in directory.parent.iterdir()], ["0" * 40])
         self.assertCountEqual([file.name for file in directory.iterdir()], MODEL)
 
@@ -132,12 +135,16 @@ class DownloadTest(parameterized.TestCase):
         self.assertCountEqual(self.downloaded, modules)
         self.ask.assert_called_once()
 
-    def test_without_the_hub_such_a_cache_is_used_with_a_warning_unless_it_is_known_to_be_short(self):
+    def test_without_the_hub_such_a_cache_gives_no_vectors_and_is_refused_if_known_to_be_short(self):
         self.cache_as_transformers_does(**MODULES)
         self.ask.side_effect = ConnectionError()
-        with self.assertLogs("mlm", "WARNING") as logs:
-            locate(NAME)
-        self.assertIn("modules.json", logs.output[0])
+        shutil.copytree(task_models.saved("single")[0], directory := locate(NAME), dirs_exist_ok=True)
+        (directory / "vocab.txt").write_text("\n".join(task_models.PIECES))
+        self.assertLen(list((model := mlm.load(NAME)).predict(["a cat"])), 1)
+        for embed in (lambda: model.embed(["a cat"]), lambda: mlm.TextTower(NAME)):
+            with self.assertRaisesRegex(UserError, f"modules.json.*name {directory} as the model"):
+                embed()
+        self.assertLen(mlm.load(directory).embed(["a cat"]), 1)
         self.download(NAME, "modules.json")
         with self.assertRaisesRegex(UserError, "cannot be reached"):
             locate(NAME)

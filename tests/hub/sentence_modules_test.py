@@ -125,7 +125,7 @@ class ModulesTest(ModulesCase):
         ("modules.json", [{"type": "mine.Transformer"}], "mine.Transformer"),
         ("modules.json", [each | {"path": "../a"} for each in OLD_LAYOUT["modules.json"]], "not a folder"),
         ("modules.json", [{}], "lacks the entry 'type'"),
-        ("config_sentence_transformers.json", {"prompts": {"passage": "p: "}}, "passage prompt"),
+        ("config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
         ("sentence_bert_config.json", {"max_seq_length": "long"}, "max_seq_length"),
     )
     def test_what_cannot_be_followed_is_refused(self, file, value, message):

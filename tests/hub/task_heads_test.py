@@ -12,6 +12,7 @@ from mlm.hub.exporting import export_hf
 from mlm.hub.importing import import_model
 from mlm.hub.task_heads import task_head
 from mlm.models.model import Blueprint
+from mlm.objectives.tasks.embed import MEAN_POOLED
 from tests.hub.references import auto_class, edit_config, random_documents, save_reference, torch
 from tests.marks import slow
 
@@ -47,6 +48,20 @@ class TaskHeadsTest(parameterized.TestCase):
     def imported(self, variant, head):
         save_reference(self.source, variant, head)
         return import_model(str(self.source), on_host=True)
+
+    @parameterized.parameters("classify", "tag", "answer", "embed", "generate", "aside")
+    def test_an_export_remembers_how_the_data_was_read(self, name):
+        usage = {"reading": (("column", "text_en"), ("labels", "b,a")), "prefix": "p: ", "length": 16}
+        snapshot = self.imported(*(("t5", "generate") if name in ("generate", "aside") else ("bert", "")))
+        if name in ("embed", "generate"):
+            heads = {name: dataclasses.replace(snapshot.heads.get(name, MEAN_POOLED), **usage)}
+            snapshot = dataclasses.replace(snapshot, heads=snapshot.heads | heads)
+        elif name == "aside":  # T5 has no class for it.
+            snapshot = fine_tuned(snapshot, name := "classify", **usage)
+        else:
+            snapshot = fine_tuned(snapshot, name, **usage)
+        export_hf(snapshot, self.out)
+        self.assertEqual(import_model(str(self.out), on_host=True).heads[name], snapshot.heads[name])
 
     def assert_exports_to_its_class(self, variant, earlier, name):
         snapshot = fine_tuned(self.imported(variant, earlier), name)

@@ -72,6 +72,8 @@ def write_description(snapshot: Snapshot, head: str, directory: Path, *, int8: b
         "labels": spec.labels,
         "max_length": length,
         "prefix": spec.prefix,
+        "document_prefix": spec.document_prefix,
+        "score_activation": spec.score_activation,
         "int8": int8,
         "logit_scale": float(scale_of(snapshot.weights[LOG_SCALE]))
         if LOG_SCALE in snapshot.weights

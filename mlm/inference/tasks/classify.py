@@ -60,7 +60,8 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
             [self._logits(list(map(self.example, some))) for some in with_progress(examples)]
         )
         if labels.kind == "number":
-            figures = metrics.correlation(gold, activate(logits[:, 0], self.task.spec.score_activation))
+            logits = activate(logits, self.task.spec.score_activation)
+            figures = metrics.correlation(gold, logits[:, 0])
         elif labels.kind == "multiple":
             figures = metrics.multi_label(gold > 0.5, logits > 0, labels.names)
         else:

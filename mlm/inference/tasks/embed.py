@@ -9,7 +9,7 @@ from mlm.errors import UserError
 from mlm.inference import metrics
 from mlm.inference.tasks.base import CHUNK, Predictor, as_texts, chunks, with_progress
 from mlm.inference.tasks.classify import Rating
-from mlm.inference.vectors import nearest, normalised
+from mlm.inference.vectors import comparable, nearest, normalised
 from mlm.objectives.tasks import Embedding
 from mlm.text.tasks import Collection, Document, Related
 
@@ -25,29 +25,49 @@ class Embedder(Predictor[Related, Rating]):
     def __call__(
         self, texts: Iterable[str], *, size: int | None = None, query: bool = False, chunk: int = CHUNK
     ) -> Iterator[np.ndarray]:
-        """Streams [N, D] blocks of vectors, in order. A `query` gets the model's prefix, if it has one."""
+        """Streams [N, D] blocks of vectors, in order. Texts get the prefix of a document, or of a `query`."""
         for some in chunks(texts, chunk):
             yield self._vectors([as_texts(text, (1,), "one text")[0] for text in some], size, query)
         self.task.report()
+
+    @property
+    def similarity(self) -> str:
+        """`cosine` or `dot`, as the model was trained to be compared."""
+        spec = self.task.spec
+        if spec.unit_length and spec.similarity in ("dot", "euclidean"):  # They rank as the cosine does.
+            return "cosine"
+        if spec.similarity not in ("cosine", "dot"):
+            raise UserError(
+                f"this model's vectors are compared by {spec.similarity}, and only cosine and dot are "
+                "supported; write them with embed, or change similarity_fn_name in a copy of the model."
+            )
+        return spec.similarity
 
     def example(self, given: Any) -> Related:
         return given if isinstance(given, Related) else Related(*as_texts(given, (2,), "a pair of texts"))  # type: ignore[arg-type]
 
     def predict_chunk(self, examples: Sequence[Related]) -> Iterable[Rating]:
-        """The cosine of each pair."""
-        sides = [self._vectors([each[side] for each in examples], self.size, True) for side in (0, 1)]  # type: ignore[misc]
-        return map(Rating, (normalised(sides[0]) * normalised(sides[1])).sum(axis=1).tolist())
+        """The similarity of each pair."""
+        first = self._comparable([each.query for each in examples], self.task.spec.prefix)
+        second = self._comparable([each.positive for each in examples], self.task.second_prefix(scored=True))
+        return map(Rating, (first * second).sum(axis=1).tolist())
 
     def measure(self, examples: Sequence[Related] | Collection) -> dict[str, float]:
         if isinstance(examples, Collection):
-            return self._rank(examples)
+            return self._rank(examples, skip_own=True)
         if examples[0].score is None:
-            return self._rank(_as_collection(examples))
-        cosines = [each.score for some in with_progress(examples) for each in self.predict_chunk(some)]
-        return metrics.correlation(np.array([each.score for each in examples]), np.array(cosines))
+            return self._rank(_as_collection(examples), skip_own=False)
+        found = [each.score for some in with_progress(examples) for each in self.predict_chunk(some)]
+        return metrics.correlation(np.array([each.score for each in examples]), np.array(found))
+
+    def _comparable(self, texts: Sequence[str], prefix: str) -> np.ndarray:
+        return comparable(self._prefixed(texts, self.size, prefix), self.similarity)
 
     def _vectors(self, texts: Sequence[str], size: int | None, query: bool) -> np.ndarray:
-        items = self.task.framer.frame_texts([[text] for text in texts], self.task.spec.prefix * query)
+        return self._prefixed(texts, size, self.task.spec.prefix_for(query=query))
+
+    def _prefixed(self, texts: Sequence[str], size: int | None, prefix: str) -> np.ndarray:
+        items = self.task.frame(texts, [prefix] * len(texts))
         vectors = np.stack(self.runner(items)).astype(np.float32)
         if not np.isfinite(vectors).all():
             raise UserError(
@@ -59,19 +79,32 @@ class Embedder(Predictor[Related, Rating]):
             raise UserError(f"size={size} must be from 1 to the vectors' {vectors.shape[1]} values.")
         return normalised(vectors[:, :size]) if self.task.spec.unit_length else vectors[:, :size]
 
-    def _rank(self, collection: Collection) -> dict[str, float]:
-        """Keeps only each query's best documents so far, so the corpus's vectors are never held together."""
+    def _rank(self, collection: Collection, *, skip_own: bool) -> dict[str, float]:
+        """Keeps only each query's best documents so far, so the corpus's vectors are never held together.
 
-        def blocks(parts: Iterable[Sequence[Document]], query: bool) -> Iterator[np.ndarray]:
-            return (normalised(self._vectors([d.text for d in some], self.size, query)) for some in parts)
+        BEIR skips a query's own document: ArguAna's and Quora's queries are in the corpus.
+        """
 
-        queries = np.concatenate(list(blocks(chunks(collection.queries), True)))
-        _, best = nearest(queries, blocks(with_progress(collection.documents), False), RANKED)
-        rankings = {
-            query.id: [collection.documents[number].id for number in numbers]
-            for query, numbers in zip(collection.queries, best.tolist(), strict=True)
-        }
+        def blocks(parts: Iterable[Sequence[Document]], prefix: str) -> Iterator[np.ndarray]:
+            return (self._comparable([each.text for each in some], prefix) for some in parts)
+
+        spec, rankings = self.task.spec, {}
+        queries = np.concatenate(list(blocks(chunks(collection.queries), spec.prefix)))
+        best = nearest(queries, blocks(with_progress(collection.documents), spec.document_prefix), RANKED + 1)
+        for query, scores, rows in zip(collection.queries, *best, strict=True):
+            # Of equal scores, trec_eval puts the later id first.
+            hits = sorted(zip(scores, (collection.documents[r] for r in rows), strict=True), reverse=True)
+            rankings[query.id] = [
+                hit.id for _, hit in hits if not (skip_own and _is_own(hit, query, collection))
+            ]
         return metrics.ranking(rankings, collection.relevance)
+
+
+def _is_own(document: Document, query: Document, collection: Collection) -> bool:
+    """BEIR goes by the id alone, and so scores 0 where query 1 is answered by document 1, and so on."""
+    if document.id != query.id:
+        return False
+    return document.text == query.text or collection.relevance[query.id].get(document.id, 0) <= 0
 
 
 def _as_collection(examples: Sequence[Related]) -> Collection:

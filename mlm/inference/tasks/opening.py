@@ -62,6 +62,7 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
 
     task = TASKS[name](config, snapshot.tokenizer, spec)
     if session := snapshot.session(task.head):
+        refuse_skipped_prefix(spec)
         predictor = predictor_for(task, session)
     else:
         predictor = _in_jax(snapshot, task, precision, beams=use.beams, max_tokens=max_tokens)
@@ -70,6 +71,14 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
     if isinstance(predictor, Embedder):
         predictor.size = use.size
     return predictor
+
+
+def refuse_skipped_prefix(spec: HeadSpec | None) -> None:
+    if spec and spec.skips_prefix:
+        raise UserError(
+            "this model leaves its prefixes out of pooling (include_prompt=false), and an ONNX graph pools "
+            "all tokens; use the model itself, or export it with --format=hf."
+        )
 
 
 def _in_jax(
@@ -103,6 +112,7 @@ def head_for(snapshot: Snapshot, task: str) -> HeadSpec:
         raise UserError(
             f"this model has no {head} head (its heads: {known}); train one with configs/{task}.py."
         )
+    snapshot.check_pooling_is_known()
     snapshot.session(head)  # An export that has no vectors says so before the next line promises them.
     log.info("This model was not trained to embed; a text's vector is the mean of its tokens' states.")
     return MEAN_POOLED

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,6 +20,8 @@ from mlm.objectives.span_corruption import decode, shifted
 from mlm.objectives.tasks.base import Task, in_slot
 from mlm.objectives.tasks.embed import NEVER
 from mlm.pipeline.items import UNTAGGED
+
+_ACTIVATIONS: dict[str, Any] = {"": jnp.asarray, "sigmoid": jax.nn.sigmoid, "tanh": jnp.tanh}
 
 
 class _Outputs(NamedTuple):
@@ -75,7 +78,8 @@ class TaskDistillation(Distillation):
         }
         if not ours.are_logits:
             losses = dict.fromkeys(losses, lambda: distance(theirs))
-            losses["label_loss"] = lambda: distance(ours.gold)
+            scores = _ACTIVATIONS[self.tasks[0].spec.score_activation](values)
+            losses["label_loss"] = lambda: jnp.square(scores - jnp.asarray(ours.gold)).sum(axis=-1)
         terms = {name: Term.of(loss(), counted) for name, loss in losses.items() if name in self.loss_weights}
         if ours.are_logits:
             terms["agreement"] = Term.of(values.argmax(axis=-1) == theirs.argmax(axis=-1), counted)

@@ -37,6 +37,7 @@ class Classifying(Task[Labelled]):
         return {
             "labels": labels.names,
             "multi_label": labels.kind == "multiple",
+            "score_activation": "",  # The losses are on the logits, whatever `init` put after them.
             "pair": all_alike(((len(each.texts) == 2, each.place) for each in examples), "a second text"),
         }
 

@@ -38,6 +38,33 @@ class Contrastive(Task[Example]):
     def units(self, examples: Sequence[Example]) -> list[list[Item]]:
         return self.learnable(self.encode(examples))
 
+    def second_prefix(self, *, scored: bool) -> str:
+        """For the texts after the query. A scored pair is symmetric, unless documents have a prefix."""
+        return self.spec.document_prefix or self.spec.prefix * scored
+
+    def frame(self, texts: Sequence[str], prefixes: Sequence[str]) -> list[Item]:
+        """Each text behind its prefix. If pooling skips that, `pooled_from` is the first token it takes."""
+        items = self.framer.frame_texts([[each + text] for each, text in zip(prefixes, texts, strict=True)])
+        if self.spec.include_prompt:
+            return items
+        # As in sentence-transformers, a prefix is measured by itself, and the opening token goes with it.
+        ends = {each: self.framer.text_start + len(self.framer.ids([each])[0]) for each in {*prefixes} - {""}}
+        return [
+            item._replace(labels={"pooled_from": np.int32(min(ends.get(prefix, 0), len(item.tokens) - 1))})
+            for item, prefix in zip(items, prefixes, strict=True)
+        ]
+
+    def read_at(self, batch: Batch) -> Array | None:
+        first = super().read_at(batch)
+        return first if first is None or self.spec.include_prompt else first + batch["pooled_from"]
+
+    def read_out(self, model: Model, states: Array, batch: Batch, dropout_keys: Array | None) -> Array:
+        if not self.spec.include_prompt:
+            segments, starts_BS = batch["segments"], batch["first"] + batch["pooled_from"]
+            starts_BL = jnp.take_along_axis(starts_BS, jnp.maximum(segments - 1, 0), axis=1)
+            batch = batch | {"segments": jnp.where(jnp.arange(segments.shape[1]) < starts_BL, 0, segments)}
+        return super().read_out(model, states, batch, dropout_keys)
+
     def _outputs_in_parts(self, model: Model, batch: Batch, keys: Array | None) -> Array:
         """Each part is encoded again for its gradient, so memory falls and every negative stays."""
         if self.parts == 1:
@@ -73,25 +100,23 @@ class Embedding(Contrastive[Related]):
             _check_scores(examples)
         if min(config.train.batch, len(examples)) == 1 and not examples[0].negatives:
             raise UserError("a batch of one pair has nothing to contrast it with; raise train.batch.")
-        return {}
+        return {"similarity": "cosine"}  # What the losses train, whatever `init` was compared by.
 
     def encode(self, examples: Sequence[Related]) -> list[list[Item]]:
-        prefix = self.spec.prefix
-        # Scored pairs are symmetric, so neither text is the query.
-        texts = [
-            (prefix + each.query, prefix * (each.score is not None) + each.positive, *each.negatives)
-            for each in examples
-        ]
-        framed = iter(self.framer.frame_texts([[text] for group in texts for text in group]))
+        texts, prefixes = list(map(self.texts, examples)), []
+        for each, group in zip(examples, texts, strict=True):
+            prefixes.append(self.spec.prefix)
+            prefixes += [self.second_prefix(scored=each.score is not None)] * (len(group) - 1)
+        framed = iter(self.frame([text for group in texts for text in group], prefixes))
         encoded = []
         for number, (example, group) in enumerate(zip(examples, texts, strict=True)):
             items = [next(framed) for _ in group]
-            digests = [text_digest(item) for item in items]
             shared: dict[str, np.generic] = {"example": np.int32(number)}
             shared |= {} if example.score is None else {"score": np.float32(example.score)}
             roles = (np.int32(min(QUERY + place, NEGATIVE)) for place in range(len(items)))
             labels = (
-                shared | {"role": role, "text": text} for role, text in zip(roles, digests, strict=True)
+                {**item.labels, **shared, "role": role, "text": text_digest(item)}
+                for item, role in zip(items, roles, strict=True)
             )
             encoded.append([item._replace(labels=each) for item, each in zip(items, labels, strict=True)])
         return encoded
