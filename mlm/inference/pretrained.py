@@ -1,6 +1,7 @@
 """What `mlm.load` returns."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
@@ -16,14 +17,15 @@ from mlm.inference.detect import Detector
 from mlm.inference.fill import Candidate, Filler
 from mlm.inference.fill_spans import SpanFiller
 from mlm.inference.generate import Generator
+from mlm.inference.module import changed_snapshot, module_of
 from mlm.inference.score import PairResults, Score, Scorer
 from mlm.inference.tasks import Embedder, Predictor
 from mlm.inference.tasks.base import CHUNK
-from mlm.inference.tasks.opening import Use, open_predictor, task_of
-from mlm.models.model import Blueprint, Model
+from mlm.inference.tasks.opening import Use, open_predictor, refuse_skipped_prefix, task_of
+from mlm.models.model import Model
 from mlm.objectives.tasks import TASKS
 from mlm.text.corpus import Corpus
-from mlm.text.tasks import Collection, Reading, is_collection, read_collection, read_rewrites
+from mlm.text.tasks import Collection, Reading, is_collection, read_collection, read_documents, read_rewrites
 from mlm.text.tasks.minimal_pairs import read_minimal_pairs
 
 if TYPE_CHECKING:
@@ -43,23 +45,32 @@ class Pretrained:
                 f"precision={precision} does not apply to an ONNX export, whose precision was chosen when it "
                 "was written; leave it out, or export with --int8."
             )
-        self.snapshot, self.precision = snapshot, precision
+        self.precision, self._loaded = precision, _Loaded(snapshot, precision)
         self.task = task_of(snapshot)
         """`classify`, `tag`, `answer`, `text_to_text` or `embed`; empty if it is only pretrained."""
-        self._predictor = functools.lru_cache(maxsize=4)(self._open)
         self.tokenizer, self.architecture = snapshot.tokenizer, snapshot.architecture
-        self.metrics: dict[str, float] = snapshot.history.get("metrics", {})
-        """The line of `metrics.jsonl` for this checkpoint; empty for an imported model."""
 
     @functools.cached_property
     def model(self) -> Model:
-        """The Flax NNX module, in float32: `model.encoder(tokens)` gives the hidden states."""
+        """The Flax NNX module, in float32: `model.encoder(tokens)` gives the hidden states.
+
+        Changes to its weights hold for every other method from then on.
+        """
         self._refuse_onnx("has no Flax module")
-        return Blueprint.of(self.architecture, self.snapshot.heads).bind(self.snapshot.weights)
+        return module_of(self.snapshot)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._current().snapshot
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The line of `metrics.jsonl` for this checkpoint; empty for an imported or a changed model."""
+        return self.snapshot.history.get("metrics", {})
 
     def fill(self, text: str, top: int = 5) -> list[list[Candidate]]:
         """For each `[MASK]` in `text`, the `top` candidates, likeliest first."""
-        return self._filler(text, top)
+        return self._current().filler(text, top)
 
     def score(
         self, texts: Iterable[str], *, within_word: bool = False, chunk: int = CHUNK
@@ -67,7 +78,7 @@ class Pretrained:
         """Streams each text's pseudo-log-likelihood. `within_word` also masks the rest of a token's word."""
         if isinstance(texts, str):
             raise UserError("score takes a list of strings; put a single text in brackets.")
-        return self._scorer.sentences(texts, within_word=within_word, chunk=chunk)
+        return self._scorer().sentences(texts, within_word=within_word, chunk=chunk)
 
     def score_pairs(
         self, pairs: str | os.PathLike[str] | Iterable[Sequence[str]], *, within_word: bool = False
@@ -75,7 +86,7 @@ class Pretrained:
         """Accuracy on the minimal pairs in some files, or on tuples of `good, bad[, phenomenon]`."""
         if isinstance(pairs, str | os.PathLike):
             pairs = read_minimal_pairs(os.fspath(pairs), Reading())
-        return self._scorer.pairs(pairs, within_word=within_word)
+        return self._scorer().pairs(pairs, within_word=within_word)
 
     def predict(self, texts: Iterable[Any], **options: Any) -> Iterator[Any]:
         """Streams what the model finds for each input, in order. `options` are the fields of `Use`.
@@ -86,23 +97,28 @@ class Pretrained:
         if isinstance(texts, str):
             raise UserError("predict takes a list of strings; put a single text in brackets.")
         if self._detects(options):
-            return self._detector(texts)
+            return self._current().detector(texts)
         return self._predictor(*_split(options)).predict(texts)
 
     def predict_file(
         self, data: str | os.PathLike[str], *, chunk: int = CHUNK, **options: Any
     ) -> Iterator[Any]:
         """As `predict`, for each record of some files. `options` may also be the fields of `Reading`."""
+        (use, reading), unit = _split(options), options.get("documents", "auto")
         if self._detects(options):
-            return self._detector(_corpus(data, options).documents())
-        predictor = self._predictor_for(os.fspath(data), *_split(options), labelled=False)
+            if unit not in ("auto", "line"):
+                return self._current().detector(_corpus(data, options).documents())
+            return self._current().detector(each.text for each in read_documents(os.fspath(data), reading))
+        if unit not in ("auto", "line"):
+            raise UserError(f"documents={unit} does not apply here, where each line or record is one input.")
+        predictor = self._predictor_for(os.fspath(data), use, reading, labelled=False)
         task = predictor.task
         return predictor.predict(
             task.read(os.fspath(data), task.reading, labelled=False, spec=task.spec), chunk
         )
 
     def embed(self, texts: Iterable[str], *, size: int | None = None, query: bool = False) -> np.ndarray:
-        """[N, D] float32. `size` keeps the first so many values; a `query` gets the model's prefix."""
+        """[N, D] float32. `size` keeps the first so many values; texts are documents unless `query`."""
         if isinstance(texts, str):
             raise UserError("embed takes a list of strings; put a single text in brackets.")
         blocks = list(self.embedder(texts, size=size, query=query))
@@ -130,24 +146,30 @@ class Pretrained:
         """
         from mlm.inference.search import Index  # Arrow is slow to import.
 
+        # Its queries must meet the weights that embedded its documents, whatever becomes of `model`.
+        frozen = copy.copy(self)
+        vars(frozen).pop("model", None)
+        frozen._loaded = self._current()
         if data:
             reading = Reading(column=column, encoding=encoding)
-            return Index.of(self, os.fspath(data), path, size=size, reading=reading)
+            return Index.of(frozen, os.fspath(data), path, size=size, reading=reading)
         if not path:
             raise UserError("an index needs data, or the path of one that was made earlier.")
-        return Index(self, path, size)
+        return Index(frozen, path, size)
 
-    @functools.cached_property
+    @property
     def generator_model(self) -> "Pretrained":
         """The small masked language model that an ELECTRA-style model was trained with."""
         self._refuse_onnx("holds no generator")
-        return Pretrained(self.snapshot.generator())
+        return self._current().generator
 
     def generate(
         self, texts: Sequence[str], *, beams: int = 1, max_tokens: int = 64, length_penalty: float = 1.0
     ) -> list[str]:
         """An encoder-decoder model's answer to each of `texts`, by greedy or beam search."""
-        return self._writer(texts, beams=beams, max_tokens=max_tokens, length_penalty=length_penalty)
+        return self._current().writer(
+            texts, beams=beams, max_tokens=max_tokens, length_penalty=length_penalty
+        )
 
     def evaluate(self, data: str | os.PathLike[str], **options: Any) -> dict[str, float]:
         """`examples` and the task's figures on files; for a model without a task, its pretraining loss.
@@ -206,6 +228,8 @@ class Pretrained:
         if format == "onnx":
             from mlm.inference.export import export_for_task
 
+            if TASKS.get(task or self.task, TASKS["embed"]).head == "embed":
+                refuse_skipped_prefix(self.snapshot.heads.get("embed"))
             reading = Reading(column=column, pair_column=pair_column, encoding=encoding)
             source = os.fspath(data or "")
             export_for_task(self.snapshot, task, user_path(out), int8=int8, data=source, reading=reading)
@@ -220,8 +244,18 @@ class Pretrained:
         if self.snapshot.is_onnx:
             raise UserError(f"an ONNX export {lack}; name the model that it was exported from.")
 
-    def _open(self, use: Use, reading: Reading) -> Predictor[Any, Any]:
-        return open_predictor(self.snapshot, use, reading, self.precision)
+    def _current(self) -> "_Loaded":
+        """Starts afresh if the weights of `model` have been changed since the last call."""
+        if "model" in vars(self) and (changed := changed_snapshot(self._loaded.snapshot, self.model)):
+            self._loaded = _Loaded(changed, self.precision)
+        return self._loaded
+
+    def _scorer(self) -> Scorer:
+        self._refuse_onnx("cannot score sentences")
+        return self._current().scorer
+
+    def _predictor(self, use: Use, reading: Reading) -> Predictor[Any, Any]:
+        return self._current().predictor(use, reading)
 
     def _predictor_for(
         self, source: str, use: Use, reading: Reading, *, labelled: bool
@@ -253,26 +287,38 @@ class Pretrained:
                 return self.task
         return ""
 
+
+class _Loaded:
+    """One set of weights and all that has been built on it, each part when it is first needed."""
+
+    def __init__(self, snapshot: Snapshot, precision: str) -> None:
+        self.snapshot, self._precision = snapshot, precision
+        opener = functools.partial(open_predictor, snapshot, precision=precision)
+        self.predictor = functools.lru_cache(maxsize=4)(opener)
+
     @functools.cached_property
-    def _filler(self) -> Filler | SpanFiller:
-        if "generate" in self.snapshot.heads and len(self.tokenizer.sentinels):
+    def filler(self) -> Filler | SpanFiller:
+        if "generate" in self.snapshot.heads and len(self.snapshot.tokenizer.sentinels):
             return SpanFiller(self.snapshot)
         if "replaced" in self.snapshot.heads and self.snapshot.is_onnx:
             raise UserError("this export only detects replaced tokens; to fill, export with --generator.")
         return Filler(self.snapshot.for_masks(), self.snapshot.known_length)
 
     @functools.cached_property
-    def _scorer(self) -> Scorer:
-        self._refuse_onnx("cannot score sentences")
-        return Scorer(self.snapshot, self.precision)
+    def scorer(self) -> Scorer:
+        return Scorer(self.snapshot, self._precision)
 
     @functools.cached_property
-    def _detector(self) -> Detector:
+    def detector(self) -> Detector:
         return Detector(self.snapshot, self.snapshot.known_length)
 
     @functools.cached_property
-    def _writer(self) -> Generator:
+    def writer(self) -> Generator:
         return Generator(self.snapshot)
+
+    @functools.cached_property
+    def generator(self) -> Pretrained:
+        return Pretrained(self.snapshot.generator())
 
 
 def _split(options: dict[str, Any]) -> tuple[Use, Reading]:

@@ -160,7 +160,7 @@ class CommandsTest(parameterized.TestCase):
         self.assertIn("target_loss" if name == "t5" else "detection_loss", figures)
 
     def test_predict_judges_every_token_of_every_text_in_order(self):
-        workdir, lines = recipes.trained("electra")[0], ["Kamo ritu.", "Zenpa lo kamo. " * 20 + "Tu."]
+        workdir, lines = recipes.trained("electra")[0], ["Kamo.", "", "Kamo.", "Zenpa lo kamo. " * 20 + "Tu."]
         data = self.create_tempfile("texts.txt", "\n".join(lines)).full_path
         result = toy_run.command("predict", f"--model={workdir}", f"--data={data}", "--json")
         for line, detection in zip(lines, map(json.loads, result.out.splitlines()), strict=True):

@@ -1,11 +1,14 @@
+import dataclasses
 import itertools
 import json
 import subprocess
+from unittest import mock
 
 import numpy as np
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
+from mlm.inference.pretrained import Pretrained
 from tests import task_models, toy_run
 from tests.hub.references import torch
 from tests.marks import slow
@@ -26,6 +29,28 @@ def write(name, text):
 
 def command(verb, kind, *arguments):
     return toy_run.command(verb, f"--model={task_models.saved(kind)[0]}", *arguments)
+
+
+class RecordsTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ("lines.txt", "a cat\n\na cat\n  \nno\u2028more\n"),
+        ("rows.csv", 'id,text\n1,a cat\n2,\n3,a cat\n4," "\n5,"no\nmore"\n'),
+        ("rows.jsonl", "".join(json.dumps({"text": x}) + "\n" for x in ("a cat", "", "a cat", None, "a\nb"))),
+    )
+    def test_each_has_one_result_though_it_is_empty_a_copy_or_of_several_lines(self, name, content):
+        file = write(name, content)
+        for kind in ("single", "tag"):
+            with mock.patch("mlm.load", return_value=task_models.loaded(kind)):
+                result = command("predict", kind, f"--data={file}")
+            self.assertLen(lines := result.out.splitlines(), 5, (kind, result.err))
+            self.assertEqual(lines[0], lines[2])
+        with mock.patch("mlm.load", return_value=task_models.loaded("bare")):
+            command("embed", "bare", f"--data={file}", f"--out={file}.npy")
+        self.assertLen(np.load(f"{file}.npy"), 5)
+
+    def test_paragraphs_are_refused_and_not_read_as_lines(self):
+        with self.assertRaisesRegex(UserError, "documents=paragraph"):
+            task_models.loaded("single").predict_file(write("a.txt", "a\nb\n"), documents="paragraph")
 
 
 class ClassifyTest(parameterized.TestCase):
@@ -73,6 +98,24 @@ class ClassifyTest(parameterized.TestCase):
     def test_mistakes_are_named(self, kind, inputs, options, message):
         with self.assertRaisesRegex(UserError, message):
             list(task_models.loaded(kind).predict(inputs, **options))
+
+    def test_two_arguments_are_a_pair_and_are_never_joined(self):
+        result = command("predict", "number", "cat", "sat", "--json")
+        self.assertAlmostEqual(
+            json.loads(result.out)["score"], peer("number", "cat", "sat").logits.item(), delta=1e-5
+        )
+        for kind, texts in (("tag", ["a cat", "it sat"]), ("number", ["a", "b", "c"])):
+            result = command("predict", kind, *texts)
+            self.assertEqual((result.status, result.out), (2, ""))
+            self.assertIn(f"there are {len(texts)} arguments", result.err)
+
+    @parameterized.parameters((False, {}), (None, {"finetuning_task": "sst-2"}))
+    def test_a_classifier_of_single_texts_refuses_two(self, pair, config):
+        snapshot = task_models.loaded("single").snapshot
+        heads = {"classify": dataclasses.replace(snapshot.heads["classify"], pair=pair)}
+        model = Pretrained(dataclasses.replace(snapshot, heads=heads, origin={"config": config}))
+        with mock.patch("mlm.load", return_value=model):
+            self.assertIn("reads one text at a time", command("predict", "single", "a cat", "it sat").err)
 
     @slow
     def test_four_devices_count_each_example_once(self):
