@@ -8,7 +8,7 @@ import numpy as np
 from mlm.console import log
 from mlm.pipeline.items import Item
 from mlm.text.tokenizers import Tokenizer
-from mlm.text.tokenizers.coverage import unknown_share
+from mlm.text.tokenizers.coverage import unknown_words
 from mlm.text.tokenizers.truncation import leading_ids
 
 NOTABLE_UNKNOWN_SHARE = 0.1
@@ -69,7 +69,7 @@ class Framer:
         """Says what the model has not seen since the last report: truncated text, and unknown words."""
         if self._truncated:
             log.info(f"Truncated {self._truncated:,} of {self._seen:,} {what} to {self.length:,} tokens.")
-        if (share := unknown_share(self._tokenizer, self._counts)) >= NOTABLE_UNKNOWN_SHARE:
+        if (share := unknown_words(self._tokenizer, self._counts)) >= NOTABLE_UNKNOWN_SHARE:
             log.warning(f"{share:.0%} of the words in the {what} are unknown to this model's tokenizer.")
         self._seen = self._truncated = self._counts[:] = 0
 

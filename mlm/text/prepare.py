@@ -19,7 +19,7 @@ from mlm.text.draft import Draft
 from mlm.text.parts import Part
 from mlm.text.store import Report, TokenStore
 from mlm.text.tokenizers.base import BATCH_CHARACTERS, Tokenizer
-from mlm.text.tokenizers.coverage import check_coverage
+from mlm.text.tokenizers.coverage import check_coverage, unknown_words
 
 HIGH_UNKNOWN_SHARE = 0.01
 HIGH_REPEATED_SHARE = 0.2
@@ -38,7 +38,7 @@ def prepare(corpus: Corpus, tokenizer: Tokenizer) -> TokenStore:
         directory, lambda: _reuse(directory), lambda: _build(corpus, fingerprint, tokenizer, directory)
     )
     hold(directory, store)  # Shards are opened as they are needed, so pruning must wait.
-    check_coverage(tokenizer, store.counts, corpus.source)
+    check_coverage(unknown_words(tokenizer, store.counts), f"words in {corpus.source}")
     _announce(corpus, store.report)
     return store
 

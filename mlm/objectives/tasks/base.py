@@ -2,12 +2,11 @@
 
 import abc
 import dataclasses
-import itertools
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, Generic, TypeVar
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from mlm.config import Config
@@ -22,11 +21,12 @@ from mlm.pipeline.framing import Framer
 from mlm.pipeline.items import Item
 from mlm.text.tasks import Reading
 from mlm.text.tokenizers import Tokenizer
-from mlm.text.tokenizers.coverage import check_coverage
+from mlm.text.tokenizers.coverage import check_coverage, unknown_letters
 
 Example = TypeVar("Example")
 
 USUAL_STRIDE = 128  # BERT's, for SQuAD.
+_EXAMPLES_CHECKED = 500
 
 
 def reading_of(config: Config) -> Reading:
@@ -72,18 +72,16 @@ class Task(Objective, Generic[Example]):
 
     def units(self, examples: Sequence[Example]) -> list[list[Item]]:
         """What `train.batch` counts: each window by itself, unless a task needs items to stay together."""
-        return self.learnable([[item] for items in self.encode(examples) for item in items])
+        self.check_coverage(examples)
+        return [[item] for items in self.encode(examples) for item in items]
 
-    def learnable(self, units: list[list[Item]]) -> list[list[Item]]:
-        """Returns `units`, unless their inputs or their targets are mostly the unknown token."""
-        inputs, targets = np.zeros((2, self.tokenizer.size), np.int64)
-        for item in itertools.chain.from_iterable(units):
-            np.add.at(inputs, item.tokens, 1)
-            if item.target is not None:
-                np.add.at(targets, item.target, 1)
-        check_coverage(self.tokenizer, inputs, "data.train")
-        check_coverage(self.tokenizer, targets, "the targets of data.train")
-        return units
+    def check_coverage(self, examples: Sequence[Example]) -> None:
+        """Refuses examples of which any one text, such as the target, is mostly the unknown token."""
+        sample = random.Random(0).sample(examples, min(len(examples), _EXAMPLES_CHECKED))
+        columns = list(zip(*map(self.texts, sample), strict=False))
+        for number, texts in enumerate(columns, 1):
+            which = f"text {number} of the examples in " * (len(columns) > 1)
+            check_coverage(unknown_letters(self.tokenizer, texts), f"letters in {which}data.train")
 
     def report(self) -> None:
         """Says what encoding has had to leave out."""

@@ -36,7 +36,8 @@ class Contrastive(Task[Example]):
     adds_up = False
 
     def units(self, examples: Sequence[Example]) -> list[list[Item]]:
-        return self.learnable(self.encode(examples))
+        self.check_coverage(examples)
+        return self.encode(examples)
 
     def second_prefix(self, *, scored: bool) -> str:
         """For the texts after the query. A scored pair is symmetric, unless documents have a prefix."""
