@@ -71,6 +71,11 @@ def override(config: Config, typed: Mapping[str, str | None]) -> None:
             namesakes = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
             hint = suggest(key, namesakes or known, otherwise="docs/configuration.md lists them all.")
             raise UserError(f"there is no setting {key}; {hint}")
+        if key == "size" and text != config.size:  # `get_config` has run, and may have acted on the size.
+            raise UserError(
+                f"size={text} cannot be set afterwards, since a config's other settings follow from it; put "
+                f"it after the config's name, as in --config={config.name}:{text or 'SIZE'}."
+            )
         section, _, leaf = key.rpartition(".")
         holder = config[section] if section else config
         holder[leaf] = _parse(key, text, holder.get_type(leaf))

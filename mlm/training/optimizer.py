@@ -8,6 +8,7 @@ from typing import Any
 import optax
 
 from mlm.config import Config, is_task
+from mlm.errors import UserError
 from mlm.hub.family import TOKEN_TABLE
 from mlm.models.compute import EXACT, Compute
 from mlm.models.model import Weights, followed_tables
@@ -27,6 +28,10 @@ def make_optimizer(settings: Config, compute: Compute = EXACT) -> optax.Gradient
     if settings.kind == "muon":
         options = {"momentum": settings.momentum, "iterations": settings.iterations}
         return _disentangled(muon(adamw, **options, decay=decay, compute=compute))
+    if settings.kind != "adamw":
+        raise UserError(
+            f"optimizer.kind={settings.kind} is no optimiser; choose from adamw, adafactor, muon."
+        )
     return _disentangled(adamw)
 
 

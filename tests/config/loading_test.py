@@ -80,6 +80,11 @@ class OverrideTest(parameterized.TestCase):
         with self.assertRaisesRegex(UserError, f"no setting {key}; .*{nearest}"):
             override(default_config(), {key: "1"})
 
+    def test_a_size_is_not_changed_after_the_config_has_acted_on_it(self):
+        override(load_config("mlm_base:tiny"), {"size": "tiny"})
+        with self.assertRaisesRegex(UserError, "--config=mlm_base:large"):
+            override(load_config("mlm_base"), {"size": "large"})
+
     def test_a_typed_budget_replaces_that_of_the_config(self):
         config = default_config()
         config.train.steps = 100

@@ -5,6 +5,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import mlm
+from mlm.config import with_plain_start
 from mlm.models.stacking import members, stack, unstack
 from mlm.training.optimizer import make_optimizer
 from mlm.training.stacked import layer_by_layer, map_by_name
@@ -43,7 +44,7 @@ class StackedTest(parameterized.TestCase):
     @parameterized.parameters("mlm_base", "t5")
     def test_a_stack_is_updated_as_its_layers_would_be(self, name):
         optimizer, apart = (
-            make_optimizer(mlm.load_config(name).optimizer),
+            make_optimizer(with_plain_start(mlm.load_config(name)).optimizer),
             [random_layers(n) for n in range(3)],
         )
         stacked = second_update(layer_by_layer(optimizer), *(stack(each, SHAPES) for each in apart))
