@@ -11,8 +11,7 @@ from pathlib import Path
 from mlm.errors import UserError, suggest
 from mlm.text.corpus import Corpus, File
 from mlm.text.digests import digest_of
-from mlm.text.sources import FORMATS
-from mlm.text.streams import DECOMPRESSORS
+from mlm.text.sources import bare_name
 from mlm.text.tfds import Shard
 from mlm.text.tokenizers.sampling import sample_passages
 
@@ -45,17 +44,11 @@ def _name_files(files: list[Path]) -> dict[Path, str]:
     if not files:
         return {}
     depth = len(Path(os.path.commonpath([Path(*file.parent.parts) for file in files])).parts)
-    words = {file: _stem(Path(file.parts[depth])).split(".") for file in files}
+    words = {file: _SHARD.sub("", bare_name(file.parts[depth])).split(".") for file in files}
     common = set.intersection(*map(set, words.values()))
     return {
         file: ".".join([word for word in own if word not in common] or own) for file, own in words.items()
     }
-
-
-def _stem(name: Path) -> str:
-    while name.suffix.lower() in FORMATS.keys() | DECOMPRESSORS.keys():
-        name = name.with_suffix("")
-    return _SHARD.sub("", name.name)
 
 
 def read_weights(setting: str, names: list[str]) -> dict[str, float]:

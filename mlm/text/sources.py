@@ -47,6 +47,17 @@ def format_of(path: Path) -> str:
     return FORMATS.get(_extension(path), "text")
 
 
+def bare_name(name: str) -> str:
+    """Without the extensions of its format and compression.
+
+    >>> bare_name("wiki.de.jsonl.gz")
+    'wiki.de'
+    """
+    while (suffix := Path(name).suffix).lower() in FORMATS.keys() | DECOMPRESSORS.keys():
+        name = name.removesuffix(suffix)
+    return name
+
+
 def split_list(source: str) -> list[str]:
     """The names in a comma-separated list. The name of a file on disk is no list, whatever it holds."""
     names = [source] if _exists(source) else [name.strip() for name in source.split(",") if name.strip()]
@@ -129,14 +140,18 @@ def _walk(directory: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 def _readable(
     name: str, files: list[Path], size: Callable[[Path], int], also: Container[str], *, is_glob: bool
 ) -> list[Path]:
+    # Workbooks often lie beside the text that was exported from them, so they must be asked for.
+    unasked = set() if is_glob and ".xls" in Path(name).name.lower() else {".xlsx"}
+    known = FORMATS.keys() - unasked
     # A pattern such as `wiki_*` or `*.md` asks for those very files, while `corpus/*` is a directory.
-    unknown_is_text = is_glob and not any(_extension(file) in FORMATS for file in files)
+    unknown_is_text = is_glob and not any(_extension(file) in known for file in files)
     kept: list[Path] = []
     skipped: dict[str, list[Path]] = {"of other types": [], "with nothing in them": []}
     for file in files:
         extension = _extension(file)
-        is_known = extension in FORMATS or extension in also
-        if not is_known and (extension in NOT_TEXT or not unknown_is_text):
+        is_lock = extension == ".xlsx" and file.name.startswith("~$")  # Excel's, while a workbook is open.
+        is_known = extension in known or extension in also
+        if is_lock or (not is_known and (extension in NOT_TEXT | unasked or not unknown_is_text)):
             skipped["of other types"].append(file)
         else:
             (kept if size(file) else skipped["with nothing in them"]).append(file)
@@ -146,7 +161,7 @@ def _readable(
             log.warning(f"{name}: skipped files {reason} ({len(paths):,}): {examples}")
     if not kept:
         raise UserError(
-            f"{name} holds no text in files that end in {', '.join(FORMATS)}. "
-            "To read other files as plain text, name them with a glob such as '**/*.md'."
+            f"{name} holds no text in files that end in {', '.join(x for x in FORMATS if x in known)}. "
+            "To read other files, name them with a glob such as '**/*.md' or '*.xlsx'."
         )
     return kept

@@ -68,7 +68,7 @@ def _named(name: str, inside: Sequence[Path], folder: Path) -> Path:
 def _task_in(folder: Path) -> Task:
     with files.reading(folder):
         tables = sorted(
-            path for path in folder.iterdir() if format_of(path) != "text" and path.name[0] != "."
+            path for path in folder.iterdir() if format_of(path) != "text" and path.name[0] not in ".~"
         )
     return Task(folder.name, *(_split_in(folder, tables, split) for split in _SPLITS))
 
@@ -78,6 +78,8 @@ def _split_in(folder: Path, tables: Sequence[Path], split: str) -> str:
     for beginning in ("", r".+[-_.]"):
         pattern = re.compile(rf"{beginning}{_SPLITS[split]}({_SHARD})?(\.\w+){{1,2}}", re.IGNORECASE)
         found = [path for path in tables if pattern.fullmatch(path.name)]
+        # A workbook may be what the table beside it was exported from.
+        found = [path for path in found if format_of(path) != "xlsx"] or found
         if len({re.sub(_SHARD, "", path.name) for path in found}) > 1:
             raise UserError(f"{folder} has several {split} files: {', '.join(path.name for path in found)}.")
         if found:
