@@ -48,7 +48,7 @@ def data(kind="text"):
         }[kind]
 
     (path := toy_run.scratch() / "data.jsonl").write_text(
-        "".join(f"{json.dumps(record(n))}\n" for n in range(80))
+        "".join(f"{json.dumps(record(n))}\n" for n in range(128))
     )
     return path
 

@@ -1,9 +1,12 @@
-"""Refuses impossible settings. `Architecture` and the tokenizers check their own."""
+"""Refuses impossible settings. `Architecture` and the tokenizers check their own numbers."""
 
 import math
 
 from mlm.config.defaults import BUDGETS, Config, flatten, is_task
 from mlm.errors import UserError, suggest
+from mlm.models.architecture import CHOICES
+from mlm.text.plain import LAYOUTS
+from mlm.text.tokenizers import KINDS
 
 DISTILLATION_LOSSES = ("soft", "hard", "prediction", "cosine", "hidden", "attention")
 
@@ -13,6 +16,7 @@ _BETWEEN = {
     "data.length": (8, 1 << 20),
     "data.valid_tokens": (1, 1 << 28),
     "data.alpha": (0, 10),
+    "data.version": (1, 2),
     "masking.rate": (0, 1),
     "masking.final_rate": (0, 1),
     "masking.valid_rate": (0, 1),
@@ -75,6 +79,9 @@ _CHOICES = {
     "task.pooling": ("auto", "first", "mean", "max"),
     "hosts.detect": ("", "slurm", "tpu"),
     "compute.attention": ("auto", "plain", "fused"),
+    "data.documents": ("auto", *LAYOUTS),
+    "tokenizer.kind": KINDS,
+    **{f"model.{name}": choices for name, choices in CHOICES.items()},
 }
 
 

@@ -49,6 +49,7 @@ def default_config(size: str = "") -> Config:
             "length": placeholder(int),
             "alpha": placeholder(float),
             "weights": "",
+            "version": 2,
         },
         "tokenizer": {
             "path": "",

@@ -48,6 +48,7 @@ _FINE_TUNING = (
     ("Examples in a batch", "config.train.batch", ","),
     *_RECIPE,
     ("Examples in the data", "data.documents", ","),
+    ("Held-out examples", "metrics.valid_examples", ",.0f"),
     ("Held-out loss", "metrics.valid_loss", ".3f"),
     ("Held-out accuracy", "metrics.valid_accuracy", ".1%"),
     ("Held-out exact match", "metrics.valid_exact_match", ".1%"),
@@ -103,6 +104,8 @@ def model_card(snapshot: Snapshot, fit: Fit, title: str) -> str:
         lines += ["", "Transformers does not run the mask decoder, so it fills in masks less well than mlm."]
     if rows := _training_rows(snapshot.history):
         lines += ["", "## Training", "", "| | |", "| --- | --- |", *rows]
+    if snapshot.history.get("metrics") and (caveat := snapshot.history.get("caveat")):
+        lines += ["", f"No held-out figures are given, since they were {_plain(caveat)}."]
     return "\n".join(lines) + "\n"
 
 
@@ -157,6 +160,8 @@ def _training_rows(history: Mapping[str, Any]) -> list[str]:
     rows = []
     fine_tuned = history.get("config", {}).get("objective") in TASK_LENGTHS
     for title, place, style in _FINE_TUNING if fine_tuned else _PRETRAINING:
+        if place.startswith("metrics.") and history.get("caveat"):
+            continue
         value: Any = history
         for key in place.split("."):
             value = value.get(key) if isinstance(value, Mapping) else None

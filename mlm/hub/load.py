@@ -1,5 +1,7 @@
 """Opens whatever `--model` or `init` names."""
 
+import dataclasses
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,13 +16,15 @@ from mlm.hub.contents import LastRun
 from mlm.hub.download import CONFIG, is_hub_name, locate
 from mlm.hub.importing import import_model, read_config
 from mlm.hub.snapshot import ONNX_MANIFEST, Snapshot
-from mlm.models.architecture import Architecture
+from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Blueprint
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
 from mlm.workdir.directory import Record, Workdir, shortfall
 
 _UNUSED = "unused/"
 _MAY_LACK_WEIGHTS = {"embed": "embed", "text_to_text": "generate", "span_corruption": "generate"}
+_TASK_HEADS = {"text_to_text": "generate", "clip_text": "embed"}  # Other tasks give a head their own name.
+_READING = ("column", "pair_column", "label_column", "negative_column", "label_kind", "labels")
 
 
 def load_snapshot(source: str, *, on_host: bool = False) -> Snapshot:
@@ -37,7 +41,7 @@ def load_snapshot(source: str, *, on_host: bool = False) -> Snapshot:
         return import_model(source, on_host=on_host)
     if not workdir.saved_steps():
         raise UserError(f"{source} has no checkpoint yet; run its training command until it saves one.")
-    return _read_run(workdir, workdir.step_to_use() if step is None else step, on_host)
+    return _read_run(workdir, step, on_host)
 
 
 def load_to_use(source: str) -> Snapshot:
@@ -114,7 +118,7 @@ def _find_run(source: str) -> tuple[Workdir | None, int | None]:
     return None, None
 
 
-def _read_run(workdir: Workdir, step: int, on_host: bool) -> Snapshot:
+def _read_run(workdir: Workdir, named_step: int | None, on_host: bool) -> Snapshot:
     from mlm.workdir.checkpoints import restore  # Orbax is slow to import, and hub models do without.
 
     record, carried = workdir.record(), workdir.carried()
@@ -125,12 +129,16 @@ def _read_run(workdir: Workdir, step: int, on_host: bool) -> Snapshot:
         for name, shape in shapes.items()
         if name not in carried
     }
-    weights = restore(workdir.checkpoints / str(step), "weights", trained)
+    read = functools.partial(restore, item="weights", like=trained)
+    if named_step is None:
+        step, weights = workdir.first_intact(workdir.preferred_steps(), read)
+    else:
+        step, weights = named_step, read(workdir.checkpoints / str(named_step))
     place = np.array if on_host else jnp.asarray
     weights |= {name: place(carried[name]) for name in shapes.keys() - trained.keys()}
     tokenizer = workdir.tokenizer()
     record.architecture.check_vocabulary(tokenizer.size)
-    measured = [line for line in workdir.metrics_until(step) if shortfall(line) is not None]
+    figures = workdir.figures(step)
     tokens_seen = step * record.config["train"]["batch"] * record.config["data"]["length"]
     history = {
         "config": record.config,
@@ -138,11 +146,12 @@ def _read_run(workdir: Workdir, step: int, on_host: bool) -> Snapshot:
         "steps": record.steps,
         "tokens_seen": tokens_seen,
         "data": {key: record.data[key] for key in ("documents", "tokens")},
-        "metrics": measured[-1] if measured and measured[-1]["step"] == step else {},
+        "metrics": figures if shortfall(figures) is not None else {},
+        "caveat": record.caveat,
     }
     return Snapshot(
         architecture=record.architecture,
-        heads=record.heads,
+        heads=_heads_with_reading(record),
         weights=weights,
         tokenizer=tokenizer,
         unused={name.removeprefix(_UNUSED): x for name, x in carried.items() if name.startswith(_UNUSED)},
@@ -150,6 +159,18 @@ def _read_run(workdir: Workdir, step: int, on_host: bool) -> Snapshot:
         history=history,
         last_run=_last_run(record, trained.keys(), tokens_seen),
     )
+
+
+def _heads_with_reading(record: Record) -> dict[str, HeadSpec]:
+    """An earlier release kept how a task's file was read only among the run's settings."""
+    objective, data = record.config["objective"], record.config["data"]
+    name = _TASK_HEADS.get(objective, objective)
+    if not (spec := record.heads.get(name)) or spec.reading or not is_task(Config(record.config)):
+        return record.heads
+    chosen = {key: data[key] for key in _READING if data.get(key)}
+    if chosen.get("label_kind") == "auto":
+        del chosen["label_kind"]
+    return record.heads | {name: dataclasses.replace(spec, reading=tuple(chosen.items()))}
 
 
 def _last_run(record: Record, trained: Iterable[str], tokens_seen: int) -> LastRun:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 import numpy as np
 
 from mlm.errors import UserError
-from mlm.pipeline.packing import PackedRows, Rows
+from mlm.pipeline.packing import PackedRows, Rows, runs_of
 
 MOST_HELD_OUT = 0.05
+MIN_HELD_OUT_TOKENS = 1_000  # About 150 of them are predicted.
 HELD_OUT_STRETCHES = 16
 
 Places = Callable[[int], np.ndarray]
@@ -55,16 +56,25 @@ class Batches:
 class TrainingBatches(Batches):
     """Sources take turns by their shares. Each is shuffled as a whole, anew for each of its own epochs."""
 
-    def __init__(self, sources: Sequence[TrainingRows], batch: int, seed: int, filler: int = 0) -> None:
-        """`filler` rows of padding follow each batch, where devices need their number rounded up."""
+    def __init__(
+        self, sources: Sequence[TrainingRows], batch: int, seed: int, filler: int = 0, version: int = 2
+    ) -> None:
+        """`filler` rows of padding follow each batch, where devices need their number rounded up.
+
+        `version` is `data.version`.
+        """
         import grain  # Half a second, which evaluation alone need not pay.
 
         self.sources, self._batch, self._seed, self._filler = sources, batch, seed, filler
         self.rows_per_epoch = sum(map(len, sources))
         self._firsts = np.cumsum([0, *map(len, sources)])
+        # Grain adds the epoch to a seed, so those of other runs and sources must lie far away.
+        seeds = np.random.SeedSequence(seed).generate_state(len(sources)).tolist()
+        if version == 1:
+            seeds = [seed + number for number in range(len(sources))]
         orders = [
-            grain.MapDataset.range(first, first + len(source)).shuffle(seed=(seed + number) % 2**32).repeat()
-            for number, (first, source) in enumerate(zip(self._firsts.tolist(), sources, strict=False))
+            grain.MapDataset.range(first, first + len(source)).shuffle(seed=own).repeat()
+            for first, source, own in zip(self._firsts.tolist(), sources, seeds, strict=False)
         ]
         self._order = grain.MapDataset.mix(orders, [source.share for source in sources])
 
@@ -116,6 +126,35 @@ class TwoPhases(Batches):
         return self.second.part(step - self.switch, places)
 
 
+def held_out_documents(rows: PackedRows, tokens: int) -> np.ndarray:
+    """Whole documents of about so many `tokens`, in a few evenly spaced runs, which fill rows.
+
+    They are at most `MOST_HELD_OUT` of the text. Where documents are too long for that, it is the shortest
+    that is worth measuring on, and none if there is only one.
+    """
+    offsets = np.asarray(rows.store.offsets)
+    count, room = len(offsets) - 1, int(MOST_HELD_OUT * offsets[-1])
+    if count == 1:
+        return np.zeros(0, int)
+    wanted = min(tokens, room)
+    number = min(max(1, wanted // rows.length), HELD_OUT_STRETCHES)
+    firsts = np.unique((2 * np.arange(number) + 1) * count // (2 * number))
+    stops = np.searchsorted(offsets, offsets[firsts] + wanted // number, side="right") - 1
+    stops = np.clip(stops, firsts + 1, [*firsts[1:], count])
+    runs = []
+    for first, stop in zip(firsts.tolist(), stops.tolist(), strict=True):
+        if (size := offsets[stop] - offsets[first]) <= room:
+            runs.append(np.arange(first, stop))
+            room -= size
+    if runs and int(MOST_HELD_OUT * offsets[-1]) - room >= min(wanted // 2, MIN_HELD_OUT_TOKENS):
+        return np.concatenate(runs)
+    sizes = np.diff(offsets)
+    worthy = np.flatnonzero((sizes >= min(wanted, MIN_HELD_OUT_TOKENS)) & (2 * sizes <= offsets[-1]))
+    if len(worthy):
+        return worthy[[sizes[worthy].argmin()]]
+    return np.concatenate(runs) if runs else sizes.argmin(keepdims=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class EvaluationRows:
     rows: PackedRows
@@ -128,8 +167,20 @@ class EvaluationRows:
         return cls(rows, np.arange(count) * len(rows) // count)
 
     @classmethod
+    def of_documents(cls, rows: PackedRows, documents: np.ndarray, tokens: int) -> "EvaluationRows":
+        """The rows of those `documents` alone; evenly spaced ones if they hold far more than `tokens`."""
+        indices = rows.touching(documents)
+        # Each run begins and ends in a row that is only partly its own.
+        count = min(len(indices), -(-tokens // rows.length) + 2 * len(runs_of(documents)))
+        return cls(rows.only(documents).split(indices)[1], indices[np.arange(count) * len(indices) // count])
+
+    @property
+    def tokens(self) -> int:
+        return sum(part.stop - part.start for row in self.indices.tolist() for part in self.rows.parts(row))
+
+    @classmethod
     def held_out_of(cls, rows: PackedRows, tokens: int) -> "EvaluationRows":
-        """About so many `tokens` to keep from training, in a few stretches so that few documents are cut."""
+        """About so many `tokens` to keep from training, in a few stretches that cut through documents."""
         if len(rows) < 2:
             raise UserError(
                 f"data.train has {len(rows.store.tokens):,} tokens, which fill one row of {rows.length}: too "

@@ -1,6 +1,7 @@
 """Packs documents into rows of one length."""
 
 import bisect
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -47,6 +48,7 @@ class PackedRows:
         self._tokens, self._offsets = store.tokens, np.asarray(store.offsets)
         self._documents = len(store.offsets) - 1
         self._stretch = length - opened - 1 - self.spare
+        self._selection: tuple[frozenset[int], bool] = frozenset(), False  # Documents; whether they show.
 
     def __len__(self) -> int:
         return -(-(len(self._tokens) + self._gap * (self._documents - 1)) // self._stretch)
@@ -56,6 +58,28 @@ class PackedRows:
         rows = [self._row(int(index), seed) for index in indices]
         self.store.release_pages()
         return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+    def without(self, documents: np.ndarray) -> Self:
+        """The same rows, with padding in place of those documents."""
+        return self._selecting(documents, False)
+
+    def only(self, documents: np.ndarray) -> Self:
+        """The same rows, with padding in place of all other documents."""
+        return self._selecting(documents, True)
+
+    def touching(self, documents: np.ndarray) -> np.ndarray:
+        """The rows that hold some of those `documents`, which are sorted."""
+        first, stop = runs_of(documents).T
+        begin, end = self._offsets[first] + self._gap * first, self._offsets[stop] + self._gap * (stop - 1)
+        return _ranges(begin // self._stretch, -(-end // self._stretch))
+
+    def filled_by(self, documents: np.ndarray) -> np.ndarray:
+        """The rows that hold nothing but those `documents`, which are sorted."""
+        first, stop = runs_of(documents).T
+        # From the end of the document before each run to the start of the one after.
+        begin = np.maximum(self._offsets[first] + self._gap * (first - 1), 0)
+        after = (self._offsets[stop] + self._gap * stop) // self._stretch
+        return _ranges(-(-begin // self._stretch), np.where(stop == self._documents, len(self), after))
 
     def split(self, held_out: np.ndarray) -> tuple[Self, Self]:
         """The rows to train on and to measure on. They differ only if a row can borrow another's text."""
@@ -70,15 +94,21 @@ class PackedRows:
 
     def parts(self, index: int) -> Iterator[Part]:
         begin, end = index * self._stretch, (index + 1) * self._stretch
+        selected, shown = self._selection
         document = bisect.bisect_right(range(self._documents), begin, key=self._start_on_line) - 1
         while index >= 0 and document < self._documents and self._start_on_line(document) < end:
             first, last = self._offsets[document : document + 2].tolist()
             part = Part(
                 document, max(first, begin - self._gap * document), min(last, end - self._gap * document)
             )
-            if part.start < part.stop:
+            if part.start < part.stop and (document in selected) == shown:
                 yield part
             document += 1
+
+    def _selecting(self, documents: np.ndarray, shown: bool) -> Self:
+        rows = copy.copy(self)
+        rows._selection = frozenset(documents.tolist()), shown
+        return rows
 
     def _rows_between(self, begin: int, end: int) -> tuple[int, int]:
         return begin // self._stretch, min(-(-end // self._stretch), len(self))
@@ -111,3 +141,16 @@ class PackedRows:
             segments[filled : closing + 1] = segment
             filled = closing + 1
         return {"tokens": tokens, "segments": segments}
+
+
+def runs_of(numbers: np.ndarray) -> np.ndarray:
+    """[runs, 2]: where each run of consecutive `numbers` starts and stops.
+
+    >>> runs_of(np.array([2, 3, 7])).tolist()
+    [[2, 4], [7, 8]]
+    """
+    return np.setxor1d(numbers, numbers + 1).reshape(-1, 2)
+
+
+def _ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    return np.unique(np.concatenate([np.zeros(0, int), *map(np.arange, starts, stops)]))

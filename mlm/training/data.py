@@ -14,15 +14,17 @@ from mlm.errors import UserError
 from mlm.hub.load import find_tokenizer
 from mlm.objectives import Objective
 from mlm.objectives.evaluation import HeldOut, log_frequencies_of
-from mlm.pipeline.batches import EvaluationRows, TrainingBatches, TrainingRows
+from mlm.pipeline.batches import EvaluationRows, TrainingBatches
 from mlm.pipeline.packing import PackedRows, Rows
 from mlm.text.corpus import Corpus
 from mlm.text.demo import demo_corpus
 from mlm.text.digests import digest_of
 from mlm.text.mixture import Mixture, read_weights, split_sources
 from mlm.text.prepare import prepare
+from mlm.text.splits import training_files
 from mlm.text.tokenizer_cache import trained_tokenizer
 from mlm.text.tokenizers import Tokenizer, TokenizerSettings
+from mlm.training.held_out_text import TRAINED_ON, Source, split_text
 
 _SAMPLED_AT_A_TIME = 1 << 21  # Tokens.
 
@@ -40,16 +42,16 @@ class Texts:
                 "No corpus was named (--config.data.train=FILES), so this is a demonstration: a small model "
                 "learns from the English in Python's documentation. Nothing is downloaded."
             )
-            train, valid = (Corpus.find(str(path), documents="paragraph") for path in demo_corpus())
-            return cls(train, valid)
+            demo_train, demo_valid = (Corpus.find(str(path), documents="paragraph") for path in demo_corpus())
+            return cls(demo_train, demo_valid)
         data = config.data
         options = {"column": data.column, "documents": data.documents, "encoding": data.encoding}
-        texts = cls(
-            Corpus.find(data.train, **options), Corpus.find(data.valid, **options) if data.valid else None
-        )
-        if texts.valid and (both := texts.train.shared_with(texts.valid)):
-            log.warning(f"{both} is in both data.train and data.valid, so the held-out loss flatters.")
-        return dataclasses.replace(texts, mixture=_mixture_of(config, texts.train))
+        train = Corpus.find(data.train, **options)
+        valid = Corpus.find(data.valid, **options) if data.valid else None
+        if data.version > 1:
+            files = training_files(data.train, train.files, valid.files if valid else ())
+            train = dataclasses.replace(train, files=files)
+        return cls(train, valid, _mixture_of(config, train))
 
     def tokenizer(self, config: Config) -> Tokenizer:
         return choose_tokenizer(config, self.mixture or self.train)
@@ -93,35 +95,13 @@ def choose_tokenizer(config: Config, text: Any) -> Tokenizer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
-    """All the text of a run, or one part of a mixture."""
-
-    name: str
-    rows: PackedRows
-    held_out: np.ndarray  # Those of the rows that are not trained on.
-    valid: EvaluationRows | None
-    counts: np.ndarray  # Of each id in the rows that are.
-
-    @classmethod
-    def of(cls, name: str, train: PackedRows, valid: PackedRows | None, hold_out: bool, tokens: int) -> Self:
-        if not hold_out or (name and len(train) < 2):  # One tiny source need not stop a mixture.
-            measured = None if valid is None else EvaluationRows.spread_over(valid, tokens)
-            return cls(name, train, np.zeros(0, int), measured, train.store.counts)
-        measured = EvaluationRows.held_out_of(train, tokens)
-        counts = train.store.counts.copy()
-        for index in measured.indices.tolist():
-            for part in train.parts(index):
-                np.subtract.at(counts, train.store.tokens[part.start : part.stop], 1)
-        return cls(name, train, measured.indices, measured, counts)
-
-
-@dataclasses.dataclass(frozen=True)
 class Data:
     config: Config
     objective: Objective
     sources: list[Source]
     shares: list[float]
     vocab_size: int
+    caveat: str = ""  # Why the held-out figures mean little, if they do.
 
     @classmethod
     def of(cls, config: Config, texts: Texts, objective: Objective, vocab_size: int) -> Self:
@@ -138,15 +118,18 @@ class Data:
                 "files alike on both sides, or drop data.valid to hold some of each source out."
             )
         tokens = max(1, config.data.valid_tokens // len(valid or train))
-        sources = [
-            Source.of(name, packed(corpus), packed(valid[name]) if name in valid else None, not valid, tokens)
-            for name, corpus in train.items()
-        ]
-        if not any(source.valid for source in sources):
-            raise UserError("no source in data.train is long enough to hold some out; unset data.alpha.")
+        sources, caveat = split_text(
+            {name: packed(corpus) for name, corpus in train.items()},
+            {name: packed(corpus) for name, corpus in valid.items()},
+            tokens,
+            objective.tokenizer,
+            config.data.version,
+        )
+        if texts.valid and texts.train.shared_with(texts.valid):
+            caveat = TRAINED_ON
         sizes = {source.name: len(source.rows.store.tokens) for source in sources}
         shares = list(mixture.shares(sizes).values()) if mixture else [1.0]
-        return cls(config, objective, sources, shares, vocab_size)
+        return cls(config, objective, sources, shares, vocab_size, caveat)
 
     @property
     def rows(self) -> PackedRows:
@@ -161,14 +144,13 @@ class Data:
         """At any length, rows leave out the same held-out text."""
         parts = []
         for source, share in zip(self.sources, self.shares, strict=True):
-            rows, held_out, label = source.rows, source.held_out, source.name or "data.train"
+            rows, label = source.rows, source.name or "data.train"
             if length != self.config.data.length:
                 rows = self.objective.rows(source.rows.store, length, label)
-                held_out = rows.overlapping(source.rows, held_out)
-            if len(held_out) == len(rows):
+            parts.append(source.training_rows(rows, share))
+            if not len(parts[-1]):
                 raise UserError(f"{label} is too short for rows of {length}; lower train.long_factor.")
-            parts.append(TrainingRows(rows.split(held_out)[0], held_out, share))
-        return TrainingBatches(parts, batch, self.config.seed, filler)
+        return TrainingBatches(parts, batch, self.config.seed, filler, self.config.data.version)
 
     def sample(self, tokens: int) -> Iterator[Rows]:
         """Evenly spaced training rows, some at a time. Each source has its share of `tokens`, if it can."""
@@ -206,7 +188,9 @@ class Data:
         rows, tokens = [source.rows for source in self.sources], self.sizes["tokens"]
         samples = [r.take(EvaluationRows.spread_over(r, 100_000 // len(rows)).indices) for r in rows]
         real = np.average([(sample["segments"] > 0).mean() for sample in samples], weights=self.shares)
-        whence = "held out of them" if any(len(s.held_out) for s in self.sources) else "of held-out text"
+        whence = (
+            "of held-out text" if self.config.data.valid or not self.config.data.train else "held out of them"
+        )
         lines = [
             f"{sum(map(len, rows)):,} rows of {rows[0].length}, {real:.1%} real tokens; measuring on "
             f"{self.valid_rows:,} rows {whence}."

@@ -3,10 +3,10 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, cast
 
 import numpy as np
-import xxhash
 
 from mlm.config import Config, is_demonstration
 from mlm.config.loading import SHIPPED
@@ -16,29 +16,39 @@ from mlm.inference.tasks.clip_text import held_out_classes
 from mlm.objectives.tasks import TASKS, Embedding, LockedImage, Task
 from mlm.objectives.tasks.base import reading_of
 from mlm.pipeline.task_batches import TaskBatches
+from mlm.text.sources import find_files, split_list
+from mlm.text.splits import training_files
 from mlm.text.tasks import (
-    Captioned,
     Collection,
     digest_of_captions,
     fingerprint,
     is_collection,
     read_collection,
 )
+from mlm.text.tasks.image_vectors import VECTOR_FORMATS
+from mlm.text.tfds import is_tfds
 from mlm.text.tokenizers import Tokenizer
 from mlm.training.data import choose_tokenizer
+from mlm.training.held_out_examples import (
+    MIN_HELD_OUT,
+    count_different,
+    hold_out,
+    hold_out_as_version_1,
+    without_copies,
+)
+from mlm.training.held_out_text import TRAINED_ON
 
 SAMPLES = SHIPPED.parent / "data"
 MOST_EXAMPLES = 10_000_000  # They are held in memory, at about a kilobyte each.
-HELD_OUT_SHARE = 0.1
-MOST_HELD_OUT = 2_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
     task: type[Task[Any]]
     train: list[Any]
-    valid: list[Any] | Collection
+    valid: list[Any] | Collection  # Empty if too few could be spared.
     digests: dict[str, str]
+    caveat: str = ""  # Why the held-out figures mean little, if they do.
 
     @classmethod
     def of(cls, config: Config, read_train: Callable[[str], Iterator[Any]] | None = None) -> Self:
@@ -63,28 +73,23 @@ class Examples:
             raise UserError(
                 "training reads its examples again when it resumes; save standard input to a file."
             )
-        train, valid = read(sources["train"], read_train), sources["valid"]
-        if task is LockedImage:
-            return cls._of_captions(config, train, read(valid) if valid else [])
-        digests = {part: fingerprint(source, reading) if source else "" for part, source in sources.items()}
-        if not valid:
-            return cls(task, *_hold_out(task, train), digests)
-        if task is Embedding and is_collection(valid):
-            return cls(task, train, read_collection(valid, "dev", reading.encoding), digests)
-        return cls(task, train, read(valid), digests)
-
-    @classmethod
-    def _of_captions(cls, config: Config, train: list[Captioned], valid: list[Captioned]) -> Self:
-        """Their vectors may lie in files that no setting names, so the digests are of what was read."""
-        digests = {"train": digest_of_captions(train), "valid": digest_of_captions(valid) if valid else ""}
-        if not valid:
-            train, valid = _hold_out(LockedImage, train)
-        held_out_classes(valid, reading_of(config), config.task.templates)  # A fault is better found now.
-        return cls(LockedImage, train, valid, digests)
-
-    def __post_init__(self) -> None:
-        if self.digests["train"] == self.digests["valid"]:
-            log.warning("data.valid is the same as data.train, so the held-out figures flatter.")
+        if config.data.version > 1:
+            sources["train"] = _training_source(task, **sources)
+        train, named = read(sources["train"], read_train), sources["valid"]
+        valid: list[Any] | Collection
+        if named and task is Embedding and is_collection(named):
+            valid = read_collection(named, "dev", reading.encoding)
+        else:
+            valid = read(named) if named else []
+        if task is LockedImage:  # Its vectors may lie in files that no setting names.
+            both = {"train": train, "valid": cast(list[Any], valid)}
+            digests = {part: digest_of_captions(each) if each else "" for part, each in both.items()}
+        else:
+            digests = {part: fingerprint(each, reading) if each else "" for part, each in sources.items()}
+        train, valid, caveat = _split(task, train, valid, config.data.version)
+        if task is LockedImage and valid:  # A fault is better found now.
+            held_out_classes(cast(list[Any], valid), reading, config.task.templates)
+        return cls(task, train, valid, digests, caveat)
 
     def fingerprints(self) -> dict[str, str]:
         return self.digests
@@ -104,29 +109,34 @@ def sample_file(config: Config, part: str) -> str:
     return str(next((SAMPLES / config.objective).glob(f"{part}.*")))
 
 
-def _hold_out(task: type[Task[Any]], examples: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Draws by the text alone, so that every seed is measured on the same examples, and on no copies."""
-    wanted = min(int(HELD_OUT_SHARE * len(examples)) + 1, MOST_HELD_OUT)
-    for count in (1, None):  # By the first text, unless too many share one; then by all of them.
-        lots = [_lot(task, each, count) for each in examples]
-        last = sorted(lots)[wanted - 1]
-        if sum(lot <= last for lot in lots) <= 2 * wanted:
-            break
-    if last == max(lots):
-        raise UserError(
-            f"data.train has too few different examples to hold some out ({len(set(lots))}); add more, or "
-            "name held-out ones with --config.data.valid=FILE."
-        )
-    train = [example for example, lot in zip(examples, lots, strict=True) if lot > last]
-    valid = [example for example, lot in zip(examples, lots, strict=True) if lot <= last]
-    log.info(f"Holding out {len(valid):,} of the {len(examples):,} examples, since data.valid names none.")
-    return train, valid
+def _training_source(task: type[Task[Any]], train: str, valid: str) -> str:
+    """`train`, or else a list of its files without those that are held out."""
+
+    def files_of(source: str) -> tuple[Path, ...]:
+        if not source or is_tfds(source) or is_collection(source):
+            return ()
+        return find_files(source, VECTOR_FORMATS if task is LockedImage else ())
+
+    if not (files := files_of(train)) or (kept := training_files(train, files, files_of(valid))) == files:
+        return train
+    if split_list(listed := ",".join(map(str, kept))) != list(map(str, kept)):
+        raise UserError(f"data.train={train} has held-out files, and commas in its paths; remove either.")
+    return listed
 
 
-def _lot(task: type[Task[Any]], example: Any, texts: int | None) -> int:
-    if isinstance(example, Captioned):  # An image goes with all its captions.
-        return example.image.digest
-    return xxhash.xxh64_intdigest("\n".join(task.texts(example)[:texts]).encode(errors="replace"))
+def _split(
+    task: type[Task[Any]], train: list[Any], valid: list[Any] | Collection, version: int
+) -> tuple[list[Any], list[Any] | Collection, str]:
+    """The examples to train on and to measure on, and the caveat that the figures need, if any."""
+    if version == 1:
+        return (train, valid, "") if valid else (*hold_out_as_version_1(train, task.texts), "")
+    if not valid:
+        return *hold_out(train, task.texts), ""
+    if (kept := without_copies(train, valid, task.texts)) is None:
+        return train, valid, TRAINED_ON
+    count = count_different(valid, task.texts)
+    few = f"measured on only {count} different example{'s' * (count != 1)}, too few to rely on"
+    return kept, valid, few if count < MIN_HELD_OUT else ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,8 +147,8 @@ class TaskData:
     token_ids: np.ndarray  # All that occur in the batches.
 
     def describe(self) -> str:
-        shape = self.batches.usual_shape
+        shape, measured = self.batches.usual_shape, f"{self.valid_rows:,}" if self.valid_rows else "none"
         return (
             f"{self.sizes['documents']:,} examples; a batch is packed into {shape.rows} rows of "
-            f"{shape.length}, {self.batches.real_share:.0%} real tokens; measuring on {self.valid_rows:,}."
+            f"{shape.length}, {self.batches.real_share:.0%} real tokens; measuring on {measured}."
         )

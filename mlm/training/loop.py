@@ -26,7 +26,7 @@ from mlm.training.profiling import Profile
 from mlm.training.setup import Measure
 from mlm.training.step import Outcome, State, Step
 from mlm.training.stopping import Poll, StopRequest
-from mlm.training.summary import headline
+from mlm.training.summary import aside, headline
 from mlm.training.utilisation import Utilisation, describe_utilisation
 from mlm.workdir.checkpoints import Checkpoints
 from mlm.workdir.directory import shortfall
@@ -80,6 +80,7 @@ class Loop:
     step: Step
     batches: Batches
     evaluate: Measure
+    caveat: str  # With one, held-out figures are marked, and rank no checkpoint.
     metrics: Metrics
     checkpoints: Checkpoints
     hosts: Hosts
@@ -181,17 +182,22 @@ class Loop:
         figures = {f"valid_{name}": value for name, value in measured.items() if name not in self._baselines}
         if not math.isfinite(figures.get("valid_loss", 0)):
             raise self._diverged(f"the held-out loss is {figures['valid_loss']} at step {step:,}")
+        if not measured and is_task(self.config):
+            return {}
+        note = aside(self.caveat, measured)
         if "score" in measured:
-            log.info(f"Step {step:,}: held-out {headline(measured)}.")
+            log.info(f"Step {step:,}: held-out {headline(measured)}{note}.")
         elif "valid_loss" not in figures:
             log.warning("the held-out text is too short to have a chosen token; name more with data.valid.")
         else:
-            log.info(f"Step {step:,}: held-out loss {figures['valid_loss']:.3f}{self._beside_baseline()}.")
+            log.info(
+                f"Step {step:,}: held-out loss {figures['valid_loss']:.3f}{self._beside_baseline()}{note}."
+            )
         for sign in self.objective.warnings(measured) if 2 * step >= self.steps else []:
             if sign not in self._warned:
                 log.warning(sign)
                 self._warned.add(sign)
-        return figures | self._baselines
+        return figures | self._baselines | ({"unreliable": 1} if self.caveat else {})
 
     def _save(self, state: State, step: int, rate: float, *, measure: bool) -> None:
         figures = self._close_window(rate)
@@ -199,7 +205,10 @@ class Loop:
             figures |= self._measure(state, step)
         self.metrics.write(step, figures)
         self.metrics.secure()
-        self.checkpoints.save(step, *self.step.to_save(state), shortfall(figures))
+        rank, line = shortfall(figures), self.metrics.lines[-1]
+        self.checkpoints.save(
+            step, *self.step.to_save(state), None if self.caveat else rank, None if rank is None else line
+        )
         self._window, self._last_save, self._saved_step = Window(), time.monotonic(), step
 
     def _beside_baseline(self) -> str:

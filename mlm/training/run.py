@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import functools
 import os
 import re
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from mlm.config import (
     Config,
     inherits_shape,
     is_demonstration,
+    is_task,
     load_config,
     resolve,
 )
@@ -35,11 +38,12 @@ from mlm.runtime.plugins import check_accelerator
 from mlm.training import agreement, budget
 from mlm.training.data import Texts
 from mlm.training.footprint import fitted_step
+from mlm.training.held_out_examples import MIN_HELD_OUT
 from mlm.training.loop import Loop, steps_between_saves
 from mlm.training.metrics import open_metrics
 from mlm.training.out_of_memory import explain_out_of_memory
 from mlm.training.profiling import Profile
-from mlm.training.resuming import differences, resolve_again
+from mlm.training.resuming import differences, init_differences, init_record, resolve_again, with_data_version
 from mlm.training.setup import Measure, Setup
 from mlm.training.setups import setup_for
 from mlm.training.side_by_side import measure_both
@@ -49,6 +53,7 @@ from mlm.training.summary import sum_up
 from mlm.training.teacher import Teacher
 from mlm.training.utilisation import Utilisation
 from mlm.workdir.checkpoints import Checkpoints, restore
+from mlm.workdir.checksums import DamagedCheckpoint, verify
 from mlm.workdir.directory import Record, Workdir
 
 _BYTES_PER_WEIGHT = 12  # Float32, with Adam's two moments.
@@ -64,6 +69,7 @@ def run(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
         config = _with_small_teacher(config, directory.path)
     with joined(Cluster(**config.hosts)) as hosts:
         check_accelerator()
+        config = with_data_version(config, directory)
         agreement.check_settings(hosts, config)
         if teacher := Teacher.of(config):
             config = teacher.config
@@ -111,6 +117,7 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts, teacher: Teacher |
         return None
     record = workdir.record()
     changed = differences(record, resolve_again(config, record), texts)
+    changed += init_differences(record, config)
     taught = record.data.get("teacher", {})
     if teacher and taught.get("fingerprint") != teacher.snapshot.fingerprint:
         then = (
@@ -130,7 +137,7 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts, teacher: Teacher |
 def _finish(hosts: Hosts, workdir: Workdir, config: Config, texts: Texts, teacher: Teacher | None) -> None:
     """Does whatever steps the run has not done yet."""
     record, done = _same_run(workdir, config, texts, teacher), max(workdir.saved_steps(), default=0)
-    if record and done >= record.steps:
+    if record and done >= record.steps and hosts.agreed(hosts.is_first and _is_intact(workdir, done)):
         log.info(f"{workdir.path} has finished its {record.steps:,} steps already.")
         return
     with hosts.filling(cache_root()):
@@ -142,11 +149,33 @@ def _finish(hosts: Hosts, workdir: Workdir, config: Config, texts: Texts, teache
         log.info(setup.data.describe())
     agreement.settle(hosts, setup)
     log.info(setup.describe())
+    _say_what_is_measured(setup)
     with explain_out_of_memory(setup):
         if record and done:
-            _resume(hosts, workdir, setup, done, record.steps)
+            _resume(hosts, workdir, setup, record.steps)
         else:
-            _begin(hosts, workdir, setup, record.steps if record else None)
+            _begin(hosts, workdir, setup, config.seed, record.steps if record else None)
+
+
+def _is_intact(workdir: Workdir, step: int) -> bool:
+    try:
+        verify(workdir.checkpoints / str(step), "weights")
+    except DamagedCheckpoint:
+        return False
+    return True
+
+
+def _say_what_is_measured(setup: Setup) -> None:
+    cure = f"name {'other or more data' if setup.config.data.valid else 'some'} in --config.data.valid=FILE"
+    if not setup.data.valid_rows:
+        log.warning(
+            f"data.train cannot spare {MIN_HELD_OUT} different examples, so all are trained on, no score is "
+            f"given and the last checkpoint is used. For a score, {cure}."
+        )
+    elif setup.caveat:
+        log.warning(
+            f"held-out figures will be {setup.caveat}, and choose no checkpoint. For sound ones, {cure}."
+        )
 
 
 def _setup_again(
@@ -155,7 +184,9 @@ def _setup_again(
     start = Snapshot(
         architecture=record.architecture, heads=record.heads, weights={}, tokenizer=workdir.tokenizer()
     )
-    setup = setup_for(config)(resolve_again(config, record), texts, start, Mesh(), teacher)
+    config = resolve_again(config, record)
+    config.seed = record.init.get("seed", config.seed)
+    setup = setup_for(config)(config, texts, start, Mesh(), teacher)
     setup.kept_attention = workdir.kernels().get(_kernel_conditions(setup), "")
     return setup
 
@@ -165,7 +196,7 @@ def _kernel_conditions(setup: Setup) -> str:
     return f"{setup.mesh.device.device_kind}, {np.dtype(setup.plain_compute.dtype).name}"
 
 
-def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> None:
+def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, seed: int, steps: int | None) -> None:
     config, start = setup.config, setup.start
     if hosts.is_first and not is_remote(workdir.path):
         _check_room(workdir, setup)
@@ -175,7 +206,7 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
         log.info(describe_inheritance(start, setup.teacher.snapshot))
     carried = tensors_to_carry(start, set(setup.blueprint.shapes))
     spent = budget.stopwatch()
-    step, evaluate = fitted_step(setup, hosts.gather), setup.evaluation()
+    step, evaluate = fitted_step(setup, hosts.gather), _evaluation(setup)
     rows = setup.mesh.split_local(setup.data.batches.part(0, setup.mesh.local_rows))
     with ThreadPoolExecutor(1) as pool:  # The compiler leaves cores free for what else comes first.
         compiling = pool.submit(step.compile, rows)
@@ -185,13 +216,16 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
     start.weights.clear()  # The state has them now, and the first update reuses their memory.
     taught = {"teacher": measure_both(setup, state.weights)} if setup.teacher else {}
     record = Record(
-        config=config.to_dict(),
+        config=config.to_dict() | {"seed": seed},  # As it was typed.
         steps=steps or hosts.agreed(_count_steps(hosts, setup, step, state, spent)),
         architecture=start.architecture,
         heads=start.heads | setup.heads,
         data=setup.texts.fingerprints() | setup.data.sizes | taught,
         origin=start.origin,
         tokens_before=start.pretraining_tokens,
+        init=init_record(config, setup.init_fingerprint, start.origin),
+        uses_best=is_task(config) and config.checkpoint.keep_best and not setup.caveat,
+        caveat=setup.caveat,
     )
     if hosts.is_first:
         workdir.begin(record, start.tokenizer, carried)
@@ -203,12 +237,41 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int | None) -> N
     _train(hosts, workdir, setup, step, evaluate, state, 0, record.steps)
 
 
-def _resume(hosts: Hosts, workdir: Workdir, setup: Setup, done: int, steps: int) -> None:
+def _resume(hosts: Hosts, workdir: Workdir, setup: Setup, steps: int) -> None:
+    step, saved = fitted_step(setup, hosts.gather), workdir.saved_steps()
+    done, state = workdir.first_intact(
+        saved[::-1], lambda checkpoint: step.restored(functools.partial(_restore, hosts, checkpoint))
+    )
+    for damaged in saved[saved.index(done) + 1 :] if hosts.is_first else []:
+        workdir.set_aside(damaged)
+    hosts.wait()
     log.info(f"Resuming {workdir.path} after step {done:,} of {steps:,}.")
-    step = fitted_step(setup, hosts.gather)
-    checkpoint = workdir.checkpoints / str(done)
-    state = step.restored(lambda item, like: restore(checkpoint, item, like))
-    _train(hosts, workdir, setup, step, setup.evaluation(), state, done, steps)
+    _train(hosts, workdir, setup, step, _evaluation(setup), state, done, steps)
+
+
+def _restore(hosts: Hosts, checkpoint: Path, item: str, like: Any) -> Any:
+    """Damage that one host finds is raised on all."""
+
+    def together(action: Callable[[], Any]) -> Any:
+        try:
+            result, cause = action(), ""
+        except DamagedCheckpoint as error:
+            result, cause = None, error.cause
+        if cause := max(hosts.gather(cause)):
+            raise DamagedCheckpoint(checkpoint, cause)
+        return result
+
+    together(lambda: verify(checkpoint, item) if hosts.is_first else None)
+    return together(lambda: restore(checkpoint, item, like, verified=True))
+
+
+def _evaluation(setup: Setup) -> Measure:
+    if not setup.data.valid_rows:
+        return lambda _: {}
+    measure = setup.evaluation()
+    if not isinstance(examples := setup.texts.valid, list):
+        return measure
+    return lambda weights: (figures := measure(weights)) and figures | {"examples": len(examples)}
 
 
 def _train(
@@ -235,6 +298,7 @@ def _train(
             step=step,
             batches=setup.batches(steps),
             evaluate=evaluate,
+            caveat=setup.caveat,
             metrics=metrics,
             checkpoints=saves,
             hosts=hosts,

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import numpy as np
 
@@ -24,9 +24,10 @@ from mlm.runtime.choices import choose_compute, choose_precision
 from mlm.runtime.kernel_trials import Sample
 from mlm.runtime.mesh import Mesh, check_tensor
 from mlm.training.data import Data, Texts
+from mlm.training.examples import Examples
 from mlm.training.informed_start import informed_weights
 from mlm.training.memory import MemoryModel
-from mlm.training.start import adapt, added_words, check_heads, first_weights, forget_head
+from mlm.training.start import adapt, added_words, check_heads, first_weights, forget_head, seed_after
 from mlm.training.step import Step
 from mlm.training.teacher import Teacher
 
@@ -37,12 +38,13 @@ Measure = Callable[[Weights | None], dict[str, float]]
 
 @dataclasses.dataclass
 class Setup:
-    config: Config  # Resolved.
+    config: Config  # Resolved, and with the seed that `seed_after` gives.
     texts: Texts
     start: Snapshot  # Its weights and heads are those of `init`, or none.
     mesh: Mesh  # Only its devices count; the config and the model's size lay them out.
     teacher: Teacher | None = None
     kept_attention: str = ""  # The kernel that this run, or its first host, has chosen already.
+    init_fingerprint: str = ""
 
     @staticmethod
     def read(config: Config) -> Texts:
@@ -65,7 +67,10 @@ class Setup:
             texts = texts or cls.read(config)
             pretrained = teacher.student() if teacher else load_snapshot(config.init, on_host=True)
             config = resolve(config, pretrained.architecture, pretrained.pretraining_tokens)
-            return cls(config, texts, adapt(pretrained, config), mesh, teacher)
+            fingerprint = ""
+            if config.init:
+                fingerprint, config.seed = pretrained.fingerprint, seed_after(config, pretrained)
+            return cls(config, texts, adapt(pretrained, config), mesh, teacher, init_fingerprint=fingerprint)
         config = resolve(config)
         check_batches(config, mesh)
         texts, words = texts or cls.read(config), added_words(config)
@@ -204,6 +209,11 @@ class Setup:
     def parts(self) -> int:
         """The micro-batches in a batch."""
         return -(-self.config.train.batch // self.micro_batch)
+
+    @property
+    def caveat(self) -> str:
+        """Why the held-out figures mean little, if they do."""
+        return cast(Examples, self.texts).caveat if is_task(self.config) else self.data.caveat
 
     def step(self) -> Step:
         return Step(self.config, self.objective, self.blueprint, self.mesh, self.parts)

@@ -25,7 +25,7 @@ def measure_both(setup: Setup, weights: Weights) -> dict[str, Any]:
     return {
         "fingerprint": setup.teacher.snapshot.fingerprint,
         "commit": setup.teacher.snapshot.origin.get("commit"),  # Of the hub model that it is or came from.
-        "figures": setup.teachers_figures(),
+        "figures": setup.teachers_figures() if setup.data.valid_rows else {},
         "weights": [_size(blueprint) for blueprint, _ in pairs],
         "tokens_per_s": [_speed(setup, *pair) for pair in pairs],
     }

@@ -16,6 +16,7 @@ from mlm.hub.snapshot import Snapshot
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Blueprint, Weights, followed_tables
 from mlm.runtime.mesh import Mesh
+from mlm.text.digests import digest_of
 from mlm.text.tokenizers import Tokenizer
 from mlm.text.tokenizers.word_list import read_words
 from mlm.training.student import SHAPE
@@ -39,6 +40,13 @@ def adapt(snapshot: Snapshot, config: Config) -> Snapshot:
     snapshot = dataclasses.replace(snapshot, architecture=dataclasses.replace(architecture, **changes))
     words = added_words(config)
     return grow_vocabulary(snapshot, words) if words else snapshot
+
+
+def seed_after(config: Config, init: Snapshot) -> int:
+    """The seed of a run from `init`. If that was trained here, it may have had the same `seed` and data."""
+    if not init.last_run or config.data.version == 1:
+        return config.seed
+    return int(digest_of([config.seed, init.fingerprint]), 16) % 2**31
 
 
 def _warn_of_unused_settings(config: Config, *, has_decoder: bool) -> None:

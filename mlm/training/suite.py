@@ -81,6 +81,8 @@ def suite(
     for number, trial in enumerate(waiting, len(trials) - len(waiting) + 1):
         log.info(f"\nRun {number} of {len(trials)}: {trial.task.name}, seed {trial.seed}.")
         trial.carry_out(config, keep)
+    for name, caveat in {trial.task.name: trial.caveat() for trial in trials if trial.caveat()}.items():
+        log.warning(f"the figures of {name} were {caveat}.")
     return _summary(trials, numbers)
 
 
@@ -100,12 +102,15 @@ class _Trial:
         config.seed, config.data.train, config.data.valid = self.seed, self.task.train, self.task.dev
         run(config, self.directory)
         workdir = Workdir(self.directory)
-        best = workdir.metrics_until(workdir.step_to_use())[-1]
+        best = workdir.figures(workdir.step_to_use())
         figures = {name.removeprefix("valid_"): best[name] for name in best if name.startswith("valid_")}
         saved = {"format_version": FORMAT_VERSION, "figures": figures, "settings": self.settings}
-        files.write_json(self._file, saved)
+        files.write_json(self._file, saved | {"caveat": workdir.record().caveat})
         if not keep:
             files.remove_directory(self.directory)
+
+    def caveat(self) -> str:
+        return files.read_json(self._file).get("caveat", "")
 
     def figures(self) -> dict[str, float] | None:
         """Those of the finished run, which must have been this very one."""

@@ -22,13 +22,31 @@ def headline(figures: Mapping[str, float]) -> str:
     return ", ".join(shown) or "predictions all alike"
 
 
+def aside(caveat: str, figures: Mapping[str, float]) -> str:
+    """What must be read with held-out figures.
+
+    >>> aside("", {"examples": 90})
+    ' (90 examples)'
+    """
+    if caveat:
+        return f" ({caveat})"
+    return f" ({figures['examples']:,.0f} examples)" if "examples" in figures else ""
+
+
 def sum_up(workdir: Workdir) -> None:
-    measured = [line for line in workdir.metrics_until(workdir.record().steps) if shortfall(line) is not None]
-    if not measured:
-        return
-    (_sum_up_task if "valid_score" in measured[-1] else _sum_up_pretraining)(workdir, measured)
-    if both := workdir.record().data.get("teacher"):
-        _print_side_by_side(both, _held_out_by_step(measured).get(workdir.step_to_use(), {}))
+    record = workdir.record()
+    lines = {line["step"]: line for line in workdir.metrics_until(record.steps)}
+    lines = {step: workdir.figures(step) for step in workdir.saved_steps() if step not in lines} | lines
+    measured = [line for _, line in sorted(lines.items()) if shortfall(line) is not None]
+    by_step, step = _held_out_by_step(measured), workdir.step_to_use()
+    if step not in by_step:
+        log.info(f"--model={workdir.path} is step {step:,}, which has no held-out figures.")
+    elif "score" in by_step[step]:
+        _sum_up_task(workdir, by_step, step, record.caveat)
+    else:
+        _sum_up_pretraining(workdir, [line for line in measured if line["step"] <= step], record.caveat)
+    if both := record.data.get("teacher"):
+        _print_side_by_side(both, {} if record.caveat else by_step.get(step, {}))
 
 
 def _held_out_by_step(measured: list[dict[str, Any]]) -> dict[int, dict[str, float]]:
@@ -57,16 +75,15 @@ def _print_side_by_side(both: Mapping[str, Any], student: Mapping[str, float]) -
         log.info(f"  {name:<12}{teachers:>10}{students:>10}   {remark}".rstrip())
 
 
-def _sum_up_task(workdir: Workdir, measured: list[dict[str, Any]]) -> None:
-    by_step = _held_out_by_step(measured)
-    step = workdir.step_to_use()
+def _sum_up_task(workdir: Workdir, by_step: dict[int, dict[str, float]], step: int, caveat: str) -> None:
+    after = headline(by_step[step]) + aside(caveat, by_step[step])
     before = f"; before training, {headline(by_step[0])}" if 0 in by_step else ""
-    log.info(f"--model={workdir.path} is step {step:,}, with held-out {headline(by_step[step])}{before}.")
-    if 0 in by_step and by_step[0]["score"] > by_step[step]["score"]:
+    log.info(f"--model={workdir.path} is step {step:,}, with held-out {after}{before}.")
+    if not caveat and 0 in by_step and by_step[0]["score"] > by_step[step]["score"]:
         log.warning("the model was better before training; try a lower train.learning_rate or fewer steps.")
 
 
-def _sum_up_pretraining(workdir: Workdir, measured: list[dict[str, Any]]) -> None:
+def _sum_up_pretraining(workdir: Workdir, measured: list[dict[str, Any]], caveat: str) -> None:
     first, last = measured[0], measured[-1]
     summary = f"Held-out loss {last['valid_loss']:.3f}"
     if first["step"] == 0:
@@ -76,7 +93,7 @@ def _sum_up_pretraining(workdir: Workdir, measured: list[dict[str, Any]]) -> Non
     if "baseline_loss" in last:
         side, kind = "under" if gain >= 0 else "above", "" if terms else "word-frequency "
         summary += f", {abs(gain):.2f} nats {side} the {kind}baseline of {last['baseline_loss']:.3f}"
-    log.info(f"{summary}.")
+    log.info(f"{summary}{aside(caveat, {})}.")
     for name, value in last.items():
         figure = name.removeprefix("valid_")
         if figure not in (name, "loss") and (terms or figure != "accuracy"):
@@ -85,7 +102,7 @@ def _sum_up_pretraining(workdir: Workdir, measured: list[dict[str, Any]]) -> Non
     if gain < 0.1 and not terms:
         log.warning("the model does little better than word frequencies; it needs more steps or more text.")
     best = min(measured, key=lambda line: line["valid_loss"])
-    if best is not last and best["step"] in workdir.saved_steps():
+    if not caveat and best is not last and best["step"] in workdir.saved_steps():
         log.info(
             f"It was lowest, {best['valid_loss']:.3f}, at --model={workdir.checkpoints / str(best['step'])}."
         )

@@ -113,7 +113,7 @@ class TaskSetup(Setup):
         config, arch, task = self.config, self.start.architecture, self.task
         units = self._units()
         task.report()
-        if not isinstance(valid := self.texts.valid, Collection):
+        if (valid := self.texts.valid) and not isinstance(valid, Collection):
             task.encode(valid)  # A label that it cannot take is better found now than after an hour.
             task.report()
         self._warn_of_new_positions(max(len(item.tokens) for items in units for item in items))

@@ -1,13 +1,15 @@
 """Orbax checkpoints: `weights` by dotted name, and the `optimizer` state beside them."""
 
 import contextlib
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from orbax.checkpoint import checkpoint_managers as policies
 
@@ -15,6 +17,7 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import absolute, read_json
 from mlm.models.model import Weights
+from mlm.workdir.checksums import DamagedCheckpoint, has_checksums, verify, write_checksums
 
 
 class Checkpoints:
@@ -24,7 +27,7 @@ class Checkpoints:
     """
 
     def __init__(self, directory: Path, *, keep: int, keep_best: bool) -> None:
-        self._directory = directory
+        self._directory, self._step = directory, 0
         kept: list[Any] = [policies.LatestN(keep)]
         if keep_best:
             best = policies.BestN(
@@ -36,21 +39,33 @@ class Checkpoints:
             best_mode="min",
             preservation_policy=policies.AnyPreservationPolicy(kept),
             cleanup_tmp_directories=True,
+            async_options=ocp.options.AsyncOptions(post_finalization_callback=self._seal),
         )
         with self._saving():
             if jax.process_index() == 0:
                 _drop_unreadable_scores(directory)
             self._manager = ocp.CheckpointManager(absolute(directory), options=options)
 
-    def save(self, step: int, weights: Weights, optimizer: Any, valid_loss: float | None = None) -> None:
-        """Returns once the arrays are copied, so the next step may overwrite them."""
+    def save(
+        self,
+        step: int,
+        weights: Weights,
+        optimizer: Any,
+        valid_loss: float | None = None,
+        figures: Mapping[str, float] | None = None,
+    ) -> None:
+        """Returns once the arrays are copied, so the next step may overwrite them.
+
+        `valid_loss` ranks the checkpoint, lowest first. `figures` are its line of `metrics.jsonl`.
+        """
         items = ocp.args.Composite(
             weights=ocp.args.StandardSave(weights), optimizer=ocp.args.StandardSave(optimizer)
         )
+        rank = {} if valid_loss is None else {"valid_loss": valid_loss}
+        self.wait()  # The save before still needs its own step.
+        self._step = step
         with self._saving():
-            self._manager.save(
-                step, args=items, metrics=None if valid_loss is None else {"valid_loss": valid_loss}
-            )
+            self._manager.save(step, args=items, metrics=rank | {"figures": figures or {}})
 
     def check(self) -> None:
         """Raises at once if a background save has failed."""
@@ -69,6 +84,12 @@ class Checkpoints:
         with self._saving():
             self._manager.close()  # Waits for the last save, and raises if it failed.
 
+    def _seal(self) -> None:
+        """Orbax calls it in the background on the first host, when all is written but not yet committed."""
+        for path in self._directory.iterdir():
+            if re.fullmatch(rf"{self._step}(\.orbax-checkpoint-tmp.*)?", path.name):
+                write_checksums(path)
+
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
         try:
@@ -80,23 +101,33 @@ class Checkpoints:
             ) from error
 
 
-def restore(checkpoint: Path, item: str, like: Any) -> Any:
+def restore(checkpoint: Path, item: str, like: Any, *, verified: bool = False) -> Any:
     """Reads `weights` or `optimizer` into the shapes and shardings of `like`, whatever mesh saved them.
 
-    Hosts read on their own, so one may open a model that the others never ask for.
+    Hosts read on their own, so one may open a model that the others never ask for. One of them
+    compares the checksums, and the others take the files as `verified`.
     """
+    if not verified:
+        verify(checkpoint, item)
     here = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
     try:
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(), multiprocessing_options=alone) as reader:
             layout = ocp.checkpoint_utils.construct_restore_args(like)
             wanted = ocp.args.PyTreeRestore(like, restore_args=layout, partial_restore=True)
-            return jax.block_until_ready(reader.restore(absolute(checkpoint) / item, args=wanted))
+            tree = jax.block_until_ready(reader.restore(absolute(checkpoint) / item, args=wanted))
     except Exception as error:  # Orbax has no one type for a damaged file.
-        raise UserError(
-            f"cannot read the checkpoint {checkpoint}: {_cause(error)}. If it is damaged, move it away, and "
-            "the one before it will be used."
-        ) from error
+        if has_checksums(checkpoint) or isinstance(error, MemoryError | jax.errors.JaxRuntimeError):
+            raise UserError(f"cannot read the checkpoint {checkpoint}: {_cause(error)}.") from error
+        raise DamagedCheckpoint(checkpoint, _cause(error)) from error
+    if not has_checksums(checkpoint) and not all(map(_is_finite, jax.tree.leaves(tree))):
+        raise DamagedCheckpoint(checkpoint, f"some numbers in {item}/ are not finite")
+    return tree
+
+
+def _is_finite(array: Any) -> bool:
+    parts = [shard.data for shard in array.addressable_shards] if isinstance(array, jax.Array) else [array]
+    return all(np.isfinite(part).all() for part in parts)
 
 
 def _drop_unreadable_scores(directory: Path) -> None:
@@ -110,7 +141,7 @@ def _drop_unreadable_scores(directory: Path) -> None:
 
 
 def _loss(metrics: dict[str, float]) -> float:
-    return metrics["valid_loss"]
+    return metrics.get("valid_loss", math.inf)  # Of those that have no rank, the newest counts as best.
 
 
 def _cause(error: BaseException) -> str:

@@ -2,18 +2,22 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import numpy as np
 import safetensors.numpy
 
+from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import (
     atomically,
+    copy,
     is_remote,
     on_disk,
     read_json,
@@ -24,9 +28,13 @@ from mlm.files import (
 )
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
+from mlm.workdir.checksums import DamagedCheckpoint, checksum, verify
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _COMMITTED = "commit_success.txt"  # Orbax writes it into a checkpoint last.
+_TASKS_OF_FORMAT_1 = ("classify", "tag", "answer", "text_to_text", "embed", "clip_text")
+
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +48,10 @@ class Record:
     data: dict[str, Any]  # `documents`, `tokens`, and the fingerprints of the `train` and `valid` text.
     origin: dict[str, Any]
     tokens_before: int = 0  # The `pretraining_tokens` of the model that it started from.
+    init: dict[str, Any] = dataclasses.field(default_factory=dict)  # By which that model is known again.
+    uses_best: bool = False  # Whether the directory stands for its best checkpoint, and not for its newest.
+    caveat: str = ""  # Why the held-out figures mean little, if they do.
+    carried_checksum: str = ""
 
 
 def shortfall(line: Mapping[str, Any]) -> float | None:
@@ -70,13 +82,58 @@ class Workdir:
             found = list(self.checkpoints.glob("*"))
         return sorted(int(path.name) for path in found if path.name.isdecimal())
 
+    def preferred_steps(self) -> list[int]:
+        """The checkpoints, first the one that the directory stands for: a task's best, or else the newest."""
+        steps = self.saved_steps()[::-1]
+        if not self.record().uses_best:
+            return steps
+
+        def rank(step: int) -> float:
+            saved = self._saved_metrics(step).get("valid_loss")
+            known = shortfall(self.figures(step)) if saved is None else saved
+            return math.inf if known is None else known
+
+        return sorted(steps, key=rank)
+
     def step_to_use(self) -> int:
-        """The checkpoint that the directory stands for: a task's best, and otherwise the newest."""
-        steps = self.saved_steps()
-        scores = {line["step"]: line.get("valid_score") for line in self.metrics_until(steps[-1])}
-        scored = [step for step in reversed(steps) if scores.get(step) is not None]
-        wanted = scored and self._settings()["checkpoint"]["keep_best"]
-        return max(scored, key=lambda step: scores[step] or 0) if wanted else steps[-1]
+        """The first of the `preferred_steps` whose weights pass their checksums."""
+        return self.first_intact(self.preferred_steps(), lambda path: verify(path, "weights"))[0]
+
+    def first_intact(self, steps: Sequence[int], read: Callable[[Path], _T]) -> tuple[int, _T]:
+        """The first of `steps` whose checkpoint `read` does not find damaged, and what it gave."""
+        faults = []
+        for step in steps:
+            try:
+                result = read(self.checkpoints / str(step))
+            except DamagedCheckpoint as error:
+                faults.append(f"{self.checkpoints / str(step)} is damaged ({error.cause})")
+                continue
+            if faults:
+                log.warning(f"the checkpoint {'; '.join(faults)}; using step {step:,} instead.")
+            return step, result
+        raise UserError(
+            f"{self.path} has no intact checkpoint: {'; '.join(faults)}. Restore one from a copy, or train "
+            "again in another --workdir."
+        )
+
+    def set_aside(self, step: int) -> None:
+        """Renames a damaged checkpoint, so that its step can be saved again."""
+        checkpoint = self.checkpoints / str(step)
+        names = (f"{step}.damaged{number or ''}" for number in itertools.count())
+        with writing(checkpoint):
+            target = next(path for name in names if not (path := self.checkpoints / name).exists())
+            if is_remote(checkpoint):
+                copy(checkpoint, target)
+                remove_directory(checkpoint)
+            else:
+                checkpoint.rename(target)
+        log.info(f"The damaged checkpoint is kept as {target}.")
+
+    def figures(self, step: int) -> dict[str, Any]:
+        """A checkpoint's line of metrics: its own copy, or else that in `metrics.jsonl`, or nothing."""
+        if figures := self._saved_metrics(step).get("figures"):
+            return figures
+        return next((line for line in reversed(self.metrics_until(step)) if line["step"] == step), {})
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -98,6 +155,7 @@ class Workdir:
             )
         is_new = not self.path.exists()
         with self._take_lock():
+            self._sweep()
             try:
                 yield
             finally:
@@ -120,6 +178,18 @@ class Workdir:
                     f"another run is using {self.path}; stop it, or choose another --workdir."
                 ) from None
 
+    def _sweep(self) -> None:
+        """Removes the drafts that killed runs left. Only the holder of the lock writes such names."""
+        if is_remote(self.path):  # Drafts for a bucket are local, and Orbax clears its own there.
+            return
+        written = (self._run, self._config, self._tokenizer, self._carried, self._kernels, self.metrics)
+        drafts = [f".{path.name}.*.partial" for path in written]
+        for pattern in (*drafts, ".hosts-*", f"{self.checkpoints.name}/*.orbax-checkpoint-tmp*"):
+            for path in self.path.glob(pattern):
+                remove_directory(path)
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
     def begin(self, record: Record, tokenizer: Tokenizer, carried: dict[str, np.ndarray]) -> None:
         """Writes a new run's files, over those of one that never reached a checkpoint."""
         with writing(self.path):
@@ -132,6 +202,7 @@ class Workdir:
         if carried:
             with atomically(self._carried) as draft:
                 draft.write_bytes(safetensors.numpy.save(carried))
+                record = dataclasses.replace(record, carried_checksum=checksum(draft))
         fields = dataclasses.asdict(record)
         write_json(self._config, fields.pop("config"))
         write_json(self._run, {"format_version": FORMAT_VERSION} | fields)  # Last: it marks the rest whole.
@@ -145,7 +216,8 @@ class Workdir:
                 )
             fields["architecture"] = Architecture(**fields["architecture"])
             fields["heads"] = {name: HeadSpec(**head) for name, head in fields["heads"].items()}
-            return Record(config=self._settings(), **fields)
+            record = Record(config=self._settings(), **fields)
+            return _from_format_1(record) if version == 1 else record
         except (AttributeError, KeyError, TypeError) as error:
             raise UserError(f"{self._run} is damaged: {error!r}.") from error
 
@@ -171,10 +243,14 @@ class Workdir:
 
     def carried(self) -> dict[str, np.ndarray]:
         """The tensors that came with `init` and are not trained."""
-        if not self._carried.exists():
+        if not (expected := self.record().carried_checksum) and not self._carried.exists():
             return {}
         try:
             with on_disk(self._carried) as file:
+                if expected and checksum(file) != expected:
+                    raise UserError(
+                        f"{self._carried} is damaged: it fails its checksum; restore it from a copy."
+                    )
                 return safetensors.numpy.load_file(file)
         except safetensors.SafetensorError as error:
             raise UserError(f"{self._carried} is damaged: {error}.") from error
@@ -187,3 +263,19 @@ class Workdir:
                 if (line := json.loads(text))["step"] <= step:
                     lines.append(line)
         return lines
+
+    def _saved_metrics(self, step: int) -> dict[str, Any]:
+        """What `Checkpoints.save` was given, unless that is lost or damaged."""
+        checkpoint = self.checkpoints / str(step)
+        try:
+            verify(checkpoint, "metrics")
+            return dict(read_json(checkpoint / "metrics" / "metrics"))
+        except (UserError, TypeError, ValueError):
+            return {}
+
+
+def _from_format_1(record: Record) -> Record:
+    """Such a run goes on with the files, the hold-out and the order that it began with."""
+    config = record.config | {"data": record.config["data"] | {"version": 1}}
+    uses_best = config["objective"] in _TASKS_OF_FORMAT_1 and config["checkpoint"]["keep_best"]
+    return dataclasses.replace(record, config=config, uses_best=uses_best)

@@ -39,6 +39,8 @@ class ChecksTest(parameterized.TestCase):
         ({"seed": str(2**31)},),
         ({"checkpoint.keep": "0"},),
         ({"compute.precision": "float8"},),
+        ({"optimizer.kind": "lion"},),
+        ({"tokenizer.kind": "words"},),
         ({"model.width": "100", "model.heads": "3"},),
         ({"model.dropout": "1"},),
         ({"init": "model", "tokenizer.path": "other"},),

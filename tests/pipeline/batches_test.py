@@ -25,6 +25,17 @@ class BatchesTest(absltest.TestCase):
         other_seed = TrainingBatches([TrainingRows(rows, held_out)], batch=8, seed=1)
         self.assertNotEqual(other_seed.indices(0)[0].tolist(), first[:8].tolist())
 
+    def test_no_epoch_of_any_source_or_nearby_seed_has_the_order_of_another(self):
+        sources, orders = [TrainingRows(rows_of(20), share=0.5)] * 2, set()
+        for seed in range(4):
+            batches = TrainingBatches(sources, batch=40, seed=seed)
+            orders |= {tuple(order) for epoch in range(4) for order in batches.indices(epoch).values()}
+        self.assertLen(orders, 4 * 4 * 2)
+
+    def test_the_first_version_has_the_order_that_its_release_had(self):
+        batches = TrainingBatches([TrainingRows(rows_of(10), share=0.5)] * 2, batch=8, seed=3, version=1)
+        self.assertEqual([x.tolist() for x in batches.indices(3).values()], [[4, 3, 2, 1], [5, 3, 7, 9]])
+
     def test_starting_at_a_late_step_reads_no_earlier_row(self):
         batches = TrainingBatches([TrainingRows(rows := rows_of(50))], batch=4, seed=0)
         with mock.patch.object(rows, "take", wraps=rows.take) as take:

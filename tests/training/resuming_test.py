@@ -3,12 +3,14 @@ import shutil
 import signal
 import threading
 import time
+from unittest import mock
 
 import jax
 import numpy as np
 from absl.testing import absltest, parameterized
 
 from mlm.config import resolve
+from mlm.training import data
 from mlm.training.data import Texts
 from mlm.training.resuming import differences
 from mlm.training.setup import Setup
@@ -201,11 +203,43 @@ class ChangeTest(parameterized.TestCase):
             (workdir / name).write_text(json.dumps({k: x for k, x in recorded.items() if k not in keys}))
         self.assertTrue(toy_run.weight_bytes(workdir) == toy_run.weight_bytes(toy_run.unbroken()[0]))
 
+    def test_a_run_of_the_first_format_goes_on_in_its_own_order(self):
+        with toy_run.signalled(signal.SIGINT, during=3):
+            toy_run.train(workdir := toy_run.scratch(), {"data.version": 1})
+        config, record = (json.loads((workdir / name).read_text()) for name in ("config.json", "run.json"))
+        del config["data"]["version"], record["init"], record["uses_best"], record["caveat"]
+        (workdir / "config.json").write_text(json.dumps(config))
+        (workdir / "run.json").write_text(json.dumps(record | {"format_version": 1}))
+        with mock.patch.object(data, "TrainingBatches", wraps=data.TrainingBatches) as batches:
+            self.assertIn("after step 3 of 24", toy_run.train(workdir).err)
+        self.assertEqual({call.args[-1] for call in batches.call_args_list}, {1})
+
     def test_a_run_that_saved_nothing_gives_way_to_other_settings(self):
         workdir = toy_run.copy(up_to=0)
         self.assertEqual(toy_run.train(workdir, {"train.steps": 2}).status, 0)
         self.assertEqual([line["step"] for line in toy_run.metrics(workdir)], [1, 2])
         self.assertLen(list(workdir.glob("tensorboard/*")), 1)
+
+
+class InitTest(absltest.TestCase):
+    def test_a_rerun_needs_the_same_weights_and_ends_as_an_unbroken_run(self):
+        changes = {"init": (init := toy_run.copy()), "train.steps": 3}
+        with toy_run.signalled(signal.SIGINT, during=1):
+            toy_run.train(workdir := toy_run.scratch(), changes)
+        other = toy_run.train(workdir, changes | {"init": toy_run.copy(up_to=8)})
+        self.assertRegex(other.err, "error: .*init was")
+        toy_run.train(unbroken := toy_run.scratch(), changes)
+        self.assertEqual(toy_run.train(workdir, changes | {"init": init / "checkpoints" / "24"}).status, 0)
+        self.assertTrue(toy_run.weight_bytes(workdir) == toy_run.weight_bytes(unbroken))
+        shutil.rmtree(init / "checkpoints" / "24")
+        self.assertRegex(
+            toy_run.train(workdir, changes).err, "error: .*weights of init are not what they were"
+        )
+
+    def test_going_on_replays_no_batch(self):
+        inits = ("", toy_run.unbroken()[0], toy_run.unbroken()[0] / "checkpoints" / "16")
+        orders = [Setup.of(toy_run.config({"init": init})).data.batches for init in inits]
+        self.assertLen({tuple(order.indices(step)[0]) for order in orders for step in range(30)}, 90)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import mlm
 from mlm.errors import UserError
 from mlm.training import suite
 from mlm.training.suite_tasks import find_tasks
+from mlm.workdir.directory import Workdir
 from tests import toy_run
 from tests.marks import slow
 
@@ -61,6 +62,8 @@ class BookkeepingTest(Case):
     def setUp(self):
         super().setUp()
         self.runs, self.stop_at, self.tokens = [], None, 1_000
+        self.record = types.SimpleNamespace(uses_best=True, caveat="")
+        self.enter_context(mock.patch.object(Workdir, "record", return_value=self.record))
         self.enter_context(mock.patch.object(suite, "run", self.train))
         self.enter_context(mock.patch.object(suite, "load_snapshot", self.load))
 
@@ -78,8 +81,11 @@ class BookkeepingTest(Case):
         for step in "12":
             (directory / "checkpoints" / step).mkdir(parents=True)
         (directory / "metrics.jsonl").write_text(f'{json.dumps(best)}\n{{"step": 2, "valid_score": 0}}\n')
-        config.data.length = config.train.batch = 8
-        (directory / "config.json").write_text(config.to_json())
+
+    def test_a_caveat_stays_with_the_figures(self):
+        self.record.caveat = "measured on only 2"
+        for _ in range(2):
+            self.assertIn("of CoLA were measured on only 2.", self.command("--tasks=cola", "--seeds=1").err)
 
     def test_the_table_has_glues_figures_and_their_spread(self):
         table = self.command("--tasks=cola,mnli,mrpc,stsb", "--seeds=2").out

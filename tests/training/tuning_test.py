@@ -2,6 +2,7 @@ import functools
 import json
 import shutil
 import signal
+from unittest import mock
 
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -11,6 +12,7 @@ import mlm
 from mlm.config import TASK_LENGTHS, architecture_of, override, resolve
 from mlm.errors import UserError
 from mlm.hub.family import TOKEN_TABLE
+from mlm.training import loop
 from mlm.training.examples import SAMPLES
 from mlm.training.tuning import TaskSetup
 from mlm.workdir.directory import Workdir
@@ -29,7 +31,7 @@ def table(labels, count=24):
 
 
 def settings(changes):
-    usual = {"init": task_models.saved("single")[0], "data.train": table(MOODS), "train.batch": 8}
+    usual = {"init": task_models.saved("single")[0], "data.train": table(MOODS, 48), "train.batch": 8}
     usual |= {"compute.precision": "float32", "train.steps": 12, "train.learning_rate": 0.01}
     return {key: str(value) for key, value in (usual | changes).items() if value is not None}
 
@@ -133,19 +135,6 @@ class HeadTest(absltest.TestCase):
         with self.assertRaisesRegex(UserError, "line 3.*'cross'"):
             setup_of({"data.valid": table(["sad", "cross"])}).data.describe()
 
-    def test_the_same_examples_are_held_out_for_every_seed_and_no_copy_is_trained_on(self):
-        (path := table(MOODS)).write_text(path.read_text() + path.read_text().partition("\n")[2])
-        first, second = (setup_of({"seed": seed, "data.train": path}).texts for seed in (0, 1))
-        self.assertEqual(first.valid, second.valid)
-        self.assertLen(first.train + first.valid, 144)
-        self.assertNoCommonElements(
-            [each.texts for each in first.train], [each.texts for each in first.valid]
-        )
-
-    def test_one_example_is_too_few(self):
-        with self.assertRaisesRegex(UserError, "too few different examples"):
-            setup_of({"data.train": table(["yes"], count=1)})
-
 
 class UpdateTest(absltest.TestCase):
     def test_each_layer_down_learns_more_slowly(self):
@@ -176,11 +165,36 @@ class RunTest(absltest.TestCase):
         self.assertEqual(*last)
         self.assertIn("is not what it was", train(workdir, {"data.train": table(MOODS, 25)}).err)
 
-    def test_the_work_directory_stands_for_its_best_checkpoint(self):
-        shutil.copytree(finished(), workdir := toy_run.scratch() / "run")
-        lines = [line | {"valid_score": -line["step"]} for line in toy_run.metrics(workdir)]
-        Workdir(workdir).metrics.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    def test_the_work_directory_stands_for_its_best_checkpoint_with_or_without_its_metrics(self):
+        with mock.patch.object(loop, "shortfall", side_effect=[1.0, 2.0]):
+            train(workdir := toy_run.scratch(), {"checkpoint.every": 6})
+        self.assertEqual(mlm.load(workdir).metrics["step"], 6)
+        Workdir(workdir).metrics.unlink()
+        self.assertEqual(mlm.load(workdir).metrics["step"], 6)
         self.assertEqual(toy_run.weight_bytes(workdir), toy_run.weight_bytes(workdir / "checkpoints" / "6"))
+
+    def test_too_few_examples_are_all_trained_on_and_give_no_score(self):
+        result = train(workdir := toy_run.scratch(), {"data.train": table(MOODS, 11), "checkpoint.every": 6})
+        self.assertIn("is step 12, which has no held-out figures", result.err)
+        self.assertEqual(Workdir(workdir).record().data["documents"], 33)
+
+    def test_too_few_named_examples_mark_their_score_and_pick_no_checkpoint(self):
+        (few := toy_run.scratch() / "few.csv").write_text("text,label\naaa,glad\nzzz,sad\n")
+        with mock.patch.object(loop, "shortfall", side_effect=[1.0, 2.0]):
+            result = train(workdir := toy_run.scratch(), {"data.valid": few, "checkpoint.every": 6})
+        self.assertRegex(result.err, "is step 12, with held-out .*only 2 different examples")
+        mlm.load(workdir).export(out := toy_run.scratch())
+        self.assertNotIn("Held-out accuracy", (out / "README.md").read_text())
+
+    def test_a_run_that_kept_its_columns_only_among_its_settings_gives_them_to_its_head(self):
+        shutil.copytree(finished(), workdir := toy_run.scratch() / "run")
+        config, record = (json.loads((workdir / name).read_text()) for name in ("config.json", "run.json"))
+        config["data"]["column"] = "title"
+        del record["heads"]["classify"]["reading"]
+        (workdir / "config.json").write_text(json.dumps(config))
+        (workdir / "run.json").write_text(json.dumps(record))
+        mlm.load(workdir).export(out := toy_run.scratch())
+        self.assertEqual(mlm.load(out).snapshot.heads["classify"].reading, (("column", "title"),))
 
     def test_eval_reads_the_columns_that_training_was_given(self):
         shutil.copytree(finished(), workdir := toy_run.scratch() / "run")

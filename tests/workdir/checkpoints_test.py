@@ -12,6 +12,7 @@ from absl.testing import absltest
 
 from mlm.errors import UserError
 from mlm.workdir.checkpoints import Checkpoints, restore
+from mlm.workdir.checksums import CHECKSUMS
 from mlm.workdir.directory import Workdir
 from tests import toy_run
 
@@ -65,7 +66,7 @@ class KeepingTest(absltest.TestCase):
         for path in damaged.rglob("*"):
             if path.is_file():
                 path.write_bytes(path.read_bytes()[:10])
-        with self.assertRaisesRegex(UserError, f"cannot read the checkpoint {damaged}.*move it away"):
+        with self.assertRaisesRegex(UserError, f"the checkpoint {damaged} is damaged"):
             self.read(2)
         damaged.rename(damaged.with_name("2.damaged"))
         self.assertEqual(self.save({2: 2.0}), [1, 2])
@@ -88,6 +89,40 @@ class KeepingTest(absltest.TestCase):
         ):
             checkpoints.save(1, weights, {"count": jnp.array(1)})
         self.assertEmpty(self.workdir.saved_steps())
+
+
+def zero_a_block(item):
+    largest = max((path for path in item.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    with largest.open("r+b") as file:
+        file.seek(largest.stat().st_size // 2)
+        file.write(bytes(4096))
+
+
+class DamageTest(absltest.TestCase):
+    def test_a_reader_takes_the_checkpoint_before_unless_the_damaged_one_was_named(self):
+        checkpoints = (workdir := toy_run.copy()) / "checkpoints"
+        zero_a_block(checkpoints / "24" / "weights")
+        with self.assertLogs("mlm", "WARNING") as logs:
+            self.assertTrue(toy_run.weight_bytes(workdir) == toy_run.weight_bytes(checkpoints / "16"))
+        self.assertRegex(logs.output[0], "24 is damaged .*fails its checksum.*using step 16")
+        with self.assertRaisesRegex(UserError, "24 is damaged"):
+            toy_run.weight_bytes(checkpoints / "24")
+        for step in ("8", "16"):
+            zero_a_block(checkpoints / step / "weights")
+        with self.assertRaisesRegex(UserError, "no intact checkpoint"):
+            toy_run.weight_bytes(workdir)
+
+    def test_a_run_does_the_damaged_steps_again_and_deletes_nothing(self):
+        checkpoints = (workdir := toy_run.copy()) / "checkpoints"
+        zero_a_block(checkpoints / "24" / "weights")
+        zero_a_block(checkpoints / "16" / "optimizer")
+        self.assertIn("after step 8 of 24", toy_run.train(workdir).err)
+        self.assertTrue(toy_run.weight_bytes(workdir) == toy_run.weight_bytes(toy_run.unbroken()[0]))
+        self.assertLen(list(checkpoints.glob("*.damaged")), 2)
+
+    def test_a_checkpoint_from_before_checksums_opens(self):
+        ((workdir := toy_run.copy()) / "checkpoints" / "24" / CHECKSUMS).unlink()
+        self.assertTrue(toy_run.weight_bytes(workdir) == toy_run.weight_bytes(toy_run.unbroken()[0]))
 
 
 class FailureTest(absltest.TestCase):

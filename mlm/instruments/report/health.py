@@ -83,6 +83,8 @@ def _of_speed(run: Run) -> Iterator[str]:
 def _of_text(run: Run, data: Data | None) -> Iterator[str]:
     if run.record.data["train"] == run.record.data["valid"]:
         yield "The held-out text is the training text, so its figures flatter. Name other text in data.valid."
+    elif run.record.caveat:
+        yield f"The held-out figures were {run.record.caveat}. Name other or more data in data.valid."
     if run.epochs > 1.5 * MOST_EPOCHS_BY_DEFAULT:
         yield f"The model has read its text {run.epochs:,.0f} times, and may know it by heart. Add text."
     for source in data.sources if data else []:
