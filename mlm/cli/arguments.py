@@ -136,9 +136,10 @@ def _split_settings(arguments: list[str]) -> tuple[list[str], dict[str, str | No
 
 
 def one_text(texts: list[str]) -> str:
-    if len(texts) > 1:
+    """Bare words are those of a text typed without quotes."""
+    if len(texts) > 1 and any(len(text.split()) > 1 for text in texts):
         raise UserError(f"this verb takes one text, and there are {len(texts)} arguments; put it in quotes.")
-    return "".join(texts)
+    return " ".join(texts)
 
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, str]:
