@@ -1,6 +1,7 @@
 """Writes a vector for each record, as one NumPy array."""
 
 import argparse
+from typing import Any
 
 import mlm
 from mlm.cli.arguments import Parser
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     log.info(f"Wrote {out}: {count:,} vectors of {width:,} values.")
 
 
-def record_options(arguments: argparse.Namespace) -> dict[str, str]:
+def record_options(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.documents not in ("auto", "line"):
         raise UserError(
             f"--documents={arguments.documents} does not apply here, where each line or record is one text."

@@ -111,7 +111,7 @@ class Pretrained:
             return self._current().detector(each.text for each in read_documents(os.fspath(data), reading))
         if unit not in ("auto", "line"):
             raise UserError(f"documents={unit} does not apply here, where each line or record is one input.")
-        predictor = self._predictor_for(os.fspath(data), use, reading, labelled=False)
+        predictor = self._predictor(use, reading)
         task = predictor.task
         return predictor.predict(
             task.read(os.fspath(data), task.reading, labelled=False, spec=task.spec), chunk
@@ -191,7 +191,7 @@ class Pretrained:
             return evaluate(
                 self.snapshot, _corpus(source, options), usual if use.length is None else use.length
             )
-        predictor = self._predictor_for(source, dataclasses.replace(use, task=name), reading, labelled=True)
+        predictor = self._predictor(dataclasses.replace(use, task=name), reading)
         examples: Any
         if name == "embed" and is_collection(source):
             examples = read_collection(source, "test", reading.encoding)
@@ -257,20 +257,6 @@ class Pretrained:
     def _predictor(self, use: Use, reading: Reading) -> Predictor[Any, Any]:
         return self._current().predictor(use, reading)
 
-    def _predictor_for(
-        self, source: str, use: Use, reading: Reading, *, labelled: bool
-    ) -> Predictor[Any, Any]:
-        """It reads the columns that were named in training, if none are named now and the file has them."""
-        trained = self.snapshot.history.get("config", {}).get("data", {})
-        columns = {name: value for name, value in trained.items() if name.endswith("column") and value}
-        names_some = any(value for name, value in vars(reading).items() if name.endswith("column"))
-        if self.task and columns and source != "-" and not names_some:
-            as_trained, task = dataclasses.replace(reading, **columns), TASKS.get(use.task, TASKS[self.task])
-            with contextlib.suppress(UserError):
-                next(task.read(source, as_trained, labelled=labelled), None)
-                reading = as_trained
-        return self._predictor(use, reading)
-
     def _detects(self, options: dict[str, Any]) -> bool:
         return "replaced" in self.snapshot.heads and not (self.task or options.get("task"))
 
@@ -322,7 +308,7 @@ class _Loaded:
 
 
 def _split(options: dict[str, Any]) -> tuple[Use, Reading]:
-    of_use, of_reading = ({field.name for field in dataclasses.fields(kind)} for kind in (Use, Reading))
+    of_use, of_reading = set(vars(Use())), set(Reading().settings)
     if unknown := options.keys() - (known := of_use | of_reading | {"documents"}):
         raise UserError(f"there is no option {min(unknown)}; {suggest(min(unknown), sorted(known))}")
     use, reading = ({key: options[key] for key in options.keys() & names} for names in (of_use, of_reading))

@@ -16,3 +16,10 @@ def cross_entropy(logits: Array, targets: Array) -> tuple[Array, Array]:
     wanted = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
     # Comparing with the maximum, which the loss needs anyway, spares an argmax over the vocabulary.
     return jnp.log(jnp.exp(logits - top[..., None]).sum(axis=-1)) + top - wanted, wanted >= top
+
+
+def label_cross_entropy(logits: Array, labels: Array) -> Array:
+    """Against a class for each position, [...], or soft labels, [..., C]."""
+    if labels.ndim == logits.ndim:
+        return -(labels * jax.nn.log_softmax(logits)).sum(axis=-1)
+    return cross_entropy(logits, labels)[0]

@@ -112,7 +112,9 @@ class Corpus:
     def _records(self, file: File, tally: Tally, needed: Sequence[str] | None = None) -> Iterator[Record]:
         if isinstance(file, Shard):
             return file.records(tally, needed)
-        return read_records(file, encoding=self.encoding, tally=tally, needed=needed)
+        return read_records(
+            file, encoding=self.encoding, tally=tally, wanted=[self.column] if self.column else []
+        )
 
     def _column_of(self, file: File) -> str | None:
         if not isinstance(file, Shard):
@@ -125,7 +127,7 @@ class Corpus:
     def _choose_column(self, file: File) -> str | None:
         place, name = (file.source, file.source) if isinstance(file, Shard) else (file, file.name)
         sample = itertools.islice(self._records(file, Tally()), _ROWS_TO_CHOOSE_A_COLUMN)
-        column = choose_column(place, (record.fields for record in sample), self.column)
+        column = choose_column(place, [record.fields for record in sample], self.column)
         if column is not None and not self.column:
             self._say_once(name, f"the text is in column {column!r} (--config.data.column)")
         return column

@@ -26,8 +26,9 @@ class Draft:
         self._begun, self._awaits_tokens = 0, False
         if kept := self._writer.resume():
             (self._begun, self._awaits_tokens, file, part, tally), repeats = kept
-            tally["dropped"] = collections.Counter(tally["dropped"])
-            self.bookmark = Bookmark(file, part, Tally(**tally))
+            self.bookmark = Bookmark(
+                file, part, Tally(tally["bytes_read"], collections.Counter(tally["dropped"]))
+            )
             self._repeats.restore(repeats)
             log.info(f"Going on after the {self.tokens:,} tokens of an interrupted preparation.")
         self._saved_at = time.monotonic()
@@ -55,7 +56,7 @@ class Draft:
             dropped["documents without tokens"] = self._begun - writer.documents
         unknown = 0 if unknown_id is None else int(writer.counts[unknown_id])
         shares = unknown / writer.tokens, self._repeats.share()
-        writer.finish(Report(writer.documents, writer.tokens, *shares, dropped, tally.doubts))
+        writer.finish(Report(writer.documents, writer.tokens, *shares, dropped))
 
     def _find_starts(self, batch: list[Part], lengths: np.ndarray) -> np.ndarray:
         """The places among the batch's ids where documents start. One with no tokens has no start."""

@@ -87,8 +87,6 @@ def _encode(
 
 def _announce(corpus: Corpus, report: Report) -> None:
     log.info(f"{corpus.source}: {report.describe()}")
-    for doubt in report.doubts:
-        log.warning(doubt)
     if report.unknown_share >= HIGH_UNKNOWN_SHARE:
         log.warning(
             f"{report.unknown_share:.1%} of the tokens are unknown to the tokenizer. "

@@ -28,8 +28,6 @@ class Report:
     repeated_share: float
     """The share of bytes in lines that repeat an earlier line."""
     dropped: dict[str, int]
-    doubts: list[str] = dataclasses.field(default_factory=list)
-    """Places that were read, but perhaps not as their author meant."""
 
     def describe(self) -> str:
         """
@@ -66,7 +64,7 @@ class TokenStore:
                     f"{self.directory} is a token store of format {manifest['version']}, and this release "
                     f"reads format {FORMAT_VERSION}; upgrade mlm, or prepare the text again."
                 )
-            self.report = Report(**manifest["report"])
+            self.report = Report(*(manifest["report"][field.name] for field in dataclasses.fields(Report)))
             self._digests = {name: manifest["digests"][name] for name in (TOKENS, OFFSETS, COUNTS)}
             self.fingerprint = digest_of(self._digests)
             length, vocabulary = self.report.tokens, manifest["vocabulary"]

@@ -52,15 +52,9 @@ class Tally:
     bytes_read: int = 0
     """Bytes as they lie on disk, before any decompression."""
     dropped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    doubts: list[str] = dataclasses.field(default_factory=list)
-    """The first few places that could be read, but perhaps not as their author meant."""
-
-    def doubt(self, message: str) -> None:
-        if len(self.doubts) < 3:
-            self.doubts.append(message)
 
     def copy(self) -> "Tally":
-        return Tally(self.bytes_read, self.dropped.copy(), self.doubts.copy())
+        return Tally(self.bytes_read, self.dropped.copy())
 
 
 class _TalliedFile(io.RawIOBase):
@@ -130,7 +124,8 @@ def read_lines(path: Path, encoding: str, tally: Tally, *, limit: int) -> Iterat
 
 def decode_lines(stream: Any, path: Path, encoding: str, *, limit: int) -> Iterator[tuple[int, str]]:
     """As `read_lines`, from an open binary `stream` that can `peek`. It is left open."""
-    encoding = _encoding_of(path, stream.peek(1024)[:1024], encoding)
+    marked = (name for name in _MARKED_ENCODINGS if stream.peek(4).startswith(_BYTE_ORDER_MARK.encode(name)))
+    encoding = next(marked, encoding)
     text, number = io.TextIOWrapper(stream, encoding), 1
     try:
         while line := text.readline(limit):
@@ -150,28 +145,10 @@ def decode_lines(stream: Any, path: Path, encoding: str, *, limit: int) -> Itera
             text.detach()
 
 
-def read_start(path: Path, encoding: str) -> list[str]:
-    """The lines at the start of a file, about `SAMPLE_CHARACTERS` in all."""
-    return list(stream_start(path, encoding))
-
-
 def stream_start(path: Path, encoding: str) -> Iterator[str]:
-    """As `read_start`, for a caller that may need only the first few."""
+    """The lines at the start of a file, about `SAMPLE_CHARACTERS` in all."""
     size = 0
     for _, line in read_lines(path, encoding, Tally(), limit=SAMPLE_CHARACTERS):
         yield line
         if (size := size + len(line)) >= SAMPLE_CHARACTERS:
             return
-
-
-def _encoding_of(path: Path, start: bytes, encoding: str) -> str:
-    for marked in _MARKED_ENCODINGS:
-        if start.startswith(_BYTE_ORDER_MARK.encode(marked)):
-            return marked
-    # Zero bytes are valid UTF-8, so decoding alone would let such a file through as nonsense.
-    if start.count(0) > len(start) / 8 and not encoding.startswith(("utf-16", "utf-32")):
-        raise UserError(
-            f"{path} is full of zero bytes, so it is not {encoding} text. "
-            "If it is UTF-16, add --config.data.encoding=utf-16-le."
-        )
-    return encoding

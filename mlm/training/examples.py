@@ -20,6 +20,7 @@ from mlm.text.sources import find_files, split_list
 from mlm.text.splits import training_files
 from mlm.text.tasks import (
     Collection,
+    Reading,
     digest_of_captions,
     fingerprint,
     is_collection,
@@ -48,10 +49,11 @@ class Examples:
     train: list[Any]
     valid: list[Any] | Collection  # Empty if too few could be spared.
     digests: dict[str, str]
+    reading: Reading  # It remembers the columns that were found.
     caveat: str = ""  # Why the held-out figures mean little, if they do.
 
     @classmethod
-    def of(cls, config: Config, read_train: Callable[[str], Iterator[Any]] | None = None) -> Self:
+    def of(cls, config: Config, read_train: Callable[[str, Reading], Iterator[Any]] | None = None) -> Self:
         """`read_train` reads `data.train` in place of the task's own reader."""
         task, reading = TASKS[config.objective], reading_of(config)
         sources = {part: config.data[part] for part in ("train", "valid")}
@@ -61,8 +63,8 @@ class Examples:
             )
             sources = {part: sample_file(config, part) for part in sources}
 
-        def read(source: str, reader: Callable[[str], Iterator[Any]] | None = None) -> list[Any]:
-            stream = reader(source) if reader else task.read(source, reading)
+        def read(source: str, reader: Callable[[str, Reading], Iterator[Any]] | None = None) -> list[Any]:
+            stream = (reader or task.read)(source, reading)
             examples = list(itertools.islice(stream, MOST_EXAMPLES + 1))
             if not 0 < len(examples) <= MOST_EXAMPLES:
                 found = f"over {MOST_EXAMPLES:,} examples; use a part of them" if examples else "no examples"
@@ -89,7 +91,7 @@ class Examples:
         train, valid, caveat = _split(task, train, valid, config.data.version)
         if task is LockedImage and valid:  # A fault is better found now.
             held_out_classes(cast(list[Any], valid), reading, config.task.templates)
-        return cls(task, train, valid, digests, caveat)
+        return cls(task, train, valid, digests, reading, caveat)
 
     def fingerprints(self) -> dict[str, str]:
         return self.digests

@@ -22,11 +22,13 @@ from mlm.pipeline.items import Item
 from mlm.pipeline.packing import Rows
 from mlm.pipeline.task_batches import TaskBatches
 from mlm.runtime.choices import length_unit
-from mlm.text.tasks import Collection
+from mlm.text.tasks import Collection, Reading
 from mlm.training.examples import Examples, TaskData
 from mlm.training.reach import WHOLE_TABLE, Reach
 from mlm.training.setup import Measure, Setup
 from mlm.training.step import Step
+
+_UNNUMBERED = (("labels", ""),)  # The classes were sorted, so their order says nothing of a file's numbers.
 
 
 class TaskSetup(Setup):
@@ -42,6 +44,7 @@ class TaskSetup(Setup):
     def _choose_heads(self) -> None:
         config, task = self.config, self.texts.task
         spec, usage = self._head_and_usage()
+        usage["reading"] = self._remembered(spec, dict(usage.get("reading", spec.reading)))
         if config.task.prefix is not None:
             usage["prefix"] = config.task.prefix
         elif spec.prefix:
@@ -60,12 +63,20 @@ class TaskSetup(Setup):
                 f"train.freeze_body leaves nothing to train: this {task.head} head has no weights."
             )
 
+    def _remembered(self, spec: HeadSpec, before: dict[str, str]) -> tuple[tuple[str, str], ...]:
+        """How the examples were read. A head that keeps its classes keeps their numbering too."""
+        reading = self.texts.reading
+        given = {name: value for name, value in reading.settings.items() if value != getattr(Reading, name)}
+        given.pop("encoding", None)  # It is the file's, not the task's.
+        numbering = {"labels": before["labels"]} if "labels" in before and spec.labels else {}
+        return tuple(sorted((numbering | given | reading.remembered).items()))
+
     def _head_and_usage(self) -> tuple[HeadSpec, dict[str, Any]]:
         held_out = [] if isinstance(self.texts.valid, Collection) else self.texts.valid
         # Without data.valid, a rare label may have been held out whole.
         examples = self.texts.train + ([] if self.texts.digests["valid"] else held_out)
         options = self.texts.task.head_options(self.config, self.start.tokenizer, examples)
-        spec = self._kept_head(options) or self._new_head(options)
+        spec = self._kept_head(options) or dataclasses.replace(self._new_head(options), reading=_UNNUMBERED)
         return spec, {name: options[name] for name in USAGE if name in options}
 
     def _kept_head(self, options: dict[str, Any]) -> HeadSpec | None:
@@ -84,7 +95,9 @@ class TaskSetup(Setup):
         )
         for part in ("output.embedding", "bias"):
             self.start.weights.pop(f"heads.{name}.{part}", None)
-        return dataclasses.replace(had, outputs=len(labels), labels=labels, multi_label=multi_label)
+        return dataclasses.replace(
+            had, outputs=len(labels), labels=labels, multi_label=multi_label, reading=_UNNUMBERED
+        )
 
     def _new_head(self, options: dict[str, Any]) -> HeadSpec:
         name = self.texts.task.head

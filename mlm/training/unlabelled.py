@@ -8,18 +8,17 @@ from mlm.config import Config
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.objectives.tasks import TASKS
-from mlm.objectives.tasks.base import reading_of
-from mlm.text.tasks import Related, read_documents
+from mlm.text.tasks import Reading, Related, read_documents
 
 
-def read_for_student(config: Config, source: str) -> Iterator[Any]:
+def read_for_student(config: Config, source: str, reading: Reading) -> Iterator[Any]:
     """The task's examples; or bare inputs, if the file has no more than that and no loss needs more."""
     try:
-        return _begun(TASKS[config.objective].read(source, reading_of(config)))
+        return _begun(TASKS[config.objective].read(source, reading))
     except UserError as error:
         problem = error
     try:
-        bare = _begun(_bare_inputs(config, source))
+        bare = _begun(_bare_inputs(config, source, reading))
     except UserError:
         raise problem from None
     needs = {
@@ -36,10 +35,10 @@ def read_for_student(config: Config, source: str) -> Iterator[Any]:
     return bare
 
 
-def _bare_inputs(config: Config, source: str) -> Iterator[Any]:
+def _bare_inputs(config: Config, source: str, reading: Reading) -> Iterator[Any]:
     if config.objective != "embed":
-        return TASKS[config.objective].read(source, reading_of(config), labelled=False)
-    texts = (document.text for document in read_documents(source, reading_of(config)))
+        return TASKS[config.objective].read(source, reading, labelled=False)
+    texts = (document.text for document in read_documents(source, reading))
     return (Related(text, text) for text in texts if text.strip())
 
 

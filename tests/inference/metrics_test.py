@@ -8,6 +8,7 @@ import scipy.stats
 from absl.testing import absltest, parameterized
 
 from mlm.inference import metrics
+from mlm.text.tasks.schemes import entities
 from tests.marks import needs_module, slow
 
 TRIALS = 20
@@ -82,7 +83,11 @@ class LabelsTest(Case):
             self.assert_figures(metrics.correlation(gold, predicted), expected)
 
     @parameterized.parameters(
-        ("1", "0"), ("POSITIVE", "NEGATIVE"), ("acceptable", "unacceptable"), ("equivalent", "not_equivalent")
+        ("1", "0"),
+        ("2", "1"),
+        ("POSITIVE", "NEGATIVE"),
+        ("acceptable", "unacceptable"),
+        ("equivalent", "not_equivalent"),
     )
     def test_the_positive_class_is_known_by_its_name_in_either_order(self, positive, negative):
         gold, predicted = np.array([0, 0, 0, 1]), np.array([0, 0, 1, 1])
@@ -95,7 +100,7 @@ class LabelsTest(Case):
         self.assertEmpty(metrics.correlation([1, 2], [0.1, np.nan]))
 
     def test_nothing_gives_no_figures(self):
-        for score in (metrics.correlation, metrics.tagging, metrics.answering):
+        for score in (metrics.correlation, metrics.entity_f1, metrics.answering):
             self.assertEmpty(score([], []))
         self.assertEmpty(metrics.classification([], [], "ab") | metrics.multi_label([], [], "ab"))
         self.assertEmpty(metrics.ranking({}, {}))
@@ -110,17 +115,14 @@ class TagsTest(Case):
             lengths = random.integers(1, 12, size=8)
             gold, predicted = ([random.choice(tags, size).tolist() for size in lengths] for _ in range(2))
             report = seqeval.classification_report(gold, predicted, output_dict=True, zero_division=0)
-            expected = {"accuracy": seqeval.accuracy_score(gold, predicted)} | {
+            expected = {
                 name.removesuffix("-score") + ("" if kind == "micro avg" else f"/{kind}"): report[kind][name]
                 for kind in ("micro avg", "PER", "WORK-OF-ART")
                 for name in ("precision", "recall", "f1-score")
             }
-            self.assert_figures(metrics.tagging(gold, predicted), expected)
+            self.assert_figures(metrics.entity_f1(map(entities, gold), map(entities, predicted)), expected)
             spans = [(kind, first, last + 1) for kind, first, last in seqeval.get_entities(gold[0])]
-            self.assertEqual(metrics.entities(gold[0]), spans)
-
-    def test_parts_of_speech_have_only_an_accuracy(self):
-        self.assertEqual(metrics.tagging([["IN", "-LRB-"]], [["IN", "O"]]), {"accuracy": 0.5})
+            self.assertEqual(entities(gold[0]), spans)
 
 
 class AnswersTest(Case):

@@ -128,10 +128,6 @@ class PlainTextTest(FilesTestCase):
             self.read("a.txt", content)
         self.assertEqual(self.read("a.txt", content, encoding="cp1252")[-2], "café")
 
-    def test_unmarked_utf16_is_not_taken_for_utf8(self):
-        with self.assertRaisesRegex(UserError, "data.encoding=utf-16-le"):
-            self.read("a.txt", "plain words".encode("utf-16-le"))
-
     @quick
     @hypothesis.given(
         lines=strategies.lists(

@@ -134,13 +134,6 @@ class PrepareTest(parameterized.TestCase):
         self.assertAlmostEqual(store.report.repeated_share, expected)
         self.assertIn("repeats earlier lines", logs.output[0])
 
-    def test_rows_joined_by_stray_quotes_are_warned_of_on_every_run(self):
-        corpus = self.corpus(["id,text", '1,"Open', "2,swallowed", '3,a disk of 5"', "4,last"], "a.csv")
-        for _ in range(2):
-            with self.assertLogs("mlm", "WARNING") as logs:
-                prepare(corpus, WordHasher())
-            self.assertIn("a.csv, line 2: a quote joins 3 lines", logs.output[0])
-
     def test_a_new_process_reuses_the_store_without_jax_or_arrow(self):
         store = prepare(self.corpus(sentences(50)), WordHasher())
         result = self.in_new_process()

@@ -1,6 +1,7 @@
 from pathlib import Path
 from unittest import mock
 
+import openpyxl
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
@@ -24,7 +25,47 @@ class RecordsTest(parameterized.TestCase):
             [(3, {"id": "1", "text": "two\nlines, here"}), (6, {"id": "2", "text": "last"})],
         )
         self.assertEqual(tally.dropped, {"rows above the header": 1, "blank lines": 1})
-        self.assertEmpty(tally.doubts)
+
+    @parameterized.parameters(
+        ("Exported,2024-05-01\n\nid,text\n1,a b\n", [{"id": "1", "text": "a b"}]),
+        ("Exported,2024-05-01\nid,text\n1,a b\n", [{"id": "1", "text": "a b"}]),
+        ("Our survey\nNr;Antwort\n1;Gut, danke\n", [{"Nr": "1", "Antwort": "Gut, danke"}]),
+        (
+            'review\nSlow, but fair\n""\nWarm, dry\n',
+            [{"review": x} for x in ("Slow, but fair", "", "Warm, dry")],
+        ),
+        ("0,1\nso good,yes\n", [{"0": "so good", "1": "yes"}]),
+        ("so good,yes\nquite fine,yes\n", [{"1": "so good", "2": "yes"}, {"1": "quite fine", "2": "yes"}]),
+        ("It was a long day.\nrest\n", [{"1": "It was a long day."}, {"1": "rest"}]),
+    )
+    def test_no_row_is_lost_or_added_around_the_header(self, content, expected):
+        self.assertEqual([row.fields for row in self.read("a.csv", content)], expected)
+
+    def test_a_first_row_that_could_be_either_is_refused_until_a_column_is_set(self):
+        path = Path(self.create_tempdir().create_file("a.csv", "Late\nnever came\nbroken box\n").full_path)
+        with self.assertRaisesRegex(UserError, "not clear whether the row 'Late' is the header"):
+            list(read_records(path))
+        self.assertLen(list(read_records(path, wanted=["1"])), 3)
+        self.assertLen(list(read_records(path, wanted=["late"])), 2)
+
+    def test_a_workbook_reads_as_its_csv(self):
+        book, path = openpyxl.Workbook(), Path(self.create_tempdir().full_path) / "a.xlsx"
+        book.active.append(["Read this first."])
+        sheet = book.create_sheet("Data")
+        for row in (["Exported", "May"], [], ["text", "label"], ["two\nlines", 1], [], [1840, 2.5], ["=A1"]):
+            sheet.append(row)
+        sheet["A7"].data_type = "s"
+        book.save(path)
+        as_csv = self.read("a.csv", 'text,label\n"two\nlines",1\n1840,2.5\n=A1,\n')
+        self.assertEqual([row.fields for row in read_records(path)], [row.fields for row in as_csv])
+        self.assertEqual([row.line for row in read_records(path)], [4, 6, 7])
+        book.copy_worksheet(sheet)
+        book.save(path)
+        with self.assertRaisesRegex(UserError, "tables on the sheets 'Data', 'Data Copy'"):
+            list(read_records(path))
+        path.write_bytes(path.read_bytes()[:-200])
+        with self.assertRaisesRegex(UserError, "a.xlsx is damaged"):
+            list(read_records(path))
 
     def test_quotes_in_tsv_are_literal(self):
         texts = ['"Unclosed', '"Quoted"', '"Hi," he said', 'a disk of 5"']
@@ -38,6 +79,7 @@ class RecordsTest(parameterized.TestCase):
     @parameterized.parameters(
         ("a.csv", 'id,text\n1,fine\n2,"stray\n3,more\n', "line 3: a quote"),
         ("a.csv", 'id,text\n1,"stray\n2,more\n3,"quoted, too"\n', "line 2: a quote"),
+        ("a.csv", 'id,text\n1,"Open\n2,swallowed\n3,a disk of 5"\n', "line 2: a quote.*joins 3 lines"),
         ("a.csv", "id,text\n1,fine\n2,one, two\n", "line 3: expected 2 cells .* found 3"),
         ("a.csv", "id,text\n1,fine\n2\n", "line 3: expected 2 cells .* found 1"),
         ("a.csv", "text,text\none,two\n", "line 1: two columns are called 'text'"),

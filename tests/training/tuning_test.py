@@ -207,6 +207,25 @@ class RunTest(absltest.TestCase):
         self.assertNotEqual(model.evaluate(both), model.evaluate(both, column="text"))
         self.assertEqual(model.evaluate(table(MOODS))["examples"], 72)
 
+    def test_a_run_and_its_export_remember_columns_and_numbering(self):
+        def rows(name, *order):
+            cells = [
+                {"text": "mmm", "post": f"{x} is {n}", "y": y} for n in range(24) for y, x in enumerate("za")
+            ]
+            lines = [",".join(order), *(",".join(str(row[key]) for key in order) for row in cells)]
+            (path := toy_run.scratch() / name).write_text("\n".join(lines))
+            return path
+
+        first, swapped = rows("a.csv", "text", "post", "y"), rows("b.csv", "y", "post", "text")
+        changes = {"data.train": first, "data.column": "post", "data.labels": "glad,sad,calm"}
+        self.assertEqual(train(workdir := toy_run.scratch(), changes | {"train.steps": 1}).status, 0)
+        (model := mlm.load(workdir)).export(out := toy_run.scratch() / "export")
+        expected = model.evaluate(first, column="post", labels="glad,sad,calm")
+        for other in ({"column": "text"}, {"labels": "sad,calm,glad"}):
+            self.assertNotEqual(model.evaluate(first, **other)["loss"], expected["loss"])
+        for each in (model, mlm.load(out)):
+            self.assertEqual(each.evaluate(swapped), expected)
+
     def test_the_export_predicts_the_same_in_transformers(self):
         (model := mlm.load(finished())).export(out := toy_run.scratch())
         theirs = peer.load_strictly(transformers.AutoModelForSequenceClassification, out)

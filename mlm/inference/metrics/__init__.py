@@ -7,15 +7,14 @@ precision of a class that was never predicted, is left out.
 from mlm.inference.metrics.answers import answering
 from mlm.inference.metrics.labels import classification, correlation, multi_label
 from mlm.inference.metrics.retrieval import hit_rates, ranking
-from mlm.inference.metrics.tags import entities, tagging
+from mlm.inference.metrics.tags import entity_f1
 
 __all__ = [
     "answering",
     "classification",
     "correlation",
-    "entities",
+    "entity_f1",
     "hit_rates",
     "multi_label",
     "ranking",
-    "tagging",
 ]

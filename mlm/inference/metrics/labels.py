@@ -1,6 +1,5 @@
 """Figures for one label a text, several, or a number."""
 
-import re
 import statistics
 from collections.abc import Sequence
 
@@ -8,9 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlm.inference.metrics.counts import Counts
-
-AFFIRMING = frozenset({"1", "+1", "1.0", "true", "yes", "y", "pos", "positive", "spam"})
-DENYING = frozenset({"0", "-1", "0.0", "false", "no", "n", "neg", "negative", "none", "other"})
+from mlm.text.tasks.matching import named_positive
 
 
 def classification(gold: ArrayLike, predicted: ArrayLike, names: Sequence[str]) -> dict[str, float]:
@@ -60,14 +57,12 @@ def correlation(gold: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
 
 
 def positive_class(names: Sequence[str]) -> int:
-    """Of two classes, the one whose name says so; failing that, the last.
+    """Of two classes, the one whose name says so, or the greater number; failing that, the last.
 
     >>> positive_class(["entailment", "not_entailment"]), positive_class(["cat", "dog"])
     (0, 1)
     """
-    first, last = (name.casefold() for name in names)
-    negates = re.fullmatch(rf"(not?|non|un|in|ir|dis)[-_ ]?{re.escape(first)}|(not?|non)[-_ ].+", last)
-    return 0 if first in AFFIRMING or last in DENYING or negates else 1
+    return 1 if (found := named_positive(names)) is None else found
 
 
 def _by_class(

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mlm.inference import metrics
+from mlm.inference.metrics.labels import positive_class
 from mlm.inference.tasks.base import Predictor, activate, as_texts, softmax, with_progress
 from mlm.objectives.tasks import Classifying
 from mlm.text.tasks import Labelled
@@ -65,7 +66,10 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
         elif labels.kind == "multiple":
             figures = metrics.multi_label(gold > 0.5, logits > 0, labels.names)
         else:
-            figures = metrics.classification(gold, logits.argmax(axis=1), labels.names)
+            if len(labels.names) == 2:
+                labels.say(f"f1 is that of the class {labels.names[positive_class(labels.names)]!r}.")
+            likeliest = gold.argmax(axis=1) if gold.ndim > 1 else gold
+            figures = metrics.classification(likeliest, logits.argmax(axis=1), labels.names)
         return {"loss": float(np.mean(np.asarray(self._losses(logits, gold))))} | figures
 
     @functools.cached_property

@@ -51,7 +51,7 @@ def open_predictor(snapshot: Snapshot, use: Use, reading: Reading, precision: st
     spec = dataclasses.replace(spec, **{key: value for key, value in changes.items() if value is not None})
 
     config = default_config()
-    config.data.update(dataclasses.asdict(reading))
+    config.data.update(reading.settings)
     config.data.length = snapshot.usual_length(name, spec) if use.length is None else use.length
     config.task.stride, config.compute.precision = use.stride, precision
     config.task.templates = use.templates

@@ -12,7 +12,7 @@ from mlm.inference.tasks.base import Predictor, softmax, with_progress
 from mlm.objectives.tasks import Tagging
 from mlm.pipeline.items import UNTAGGED
 from mlm.text.tasks import Tagged, join_words, split_words
-from mlm.text.tasks.schemes import entity_types
+from mlm.text.tasks.schemes import entities, entity_types
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +53,20 @@ class Tagger(Predictor[Tagged, Tags]):
             each for some in with_progress(examples) for each in self._chances(list(map(self.example, some)))
         ]
         of_gold = np.take_along_axis(np.concatenate(chances), np.concatenate(gold)[:, None], axis=1)
-        predicted = (each.argmax(axis=1) for each in chances)
-        named = ([[names[tag] for tag in tags.tolist()] for tags in side] for side in (gold, predicted))
-        return {"loss": float(-np.log(of_gold).mean())} | metrics.tagging(*named)
+        guesses = [each.argmax(axis=1) for each in chances]
+        right = np.concatenate(guesses) == np.concatenate(gold)
+        figures = {"loss": float(-np.log(of_gold).mean()), "accuracy": float(right.mean())}
+        if not entity_types(names):
+            return figures
+        # The file says where its entities lie, since the model's scheme may be unable to part two.
+        present = (
+            [
+                (entities([names[ids[first]]])[0][0], first, after)
+                for _, first, after in entities(each.tags or ())
+            ]
+            for each, ids in zip(examples, gold, strict=True)
+        )
+        return figures | metrics.entity_f1(present, (entities([names[x] for x in ids]) for ids in guesses))
 
     def _chances(self, examples: Sequence[Tagged]) -> list[np.ndarray]:
         """For each example, [words, tags]."""
@@ -74,5 +85,5 @@ class Tagger(Predictor[Tagged, Tags]):
             return Span(text[start:end], start, end, label, float(scores[first:after].mean()))
 
         words = [span(tag, number, number + 1) for number, tag in enumerate(tags)]
-        entities = metrics.entities(tags) if entity_types(self.task.labels.names) else []
-        return Tags(text, words, [span(*entity) for entity in entities])
+        found = entities(tags) if entity_types(self.task.labels.names) else []
+        return Tags(text, words, [span(*entity) for entity in found])

@@ -15,7 +15,7 @@ from mlm.models.model import Blueprint, Model
 from mlm.objectives.base import Batch, Term
 from mlm.objectives.distillation.base import Distillation
 from mlm.objectives.distillation.losses import soft_cross_entropy, soft_targets
-from mlm.objectives.losses import cross_entropy
+from mlm.objectives.losses import label_cross_entropy
 from mlm.objectives.span_corruption import decode, shifted
 from mlm.objectives.tasks.base import Task, in_slot
 from mlm.objectives.tasks.embed import NEVER
@@ -74,7 +74,7 @@ class TaskDistillation(Distillation):
         losses = {
             "soft_loss": lambda: soft_targets(values, theirs, temperature),
             "prediction_loss": lambda: soft_cross_entropy(values, theirs, temperature) / classes,
-            "label_loss": lambda: cross_entropy(values, jnp.asarray(ours.gold))[0],
+            "label_loss": lambda: label_cross_entropy(values, jnp.asarray(ours.gold)),
         }
         if not ours.are_logits:
             losses = dict.fromkeys(losses, lambda: distance(theirs))
@@ -104,7 +104,7 @@ def _outputs(task: Task[Any], model: Model, states: Array, batch: Batch, keys: A
         return _Outputs(logits_BS2L, jnp.broadcast_to(filled[..., None], gold_BS2.shape), gold_BS2)
     if task.spec.multi_label:  # Each label is a choice between no and yes.
         logits = jnp.stack([jnp.zeros_like(values), values], axis=-1)
-        gold = None if labels is None else labels.astype(jnp.int32)
+        gold = None if labels is None else jnp.stack([1 - labels, labels], axis=-1)
         return _Outputs(logits, jnp.broadcast_to(filled[..., None], values.shape), gold)
     if task.head == "embed" or task.spec.outputs == 1:
         return _Outputs(values, filled, None if labels is None else labels[..., None], are_logits=False)

@@ -30,7 +30,7 @@ _EXAMPLES_CHECKED = 500
 
 
 def reading_of(config: Config) -> Reading:
-    return Reading(**{field.name: config.data[field.name] for field in dataclasses.fields(Reading)})
+    return Reading(**{name: config.data[name] for name in Reading().settings})
 
 
 class Task(Objective, Generic[Example]):
@@ -47,7 +47,12 @@ class Task(Objective, Generic[Example]):
     def __init__(self, config: Config, tokenizer: Tokenizer, spec: HeadSpec) -> None:
         super().__init__(config, tokenizer)
         self.spec, self.parts = spec, 1
-        self.reading, self.framer = reading_of(config), Framer(tokenizer, config.data.length)
+        self.framer = Framer(tokenizer, config.data.length)
+
+    @property
+    def reading(self) -> Reading:
+        """The settings, and behind them how the head's training file was read."""
+        return dataclasses.replace(reading_of(self.config), remembered=dict(self.spec.reading))
 
     @classmethod
     @abc.abstractmethod

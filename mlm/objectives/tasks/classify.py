@@ -11,7 +11,7 @@ from mlm.config import Config
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Model
 from mlm.objectives.base import Batch, Term
-from mlm.objectives.losses import cross_entropy
+from mlm.objectives.losses import label_cross_entropy
 from mlm.objectives.tasks.base import Task, all_alike, reading_of
 from mlm.pipeline.items import Item
 from mlm.text.tasks import Labelled, Labels, Reading, read_labelled
@@ -59,7 +59,7 @@ class Classifying(Task[Labelled]):
             return jnp.square(logits[..., 0] - labels)
         if self.labels.kind == "multiple":
             return optax.sigmoid_binary_cross_entropy(logits, labels).mean(axis=-1)
-        return cross_entropy(logits, labels)[0]
+        return label_cross_entropy(logits, labels)
 
     def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
         losses = self.losses(self.outputs(model, batch, dropout_keys), batch["labels"])

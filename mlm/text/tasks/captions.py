@@ -8,6 +8,7 @@ import xxhash
 
 from mlm.errors import UserError
 from mlm.files import is_remote
+from mlm.text.names import CAPTION_NAMES, VECTOR_NAMES
 from mlm.text.records import Record
 from mlm.text.streams import DECOMPRESSORS
 from mlm.text.tasks.cells import as_whole, cell, text_in
@@ -21,7 +22,6 @@ from mlm.text.tasks.image_vectors import (
     vector_in,
 )
 from mlm.text.tasks.inputs import LINE, Input, find_inputs, not_empty
-from mlm.text.tasks.names import CAPTION_NAMES, CLASS_NAMES, VECTOR_NAMES
 from mlm.text.tasks.related import passages_in
 from mlm.text.tasks.tables import Table
 
@@ -45,7 +45,7 @@ def digest_of_captions(examples: Iterable[Captioned]) -> str:
 
 def _inputs(source: str, reading: Reading) -> Iterator[tuple[Input, Path | None]]:
     """Each file of records, and the file of vectors that `source` names for it, if any."""
-    origins = find_inputs(source, reading.encoding, also=VECTOR_FORMATS)
+    origins = find_inputs(source, reading, also=VECTOR_FORMATS)
     vectors = [
         each.path for each in origins if each.path.suffix.lower() in VECTOR_FORMATS + OTHER_ARRAY_FORMATS
     ]
@@ -64,10 +64,11 @@ def _captioned(table: Table, named: Path | None, reading: Reading) -> Iterator[C
             _check_count(table, 0, VectorFile(named, reading.pair_column))
         return
     images = _with_images(table, named, reading)
-    label = table.find("label_column", reading.label_column, *map(table.called, CLASS_NAMES))
-    caption = LINE if table.is_plain else _find_caption(table, reading, needed=label is None)
-    if not table.is_plain:
-        table.announce(reading)
+    label = table.find("label_column", ["label"], ["class", "classname", "category"])
+    caption = LINE if table.is_plain else table.find("column", *CAPTION_NAMES, table.prose)
+    if caption is None and label is None:
+        caption = table.require("column", "the caption", table.free)
+    table.announce()
     names = table.origin.class_names(label) if label and not reading.labels else []
     for record, image in images:
         texts = [] if caption is None else passages_in(record, caption, cell(record, caption))
@@ -79,32 +80,24 @@ def _captioned(table: Table, named: Path | None, reading: Reading) -> Iterator[C
         yield from (Captioned(text.strip(), image, kind, record.place) for text in texts or [""])
 
 
-def _find_caption(table: Table, reading: Reading, *, needed: bool) -> str | None:
-    guesses = [*map(table.called, CAPTION_NAMES), table.prose()]
-    if needed:
-        return table.require("column", "the caption", reading.column, *guesses, table.free)
-    return table.find("column", reading.column, *guesses)
-
-
 def _with_images(table: Table, named: Path | None, reading: Reading) -> Iterator[tuple[Record, ImageVector]]:
     """From the file that was named, or a column called so, or a file beside, or any column of numbers."""
-    lists = [name for name in table.free if any(as_vector(x) is not None for x in table.values(name)[:3])]
-    usual = [table.called(names) for names in VECTOR_NAMES]
-    usual = [[name for name in tier if name in lists] for tier in usual]
-    in_table = any(usual) or reading.pair_column.casefold() in {
-        name.casefold() for name in table.columns if name
-    }
+    lists = [name for name in table.free() if any(as_vector(x) is not None for x in table.values(name)[:3])]
+    usual = next(
+        filter(None, ([name for name in table.called(tier) if name in lists] for tier in VECTOR_NAMES)), []
+    )
+    in_table = usual or table.taken["pair_column"]
     if file := named or (None if in_table else _beside(table.origin)):
-        table.set_aside(lists)
+        table.aside = lists
         return _paired(table, VectorFile(file, reading.pair_column))
-    if table.is_plain or not (lists or reading.pair_column):
+    if table.is_plain or not (lists or in_table or reading.pair_column):
         path = table.origin.path
         raise UserError(
             f"{path} has no image vectors. Give them in a column of lists, or name their file too, as in "
             f"{path.name},images.npy. To measure pairs of texts instead, add --task=embed."
         )
-    column = table.require("pair_column", "the image vector", reading.pair_column, *usual, lists)
-    table.set_aside([name for name in lists if name != column])
+    column = table.require("pair_column", "the image vector", lambda: usual or lists)
+    table.aside = lists
     return ((record, vector_in(record, column)) for record in table)
 
 

@@ -6,14 +6,14 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 from mlm.errors import UserError
+from mlm.text.columns import listed
 from mlm.text.records import Record
 
-_NUMBER = re.compile(r"[-+]?(\d++\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))")  # 1,234 could be a thousand and more.
+# 1,234 could be a thousand and more, so that comma is no decimal one.
+_NUMBER = re.compile(r"([-+]?(?:(?:\d++\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|0,\d+|\d+,(?:\d{1,2}|\d{4,})))(\s?%)?")
 _WHOLE = re.compile(r"([-+]?\d{1,18})(\.0*)?")
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?\d*+""")
 _LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+\]")
@@ -31,7 +31,7 @@ def text_in(record: Record, column: str) -> str:
 
 def as_text(value: Any, column: str, place: str) -> str:
     """Text exactly as given, so that offsets hold. A null is empty, and a number is spelled out."""
-    if isinstance(value, list | dict | bytes):
+    if isinstance(value, list | tuple | dict | bytes):
         raise UserError(
             f"{place}: {column!r} holds {type(value).__name__}, not text; mend it or choose another column."
         )
@@ -48,13 +48,19 @@ def as_text(value: Any, column: str, place: str) -> str:
 def as_number(text: str) -> float | None:
     """The finite number that `text` spells, if any.
 
-    >>> as_number("2.5"), as_number("2,5"), as_number("2,500"), as_number("nan")
-    (2.5, 2.5, None, None)
+    >>> as_number("2.5"), as_number("2,5"), as_number("12.5%"), as_number("2,500"), as_number("nan")
+    (2.5, 2.5, 0.125, None, None)
     """
-    if not (_NUMBER.fullmatch(text) or _DECIMAL_COMMA.fullmatch(text)):
+    if not (match := _NUMBER.fullmatch(text)):
         return None
-    number = float(text.replace(",", "."))
+    number = float(match[1].replace(",", ".")) / (100 if match[2] else 1)
     return number if math.isfinite(number) else None
+
+
+def as_share(text: str) -> float | None:
+    """A flag or a probability."""
+    number = {"false": 0.0, "true": 1.0}.get(text.casefold(), as_number(text))
+    return number if number is not None and 0 <= number <= 1 else None
 
 
 def as_whole(text: str) -> int | None:
@@ -63,25 +69,37 @@ def as_whole(text: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def as_list(value: Any) -> list[Any] | None:
-    """A list, or the flat one that a cell spells as JSON, Python or NumPy would; otherwise None.
+def as_value(value: Any) -> Any:
+    """The list or object that a cell spells as JSON, Python or NumPy would, if any. Nothing is run.
 
-    >>> as_list("['New' 'York']"), as_list("[3, 0]"), as_list("[sic]")
-    (['New', 'York'], [3, 0], None)
+    >>> as_value("['New' 'York']"), as_value("{'at': array([3], dtype=int32)}"), as_value("[sic]")
+    (['New', 'York'], {'at': [3]}, '[sic]')
     """
-    if isinstance(value, str) and _LIST.fullmatch(value):
-        with contextlib.suppress(ValueError):
-            return json.loads(value)
-        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+    if not (isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}")):
+        return value
+    faults = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
+    with contextlib.suppress(*faults):
+        return json.loads(value)
+    with contextlib.suppress(*faults), warnings.catch_warnings(action="ignore"):
+        if _LIST.fullmatch(value):  # NumPy leaves the commas out.
             return [ast.literal_eval(item) for item in _ITEM.findall(value)]
-    return value if isinstance(value, list) else None
+        found = ast.literal_eval(_WithoutArrays().visit(ast.parse(value, mode="eval")))
+        return found if isinstance(found, list | dict) else value
+    return value
+
+
+class _WithoutArrays(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> Any:
+        return (
+            self.visit(node.args[0])
+            if node.args and re.match(r"array$|np\.", ast.unparse(node.func))
+            else node
+        )
+
+
+def as_list(value: Any) -> list[Any] | None:
+    return found if isinstance(found := as_value(value), list) else None
 
 
 def split_names(setting: str) -> list[str]:
     return [name.strip() for name in setting.split(",") if name.strip()]
-
-
-def listed(names: Iterable[str], most: int = 20) -> str:
-    """Names from a user's file, fit for a message."""
-    names = list(names)
-    return ", ".join(repr(name[:40]) for name in names[:most]) + (", ..." if len(names) > most else "")

@@ -1,135 +1,106 @@
 """Files with a word on each line and an empty line after each sentence: CoNLL columns and CoNLL-U."""
 
-import itertools
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import statistics
+from collections.abc import Iterator
+from itertools import dropwhile, groupby
 
 from mlm.errors import UserError
-from mlm.text.tasks.cells import as_whole, listed
-from mlm.text.tasks.examples import Reading
+from mlm.text.names import TAG_NAMES, WORD_NAMES, plain_name
+from mlm.text.records import Record
 from mlm.text.tasks.inputs import Input, is_json
-from mlm.text.tasks.names import TAG_NAMES, WORD_NAMES, plain_name
+from mlm.text.tasks.schemes import entity_types
+from mlm.text.tasks.tables import Table
 
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-MAX_SENTENCE_WORDS = 1_000_000
 
-_EXTENSIONS = {".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes"}
+_EXTENSIONS = {".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes"}
 _SAMPLE_LINES = 1000
 _DOCUMENT_START = "-DOCSTART-"
-_CONLLU_OPENING = re.compile(r"# (newdoc|sent_id|text =)")
+_OPENING = re.compile(rf"{_DOCUMENT_START}|# (newdoc|sent_id|text =)")
 _COMMENT = re.compile(r"# (id |newdoc|newpar|[^\t]*=)")
-_RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
-
-
-class Sentence(NamedTuple):
-    words: list[str]
-    tags: list[str]
-    """As the file spells them; none if they were not asked for."""
-    place: str
-    word_places: Sequence[str] = ()
-    """Where each word has a line of its own."""
-
-    def place_of(self, index: int) -> str:
-        return self.word_places[index] if self.word_places else f"{self.place}, word {index + 1}"
+_NUMBER = re.compile(r"\d+([-.]\d+)?")
 
 
 def is_conll(origin: Input, *, labelled: bool) -> bool:
     """Whether the name or the first lines show words in a column, and not records or raw text."""
-    if origin.format not in ("text", "tsv"):
+    if origin.format not in ("text", "tsv") or not origin.start or is_json(origin.start[0]):
         return False
-    if _EXTENSIONS & {suffix.lower() for suffix in origin.path.suffixes}:
+    rows, suffixes = _sample(origin), {suffix.lower() for suffix in origin.path.suffixes}
+    if _EXTENSIONS & suffixes or _OPENING.match(origin.start[0]) or (rows and _is_conllu(rows[0])):
         return True
-    lines = [line.rstrip("\n") for line in origin.start[:_SAMPLE_LINES]]
-    is_tabbed = _is_tabbed(origin)
-    rows = [_cells(line) for line in lines if line.strip() and not _is_comment(line, is_tabbed)]
-    if lines and (lines[0].startswith(_DOCUMENT_START) or _CONLLU_OPENING.match(lines[0])):
-        return True
-    if rows and _is_conllu(rows[0]):
-        return True
-    if not rows or is_json(lines[0]) or any(" " in row[-1] for row in rows):
+    if not rows or any(" " in row[-1] or re.match(r"\[.", row[-1]) for row in rows):
         return False
-    if labelled:
-        return not any(row[-1].startswith("[") and len(row[-1]) > 1 for row in rows)
-    has_breaks = any(not line.strip() for line in lines)
-    are_tags = all(len(row) == len(rows[0]) > 1 and " " not in row[0] for row in rows)
-    return has_breaks and are_tags and 2 * len({row[-1] for row in rows}) <= len(rows)
+    are_tags = all(len(row) > 1 and " " not in row[0] for row in rows) and len({*map(len, rows)}) <= 2
+    has_breaks = not all(map(str.strip, origin.start))
+    return labelled or (has_breaks and are_tags and 2 * len({row[-1] for row in rows}) <= len(rows))
 
 
-def read_conll(origin: Input, reading: Reading, *, labelled: bool) -> Iterator[Sentence]:
-    rows = _rows(origin)
-    first = next((row for row in rows if row[1]), None)
-    if first is None:
-        return
-    width, is_conllu = len(first[1]), _is_conllu(first[1])
-    header = [plain_name(name) for name in first[1]]
-    has_header = header[0] in WORD_NAMES and any(header[-1] in names for names in TAG_NAMES)
-    names = CONLLU_COLUMNS if is_conllu else header if has_header else ()
-    word = _position(origin, "column", reading.column or ("form" if is_conllu else "1"), names, width)
-    wanted = reading.label_column or ("upos" if is_conllu else str(width))
-    tag = _position(origin, "label_column", wanted, names, width) if labelled else None
-    if tag == word:
-        raise UserError(f"{origin.path}, line {first[0]}: there is no tag; put one after each word.")
-    if labelled and not reading.label_column:
-        origin.say(f"reading column {wanted!r} as data.label_column.")
-
-    rows = rows if has_header else itertools.chain([first], rows)
-    for is_filled, group in itertools.groupby(rows, key=lambda row: bool(row[1])):
-        words, tags, places = list[str](), list[str](), list[str]()
-        for number, cells in group if is_filled else ():
-            place = f"{origin.path}, line {number}"
-            if len(cells) != width or not cells[word] or (tag is not None and not cells[tag]):
-                found = sum(map(bool, cells))
-                raise UserError(f"{place}: expected {width} columns, found {found}; mend the line.")
-            if len(places) == MAX_SENTENCE_WORDS:
-                raise UserError(
-                    f"{place}: a sentence may have {MAX_SENTENCE_WORDS:,} words at most; "
-                    "put an empty line after each."
-                )
-            if not (is_conllu and _RANGE_OR_EMPTY_NODE.fullmatch(cells[0])):
-                words.append(cells[word])
-                tags.extend([] if tag is None else [cells[tag]])
-                places.append(place)
-        if words:
-            yield Sentence(words, tags, places[0], places)
-
-
-def _rows(origin: Input) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each line but the comments; none between sentences."""
-    cells: list[str] = []
-    is_tabbed = _is_tabbed(origin)
+def conll_records(origin: Input) -> Iterator[Record]:
+    """A record for each word. A gap in their lines ends a sentence."""
+    sample, names, is_opening = _sample(origin), list[str](), True
+    width, is_tabbed = (
+        statistics.mode(map(len, sample or [[]])),
+        "\t" in "".join(origin.start[:_SAMPLE_LINES]),
+    )
+    is_numbered = width > 2 and all(_NUMBER.fullmatch(row[0]) for row in sample)
     for number, line in origin.whole_lines():
-        if cells or not _is_comment(line, is_tabbed):
-            cells = [] if line.startswith(_DOCUMENT_START) or not line.strip() else _cells(line)
-            yield number, cells
+        cells = _cells(line)
+        # A word, too, may be # or a hashtag.
+        is_word = len(cells) == width and ("\t" in line) == is_tabbed and not is_numbered
+        is_comment = is_opening and line.startswith("#") and (not is_word or bool(_COMMENT.match(line)))
+        if is_opening := is_comment or not line.strip() or line.startswith(_DOCUMENT_START):
+            continue
+        if not names:
+            known = set(map(plain_name, cells))
+            if is_opening := bool(known & set(WORD_NAMES) and known & set().union(*TAG_NAMES)):
+                names = cells
+                continue
+            names = list(
+                CONLLU_COLUMNS if _is_conllu(cells) else map(str, range(1, 1 + (width or len(cells))))
+            )
+        if len(cells) == len(names) - 1 and line[0] == " ":
+            cells.insert(0, "")  # The word is a space.
+        if len(cells) != len(names):
+            raise UserError(f"{origin.path}, line {number}: expected {len(names)} columns, not {len(cells)}.")
+        yield Record(dict(zip(names, cells, strict=True)), origin.path, number)
 
 
-def _is_tabbed(origin: Input) -> bool:
-    return any("\t" in line or _CONLLU_OPENING.match(line) for line in origin.start[:_SAMPLE_LINES])
+def word_column(table: Table) -> list[str]:
+    """Without a header: the first that neither numbers the words nor names their document."""
+    for name in table.columns[:-1]:
+        cells = set(table.values(name))
+        if not all(map(_NUMBER.fullmatch, cells)) and (len(cells) > 1 or len(table.sample) <= 20):
+            return [name]
+    return table.columns[:1]
 
 
-def _is_comment(line: str, is_tabbed: bool) -> bool:
-    """A word, too, may be # or a hashtag."""
-    return bool(_COMMENT.match(line)) or (is_tabbed and line.startswith("#") and "\t" not in line)
+def tag_column(table: Table) -> list[str]:
+    """Without a header: the last, unless the one before has entities too, and the last may nest in them."""
+    if not (left := table.free()[-2:]) or left[-1] != table.columns[-1]:
+        raise UserError(f"{table.sample[0].place}: there is no tag; put one after each word.")
+    before, last = (set(table.values(name)) for name in (left[0], left[-1]))
+    outer = set(entity_types(before))
+    return left if outer and (last <= {"O", "_", "-"} or outer & set(entity_types(last))) else left[-1:]
+
+
+def _sample(origin: Input) -> list[list[str]]:
+    """The cells of the first lines, but for those that could be comments."""
+    runs = (
+        lines
+        for is_text, lines in groupby(origin.start[:_SAMPLE_LINES], lambda x: bool(x.strip()))
+        if is_text
+    )
+    return [
+        _cells(x) for lines in runs for x in dropwhile(lambda x: x.startswith(("#", _DOCUMENT_START)), lines)
+    ]
 
 
 def _cells(line: str) -> list[str]:
     # Only ASCII spaces part columns: a no-break space may be a word, or be in one.
-    line = line.rstrip(" \t")
+    line = line.rstrip(" \t\n")
     return [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else re.findall("[^ ]+", line)
 
 
-def _is_conllu(cells: Sequence[str]) -> bool:
+def _is_conllu(cells: list[str]) -> bool:
     return len(cells) == len(CONLLU_COLUMNS) and bool(re.fullmatch(r"1|1-\d+|0\.1", cells[0]))
-
-
-def _position(origin: Input, setting: str, wanted: str, names: Sequence[str], width: int) -> int:
-    if plain_name(wanted) in names:
-        return names.index(plain_name(wanted))
-    number = as_whole(wanted)
-    if number is None or not 1 <= number <= width:
-        raise UserError(
-            f"{origin.path} has no column {wanted!r}; set --config.data.{setting} to a number from 1 to "
-            f"{width}{f', or one of {listed(names)}' if names else ''}."
-        )
-    return number - 1

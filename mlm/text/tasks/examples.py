@@ -1,12 +1,15 @@
 """What the readers of task files yield. Each example's `place` names its file and line, for messages."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlm.text.tasks.image_vectors import ImageVector
 
-Label = str | tuple[str, ...]
-"""As the file has it: one class or number, or a list of classes."""
+Label = str | tuple[str, ...] | dict[str, float]
+"""As the file has it: one class or number, a list of either, or each class's probability."""
+
+COLUMN_SETTINGS = ("column", "pair_column", "label_column", "negative_column")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +23,25 @@ class Reading:
     label_kind: str = "auto"  # Or "single", "multiple" or "number".
     labels: str = ""  # Comma-separated names, in the order in which a file numbers them.
     encoding: str = "utf-8"
+    remembered: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    """How the model's training file was read. Readers add what they find, for the files that follow."""
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {name: value for name, value in vars(self).items() if name != "remembered"}
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that are set, and the names that are remembered."""
+        named = (
+            self.get(each) for each in COLUMN_SETTINGS if getattr(self, each) or not self.get(each).isdigit()
+        )
+        return [name for names in named for name in names.split(",") if name]
+
+    def get(self, setting: str) -> str:
+        """The user's value, or else the remembered one."""
+        value = getattr(self, setting)
+        return self.remembered.get(setting, value) if value == getattr(Reading, setting) else value
 
 
 class Labelled(NamedTuple):
@@ -31,8 +53,14 @@ class Labelled(NamedTuple):
 class Tagged(NamedTuple):
     text: str  # As it was given, or else the words with a space between them.
     words: list[tuple[int, int]]  # Where each starts and ends in `text`.
-    tags: list[str] | None = None  # Entities are in IOB2, whatever the file's scheme.
+    tags: list[str] | None = None  # Entities are in IOB2, if the file's tags have prefixes.
     place: str = ""
+    lines: Sequence[int] = ()  # Of the words, where each has its own.
+
+    def place_of(self, word: int) -> str:
+        if self.lines:
+            return f"{self.place.rpartition(' ')[0]} {self.lines[word]}"
+        return f"{self.place}, word {word + 1}"
 
 
 class Answer(NamedTuple):

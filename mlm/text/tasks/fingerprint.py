@@ -1,7 +1,5 @@
 """A digest of a task's data, by which a resumed run knows that it is reading the same."""
 
-import dataclasses
-
 from mlm.errors import UserError
 from mlm.text.digests import digest_of, file_digest
 from mlm.text.sources import find_files, format_of
@@ -20,4 +18,4 @@ def fingerprint(source: str, reading: Reading) -> str:
     else:
         files = collection_files(source) or find_files(source)
         contents = digest_of([(format_of(path), file_digest(path)) for path in files])
-    return digest_of([contents, dataclasses.asdict(reading)])
+    return digest_of([contents, reading.settings])

@@ -12,8 +12,9 @@ import xxhash
 
 from mlm import files
 from mlm.errors import UserError
+from mlm.text.columns import listed
 from mlm.text.records import Record
-from mlm.text.tasks.cells import cell, listed
+from mlm.text.tasks.cells import cell
 
 VECTOR_FORMATS = (".npy", ".safetensors")
 OTHER_ARRAY_FORMATS = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".bin", ".h5", ".hdf5")

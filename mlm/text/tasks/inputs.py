@@ -12,25 +12,19 @@ from typing import TypeVar
 
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.text.dialects import SEPARATORS, Dialect, guess_dialect, split_rows
-from mlm.text.records import (
-    LINE_LIMIT,
-    Lines,
-    Record,
-    jsonl_records,
-    read_records,
-    table_records,
-    whole_lines,
-)
+from mlm.text.dialects import SEPARATORS, find_dialect, named_rows, split_rows
+from mlm.text.parquet import open_parquet
+from mlm.text.records import LINE_LIMIT, Lines, Record, jsonl_records, read_records, table_records, whole
 from mlm.text.sources import find_files, format_of
-from mlm.text.streams import Tally, check_encoding, decode_lines, read_lines, read_start
-from mlm.text.tasks.names import is_usual_name
+from mlm.text.streams import Tally, check_encoding, decode_lines, read_lines, stream_start
+from mlm.text.tasks.examples import Reading
 from mlm.text.tasks.whole_json import is_whole_json, read_whole_json
 from mlm.text.tfds import is_tfds, read_tfds
 
 PIPE = "-"
 LINE = ""
 """The one column of plain text."""
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__\S+")
 
 _STS_ROW = re.compile(r"main-\w+\t[^\t]*\t\d{4}\w*\t\d+\t[\d.]+\t")
 _STS_COLUMNS = ("genre", "file", "year", "id", "score", "sentence1", "sentence2")
@@ -43,7 +37,7 @@ class Input:
     """One file. Its subclasses stand for what is not a file."""
 
     path: Path
-    encoding: str
+    reading: Reading
     said: set[str]
     """Shared by the files of a source, so that a hundred shards make one remark."""
 
@@ -57,21 +51,19 @@ class Input:
     @functools.cached_property
     def start(self) -> list[str]:
         """The first lines that may be looked at without consuming them."""
-        return read_start(self.path, self.encoding)
+        return list(stream_start(self.path, self.reading.encoding))
 
     def lines(self) -> Lines:
-        return read_lines(self.path, self.encoding, Tally(), limit=LINE_LIMIT)
+        return read_lines(self.path, self.reading.encoding, Tally(), limit=LINE_LIMIT)
 
     def whole_lines(self) -> Lines:
         """Numbered lines, without their ends."""
-        return ((number, line.removesuffix("\n")) for number, line in whole_lines(self.lines(), self.path))
+        return ((number, line.removesuffix("\n")) for number, line in whole(self.lines(), self.path))
 
     def records(self, *, needs_columns: bool) -> Iterator[Record]:
         """Plain text has the one column `LINE`, unless it has a header or the caller `needs_columns`."""
         tally = Tally()
         yield from self._records(needs_columns, tally)
-        for doubt in tally.doubts:
-            self.say(doubt, warn=True)
         if tally.dropped:
             counts = ", ".join(f"{what} ({count:,})" for what, count in tally.dropped.items())
             self.say(f"not counted as records: {counts}.")
@@ -80,15 +72,16 @@ class Input:
         """The names of a column's numbered classes, which Hugging Face keeps in a Parquet file's schema."""
         if self.format != "parquet":
             return []
-        import pyarrow.parquet  # Slow to import.
-
         try:
-            notes = json.loads(pyarrow.parquet.read_schema(self.path).metadata[b"huggingface"])
-            feature = notes["info"]["features"][column]
+            with open_parquet(self.path) as file:
+                feature = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"][column]
             feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            return [str(name) for name in feature["names"]]
+            names = [str(name) for name in feature["names"]]
         except (LookupError, TypeError, ValueError, AttributeError):
             return []
+        if not any("," in name for name in names):
+            self.reading.remembered.setdefault("labels", ",".join(names))
+        return names
 
     def say(self, remark: str, *, warn: bool = False) -> None:
         if remark not in self.said:
@@ -97,31 +90,28 @@ class Input:
             (log.warning if warn else log.info)(named)
 
     def _records(self, needs_columns: bool, tally: Tally) -> Iterator[Record]:
-        if self.format == "parquet":
-            return read_records(self.path, tally=tally)
-        first = next((line for line in self.start if line.strip()), "")
+        wanted = self.reading.columns
+        first = "" if self.format in ("parquet", "xlsx") else next(filter(str.strip, self.start), "")
         if _STS_ROW.match(first):
             return self._sts_records()
         if self.format == "jsonl" or (self.format == "text" and is_json(first)):
             if is_whole_json(first) and not re.search(r"\.(jsonl|ndjson)", self.path.name.lower()):
                 return read_whole_json(self.lines(), self.path)
             return jsonl_records(self.lines(), self.path, tally)
+        if self.format in ("text", "tsv") and FASTTEXT_LABEL.search(first):
+            return self._fasttext_records()
         if self.format != "text":
-            return read_records(self.path, encoding=self.encoding, tally=tally)
-        if dialect := self._dialect(first, needs_columns):
+            return read_records(self.path, encoding=self.reading.encoding, tally=tally, wanted=wanted)
+        if _is_header(first, wanted) or ("\t" in first and (needs_columns or self.reading.column)):
+            dialect = find_dialect(self.start, self.path, "\t", wanted)
             return table_records(self.lines(), self.path, dialect, tally)
         return (Record({LINE: line}, self.path, number) for number, line in self.whole_lines())
 
-    def _dialect(self, first: str, needs_columns: bool) -> Dialect | None:
-        """The layout of a table whose name does not say that it is one."""
-        for separator in SEPARATORS:
-            cells = next(split_rows([first[:10_000]], separator, quoted=True), [])
-            # In prose, unlike a header, a space follows a comma.
-            is_header = len(cells) > 1 and f"{separator} " not in first and any(map(is_usual_name, cells))
-            if is_header and all(len(name.split()) <= 2 for name in cells):
-                dialect = guess_dialect(self.start, separator)
-                return dataclasses.replace(dialect, separator=separator, has_header=True, width=len(cells))
-        return guess_dialect(self.start, "\t") if needs_columns and "\t" in first else None
+    def _fasttext_records(self) -> Iterator[Record]:
+        for number, line in self.whole_lines():
+            labels, text = " ".join(FASTTEXT_LABEL.findall(line)), FASTTEXT_LABEL.sub("", line).strip()
+            if labels or text:
+                yield Record({"label": labels, "text": text}, self.path, number)
 
     def _sts_records(self) -> Iterator[Record]:
         """The STS Benchmark's own release has no header, and some rows go on to credit their sources."""
@@ -130,10 +120,7 @@ class Input:
             if len(cells) >= len(_STS_COLUMNS):
                 yield Record(dict(zip(_STS_COLUMNS, cells, strict=False)), self.path, number)
             elif line.strip():
-                raise UserError(
-                    f"{self.path}, line {number}: expected {len(_STS_COLUMNS)} cells separated by tabs, "
-                    f"found {len(cells)}; mend the row."
-                )
+                raise UserError(f"{self.path}, line {number}: expected 7 cells, found {len(cells)}.")
 
 
 class Pipe(Input):
@@ -143,7 +130,7 @@ class Pipe(Input):
 
     @functools.cached_property
     def _stream(self) -> Lines:
-        return decode_lines(sys.stdin.buffer, self.path, self.encoding, limit=LINE_LIMIT)
+        return decode_lines(sys.stdin.buffer, self.path, self.reading.encoding, limit=LINE_LIMIT)
 
     @functools.cached_property
     def start(self) -> list[str]:
@@ -167,14 +154,21 @@ class DataSet(Input):
         return read_tfds(self.source)
 
 
-def find_inputs(source: str, encoding: str, also: Container[str] = ()) -> list[Input]:
-    encoding = check_encoding(encoding)
-    said: set[str] = set()
+def find_inputs(source: str, reading: Reading, also: Container[str] = ()) -> list[Input]:
+    reading, said = dataclasses.replace(reading, encoding=check_encoding(reading.encoding)), set[str]()
     if source == PIPE:
-        return [Pipe(Path("standard input"), encoding, said)]
+        return [Pipe(Path("standard input"), reading, said)]
     if is_tfds(source):
-        return [DataSet(Path(source), encoding, said, source)]
-    return [Input(path, encoding, said) for path in find_files(source, also)]
+        return [DataSet(Path(source), reading, said, source)]
+    return [Input(path, reading, said) for path in find_files(source, also)]
+
+
+def _is_header(line: str, wanted: list[str]) -> bool:
+    """Of a file whose name does not say that it is a table. In prose, a space follows a comma."""
+    rows = (next(split_rows([line[:10_000]], x, quoted=True), []) for x in SEPARATORS if f"{x} " not in line)
+    return any(
+        len(row) > 1 and all(x.count(" ") < 2 for x in row) and named_rows([row], wanted) for row in rows
+    )
 
 
 def is_json(first_line: str) -> bool:

@@ -1,28 +1,30 @@
 """Texts or pairs of texts, each with a label or with the text to write for it."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from mlm.errors import UserError
-from mlm.text.columns import TEXT_NAMES
+from mlm.text.names import INPUT_NAMES, LABEL_NAMES, TARGET_NAMES, TEXT_NAMES, plain_name
 from mlm.text.records import Record
-from mlm.text.tasks.cells import as_list, as_text, as_whole, cell, split_names, text_in
+from mlm.text.tasks.cells import as_number, as_share, as_text, as_value, as_whole, cell, split_names, text_in
 from mlm.text.tasks.examples import Label, Labelled, Reading
-from mlm.text.tasks.inputs import not_empty
-from mlm.text.tasks.names import INPUT_NAMES, LABEL_NAMES, TARGET_NAMES, plain_name
+from mlm.text.tasks.inputs import FASTTEXT_LABEL, not_empty
 from mlm.text.tasks.tables import Table, read_tables
 
-_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _NO_AGREED_LABEL = ("-", "-1")  # As SNLI and MNLI mark it, in their own files and on Hugging Face.
+_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|average|mean|count):?\s*", re.IGNORECASE)
 
 
 def read_labelled(
     source: str, reading: Reading, *, labelled: bool, pair: bool | None = None
 ) -> Iterator[Labelled]:
     """Streams examples to classify. `pair` says whether the model takes two texts, if that is known."""
-    tables = read_tables(source, reading, needs_columns=labelled)
-    if not labelled:
-        return (example for table in tables for example in _unlabelled(table, reading, pair))
-    return not_empty((example for table in tables for example in _labelled(table, reading, pair)), source)
+    tables, read = (
+        read_tables(source, reading, needs_columns=labelled),
+        _labelled if labelled else _unlabelled,
+    )
+    examples = (example for table in tables for example in read(table, pair))
+    return not_empty(examples, source) if labelled else examples
 
 
 def read_rewrites(
@@ -30,95 +32,87 @@ def read_rewrites(
 ) -> Iterator[Labelled]:
     """Streams inputs for a model that writes text. The label is the text to write."""
     tables = read_tables(source, reading, needs_columns=labelled)
-    examples = (example for table in tables for example in _rewrites(table, reading, labelled, pair))
+    examples = (example for table in tables for example in _rewrites(table, labelled, pair))
     return not_empty(examples, source) if labelled else examples
 
 
 def with_labels(
-    table: Table, texts: Sequence[str], labels: Sequence[str], reading: Reading, names: Sequence[str]
+    table: Table, texts: Sequence[str], labels: Sequence[str], names: Sequence[str]
 ) -> Iterator[tuple[Record, Label]]:
-    """Each record with its label, by its name in `names` if it is a number.
-
-    Pairs on which the annotators of an NLI corpus disagreed are left out, and counted aloud.
-    """
-    given = split_names(reading.labels)
+    """Each record with its label, by its name in `names` if it is a number."""
+    given, kind = split_names(table.reading.get("labels")), table.reading.get("label_kind")
     is_nli = {"premise", "goldlabel"} & {plain_name(column) for column in (*texts, *labels)}
-    left_out, first = 0, ""
     for record in table:
-        label = _label_in(record, labels[0], names) if len(labels) == 1 else _flagged_in(record, labels)
+        value = (
+            as_value(cell(record, labels[0])) if len(labels) == 1 else {x: cell(record, x) for x in labels}
+        )
+        label = _as_label(value, record, labels[0], names)
+        if record.separator == ";" and isinstance(label, str) and kind in ("auto", "number"):
+            label = re.sub(r"^([-+]?\d+),(\d+ ?%?)$", r"\1.\2", label)
         is_hidden = table.origin.format == "tfds" and not label  # TFDS reads -1 as no label.
         if is_nli and (is_hidden or (label in _NO_AGREED_LABEL and label not in given)):
-            left_out, first = left_out + 1, first or record.place
+            table.note("pairs left out, as - or -1 means no agreed label unless data.labels lists it", record)
         else:
             yield record, label
-    if left_out:
-        table.origin.say(
-            f"left out {left_out:,} pairs labelled - or -1, which means no agreed label; the first is "
-            f"{first}. If that is a class, list it in --config.data.labels.",
-            warn=True,
-        )
 
 
-def _unlabelled(table: Table, reading: Reading, pair: bool | None) -> Iterator[Labelled]:
-    usual = [name for tier in LABEL_NAMES for name in tier]
-    table.set_aside(table.called([*map(plain_name, split_names(reading.label_column)), *usual]))
-    texts = table.choose_texts(reading, pair)
-    table.announce(reading)
+def _unlabelled(table: Table, pair: bool | None) -> Iterator[Labelled]:
+    if (labels := table.called(*LABEL_NAMES)) != table.free():
+        table.aside = labels
+    texts = table.choose_texts(pair)
+    table.announce()
     return (Labelled(table.texts(record, texts), None, record.place) for record in table)
 
 
-def _labelled(table: Table, reading: Reading, pair: bool | None) -> Iterator[Labelled]:
+def _labelled(table: Table, pair: bool | None) -> Iterator[Labelled]:
     if table.is_plain:
         raise table.unclear("label_column", "there are no labels")
-    labels = table.take_named("label_column", reading.label_column)
-    table.find("column", reading.column)
-    table.find("pair_column", reading.pair_column)
-    if not labels and (usual := table.find("label_column", "", *map(table.called, LABEL_NAMES))):
-        labels = [usual]
-    texts = table.choose_texts(reading, pair)
-    labels = labels or _unnamed_labels(table)
-    table.announce(reading)
-    names = [] if reading.labels or reading.label_kind == "number" else table.origin.class_names(labels[0])
-    empty, first = 0, ""
-    for record, label in with_labels(table, texts, labels, reading, names):
+    if not table.find_all("label_column"):
+        table.find("label_column", *LABEL_NAMES)
+    texts = table.choose_texts(pair)
+    if not (labels := table.find_all("label_column", lambda: _labels_left(table))):
+        raise table.unclear("label_column", "no column is clearly the label")
+    table.announce()
+    is_named = table.reading.labels or table.reading.get("label_kind") == "number"
+    names, example = [] if is_named else table.origin.class_names(labels[0]), None
+    for record, label in with_labels(table, texts, labels, names):
         example = Labelled(table.texts(record, texts), label, record.place)
         if not all(map(str.strip, example.texts)):
-            empty, first = empty + 1, first or record.place
+            table.note("examples that are kept with an empty text", record)
         yield example
-    if empty:
-        table.origin.say(
-            f"{empty:,} examples have an empty text, and are kept; the first is {first}.", warn=True
-        )
+    could_sum = example and table.origin.format in ("csv", "tsv", "xlsx") and as_number(str(label))
+    if could_sum and any(_TOTAL.fullmatch(record.fields[name]) for name in (table.columns[0], *texts)):
+        raise UserError(f"{record.place}: the last row looks like a total; remove it, or move it up.")
 
 
-def _unnamed_labels(table: Table) -> list[str]:
-    """What is left beside the texts: one column, or several of 0 and 1."""
-    rest = table.free
-    flags = [name for name in rest if all(str(value).casefold() in _FLAGS for value in table.values(name))]
-    if len(rest) > 1 and flags == rest:
-        return table.take("label_column", *flags)
+def _labels_left(table: Table) -> list[str]:
+    """What is left beside the texts: one column of classes or numbers, or several from 0 to 1."""
+    rest = table.free()
+    cells = {name: list(map(str, table.values(name))) for name in rest}
+    shares = [name for name in rest if None not in map(as_share, cells[name])]
     # CoLA has no header: a source, the label, the author's own mark such as *, and the sentence.
-    if rest == ["1", "2", "3"] and flags == ["2"] and not any(map(str.isalnum, map(str, table.values("3")))):
-        rest = flags
-    return [table.require("label_column", "the label", "", rest)]
+    if shares == rest or (
+        rest == ["1", "2", "3"] and shares == ["2"] and not any(map(str.isalnum, cells["3"]))
+    ):
+        return shares
+    each = cells[rest[0]]
+    are_unique = len(set(each)) == len(each) > 20 and all(
+        as_number(x) is None and x[:1] not in "[{" for x in each
+    )
+    return rest if len(rest) == 1 and not are_unique else []
 
 
-def _rewrites(table: Table, reading: Reading, labelled: bool, pair: bool | None) -> Iterator[Labelled]:
-    names = (*INPUT_NAMES, *TEXT_NAMES)
-    is_two_sided = len(table.free) == 2 and not (pair or reading.pair_column or table.usual_pair())
-    if not table.is_plain:
-        table.find("column", reading.column)
-        table.find("pair_column", reading.pair_column)
-    guesses = [table.called(tier) for tier in (*TARGET_NAMES, *LABEL_NAMES)]
-    if is_two_sided:  # The target is then the second, unless that is named as an input.
-        guesses.append([name for name in table.free if plain_name(name) not in names][-1:])
-    target = None
+def _rewrites(table: Table, labelled: bool, pair: bool | None) -> Iterator[Labelled]:
+    names, target = (*INPUT_NAMES, *TEXT_NAMES), None
+    has_two = len(table.free() + table.taken["column"]) == 2 and not (pair or table.taken["pair_column"])
+    # Of two columns the target is the second, unless that is named as an input.
+    second = [name for name in table.free() if has_two and plain_name(name) not in names][-1:]
     if labelled:
-        target = table.require("label_column", "the target", reading.label_column, *guesses)
-    else:
-        table.set_aside(next(filter(None, [table.called([plain_name(reading.label_column)]), *guesses]), []))
-    texts = table.choose_texts(reading, pair, names)
-    table.announce(reading)
+        target = table.require("label_column", "the target", *TARGET_NAMES, *LABEL_NAMES, lambda: second)
+    elif (known := table.called(*TARGET_NAMES, *LABEL_NAMES)) != table.free():
+        table.aside = known or ([] if table.known_pair() or table.taken["label_column"] else second)
+    texts = table.choose_texts(pair, names)
+    table.announce()
     for record in table:
         written = None if target is None else text_in(record, target).strip()
         if written == "":
@@ -126,22 +120,20 @@ def _rewrites(table: Table, reading: Reading, labelled: bool, pair: bool | None)
         yield Labelled(table.texts(record, texts), written, record.place)
 
 
-def _label_in(record: Record, column: str, names: Sequence[str]) -> Label:
-    def named(value: object) -> str:
-        text = as_text(value, column, record.place).strip()
+def _as_label(value: object, record: Record, column: str, names: Sequence[str]) -> Label:
+    def named(item: object) -> str:
+        text = as_text(item, column, record.place).strip()
         index = as_whole(text) if names else None
         return names[index] if index is not None and 0 <= index < len(names) else text
 
-    value = cell(record, column)
-    items = as_list(value)
-    return named(value) if items is None else tuple(map(named, items))
+    def share(name: str, item: object) -> float:
+        if (found := as_share(text := as_text(item, name, record.place).strip())) is None:
+            raise UserError(f"{record.place}: {name!r} is {text[:40]!r}, where 0 to 1 is expected; mend it.")
+        return found
 
-
-def _flagged_in(record: Record, columns: Sequence[str]) -> Label:
-    flags = {column: text_in(record, column).strip().casefold() for column in columns}
-    for column, flag in flags.items():
-        if flag not in _FLAGS:
-            raise UserError(
-                f"{record.place}: {column!r} is {flag[:40]!r}, where 0 or 1 is expected; mend it."
-            )
-    return tuple(column for column, flag in flags.items() if _FLAGS[flag])
+    if isinstance(value, dict):
+        return {str(name): share(name, item) for name, item in value.items()}
+    if isinstance(value, str) and (marked := FASTTEXT_LABEL.findall(value)):
+        marked = [name.removeprefix("__label__") for name in marked]
+        value = marked if len(marked) > 1 else marked[0]
+    return tuple(map(named, value)) if isinstance(value, list) else named(value)

@@ -2,24 +2,21 @@
 
 import collections
 import dataclasses
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
 
 from mlm.console import log
 from mlm.errors import UserError, suggest
-from mlm.text.tasks.cells import as_number, as_whole, listed, split_names
-from mlm.text.tasks.examples import Label, Labelled, Reading, Tagged
+from mlm.text.columns import listed
+from mlm.text.tasks.cells import as_number, as_whole, split_names
+from mlm.text.tasks.examples import Labelled, Reading, Tagged
+from mlm.text.tasks.kinds import KINDS, kind_of, shares_of
 from mlm.text.tasks.matching import key_of, match_labels
-from mlm.text.tasks.schemes import entity_types
+from mlm.text.tasks.schemes import entity_types, is_bare, respeller
 
-KINDS = {"single": "one class", "multiple": "any number of classes", "number": "a number"}
 MAX_CLASSES = 100_000
-
-_FEW_CLASSES = 20
-_DELIMITER = re.compile(r"[,;|]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +39,13 @@ class Labels:
                 f"data.label_kind={reading.label_kind} is not known; {suggest(reading.label_kind, known)}"
             )
         given = given_names(reading)
-        kind = _kind_of(examples, given) if reading.label_kind == "auto" else reading.label_kind
+        kind = kind_of(examples, given) if reading.label_kind == "auto" else reading.label_kind
         if kind == "number":
             labels = cls(kind, ("score",))
         else:
-            rows = _classes_of(examples, kind, given)
-            labels = cls(kind, given or _sorted_names(name for row in rows for name in row))
+            rows = shares_of(examples, kind, given)
+            labels = cls(kind, given or _sorted_names(rows, examples))
             _check_count(labels, examples[0].place)
-            _warn_of_twins(() if given else labels.names)
         if reading.label_kind == "auto" or not (given or kind == "number"):
             names = "" if kind == "number" else f" of these {len(labels.names):,}: {listed(labels.names)}"
             log.info(f"Each example has {KINDS[kind]}{names} (--config.data.label_kind={kind}).")
@@ -61,7 +57,7 @@ class Labels:
         tags = dict.fromkeys(
             [*given_names(reading), *(tag for example in examples for tag in example.tags or ())]
         )
-        if types := entity_types(tags):
+        if (types := entity_types(tags)) and not any(map(is_bare, tags)):
             names = ("O", *(f"{prefix}-{name}" for name in types for prefix in "BI"))
         else:
             names = given_names(reading) or tuple(sorted(tags, key=lambda tag: (tag != "O", tag)))
@@ -82,32 +78,37 @@ class Labels:
         return dataclasses.replace(self, names=given)
 
     def encode(self, examples: Sequence[Labelled], reading: Reading) -> np.ndarray:
-        """By kind: indices, [N] int32; flags, [N, C] float32; or numbers, [N] float32."""
+        """Indices, [N] int32; for several classes or soft labels, [N, C] float32; or numbers, [N] float32."""
         if self.kind == "number":
             return np.array([_number_of(example) for example in examples], np.float32)
-        rows = _classes_of(examples, self.kind, self.renamed(reading).names)
-        index = self._match(rows, examples, reading)
-        if self.kind == "single":
+        rows = shares_of(examples, self.kind, self.renamed(reading).names)
+        index = self._match(_first_places(rows, examples), reading)
+        if self.kind == "single" and all(len(row) == 1 for row in rows):
             return np.array([index[name] for (name,) in rows], np.int32)
-        flags = np.zeros((len(rows), len(self.names)), np.float32)
-        for flag_row, row in zip(flags, rows, strict=True):
-            flag_row[[index[name] for name in row]] = 1
-        return flags
+        shares = np.zeros((len(rows), len(self.names)), np.float32)
+        for encoded, row in zip(shares, rows, strict=True):
+            encoded[[index[name] for name in row]] = list(row.values())
+        return shares / shares.sum(axis=1, keepdims=True) if self.kind == "single" else shares
 
     def encode_tags(self, examples: Sequence[Tagged], reading: Reading) -> list[np.ndarray]:
-        """For each example, the index of each word's tag, as int32."""
-        rows = [example.tags or () for example in examples]
-        index = self._match(rows, examples, reading)
+        """For each example, the index of each word's tag in this model's scheme, as int32."""
+        respell, places = respeller(self.renamed(reading).names), dict[str, str]()
+        rows = [respell(example.tags or ()) for example in examples]
+        for row, example in zip(rows, examples, strict=True):
+            places |= {tag: example.place_of(row.index(tag)) for tag in row if tag not in places}
+        index = self._match(places, reading)
         return [np.array([index[tag] for tag in row], np.int32) for row in rows]
 
-    def _match(
-        self, rows: Sequence[Sequence[str]], examples: Sequence[Labelled | Tagged], reading: Reading
-    ) -> Mapping[str, int]:
-        places: dict[str, str] = {}
-        for row, example in zip(rows, examples, strict=True):
-            for name in row:
-                places.setdefault(name, example.place)
-        return match_labels(places, self.renamed(reading).names, given_names(reading), self._said)
+    def say(self, remark: str) -> None:
+        """Once, however often a run measures."""
+        if remark not in self._said:
+            self._said.add(remark)
+            log.info(remark)
+
+    def _match(self, places: Mapping[str, str], reading: Reading) -> Mapping[str, int]:
+        given = given_names(reading) or split_names(reading.get("labels"))
+        were_sorted = reading.remembered.get("labels") == ""
+        return match_labels(places, self.renamed(reading).names, given, self.say, were_sorted=were_sorted)
 
 
 def given_names(reading: Reading) -> tuple[str, ...]:
@@ -117,72 +118,12 @@ def given_names(reading: Reading) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _kind_of(examples: Sequence[Labelled], given: Sequence[str]) -> str:
-    if any(isinstance(example.label, tuple) for example in examples):
-        return "multiple"
-    cells = {example.label: example.place for example in reversed(examples) if isinstance(example.label, str)}
-    cells.pop("", None)
-    delimited = [cell for cell in cells if _DELIMITER.search(cell)]
-    numbers = [cell for cell in cells if as_number(cell) is not None]
-    if given:
-        return "multiple" if delimited and not set(delimited) <= set(given) else "single"
-    if delimited and all(re.fullmatch(r"[-+]?\d+(,\d+)?", cell) for cell in cells):
-        raise _unclear_kind(cells[delimited[-1]], f"{delimited[-1]!r} could be a number or two classes")
-    # A stray word among scores is a fault to report, not a reason to make each score a class.
-    if 2 * len(numbers) > len(cells) and any(as_whole(cell) is None for cell in numbers):
-        return "number"
-    wholes = {whole for cell in cells if (whole := as_whole(cell)) is not None}
-    if len(wholes) > _FEW_CLASSES and (min(wholes) not in (0, 1) or max(wholes) > 1.1 * len(wholes)):
-        raise _unclear_kind(
-            examples[0].place, f"the labels, {min(wholes)} to {max(wholes)}, could be classes or amounts"
-        )
-    parts = collections.Counter(part for cell in delimited for part in set(_split(cell)))
-    if any(part in cells for part in parts):
-        return "multiple"
-    if any(count > 1 for count in parts.values()):
-        raise _unclear_kind(cells[delimited[-1]], f"{listed(delimited[-1:])} could be one class or several")
-    return "single"
-
-
-def _unclear_kind(place: str, problem: str) -> UserError:
-    return UserError(f"{place}: {problem}; set --config.data.label_kind to single, multiple or number.")
-
-
-def _split(cell: str) -> tuple[str, ...]:
-    return tuple(part.strip() for part in _DELIMITER.split(cell) if part.strip())
-
-
-def _classes_of(examples: Sequence[Labelled], kind: str, names: Sequence[str]) -> list[tuple[str, ...]]:
-    if kind == "single":
-        return [(_only_class(example, names),) for example in examples]
-    whole_names = set(names)
-
-    def classes(label: Label | None) -> tuple[str, ...]:
-        if isinstance(label, tuple):
-            return tuple(filter(None, label))
-        return (label,) if label and label in whole_names else _split(label or "")
-
-    rows = [classes(example.label) for example in examples]
-    lengths = set(map(len, rows))
-    are_binary = len(lengths) == 1 and all(as_whole(name) in (0, 1) for row in rows for name in row)
-    # Such lists hold a flag for each class, unless [0, 1] could be two classes out of many.
-    if are_binary and (max(lengths) > 2 or (lengths == {2} and len(names) <= 2)):
-        return [tuple(str(index) for index, flag in enumerate(row) if as_whole(flag)) for row in rows]
-    return rows
-
-
-def _only_class(example: Labelled, names: Sequence[str]) -> str:
-    label = (
-        example.label[0] if isinstance(example.label, tuple) and len(example.label) == 1 else example.label
-    )
-    if not label or (label == "-" and label not in names):
-        raise UserError(f"{example.place}: the label is missing; give one, or remove the example.")
-    if isinstance(label, tuple):
-        raise UserError(
-            f"{example.place}: there are {len(label)} labels where one is expected; "
-            "to train on several, set --config.data.label_kind=multiple."
-        )
-    return label
+def _first_places(rows: Iterable[Iterable[str]], examples: Sequence[Labelled]) -> dict[str, str]:
+    places: dict[str, str] = {}
+    for row, example in zip(rows, examples, strict=True):
+        for name in row:
+            places.setdefault(name, example.place)
+    return places
 
 
 def _number_of(example: Labelled) -> float:
@@ -194,26 +135,23 @@ def _number_of(example: Labelled) -> float:
     return number
 
 
-def _sorted_names(found: Iterable[str]) -> tuple[str, ...]:
+def _sorted_names(rows: Sequence[Collection[str]], examples: Sequence[Labelled]) -> tuple[str, ...]:
     """Each class once, in its commonest spelling: numbers by size, then words by the alphabet."""
-    spellings: dict[str, str] = {}
-    for name, _ in collections.Counter(found).most_common():
-        key = key_of(name)
+    counts, spellings = collections.Counter(name for row in rows for name in row), dict[str, str]()
+    for name, _ in counts.most_common():
+        key = name if name.isdigit() else key_of(name)  # 01 is a code of its own.
         spellings.setdefault(key, name if as_whole(name) is None else key)
-
-    def order(name: str) -> tuple[bool, float, str]:
-        number = as_number(name)
-        return number is None, number or 0.0, name.casefold()
-
-    return tuple(sorted(spellings.values(), key=order))
-
-
-def _warn_of_twins(names: Sequence[str]) -> None:
-    known = set(names)
-    if twins := [name for name in names if name[-1] in ".,;!" and name[:-1] in known]:
-        log.warning(
-            f"{listed([twins[0][:-1], twins[0]])} are taken as two classes; mend the file if they are one."
-        )
+    numbers = {name: number for name in spellings.values() if (number := as_number(name)) is not None}
+    for name in spellings.values():
+        is_stray = name in numbers and len(numbers) == counts[name] == 1 and len(rows) > 5 * len(counts) > 10
+        if is_stray or (name[-1] in ".,;!" and name[:-1] in counts):
+            raise UserError(
+                f"{_first_places(rows, examples)[name]}: the label {name[:40]!r} looks like a slip among "
+                f"{listed(counts)}; mend it, or list the classes in --config.data.labels."
+            )
+    return tuple(
+        sorted(spellings.values(), key=lambda x: (x not in numbers, numbers.get(x, 0), x.casefold()))
+    )
 
 
 def _check_count(labels: Labels, place: str) -> None:

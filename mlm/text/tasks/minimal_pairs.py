@@ -23,7 +23,7 @@ class MinimalPair(NamedTuple):
 def read_minimal_pairs(source: str, reading: Reading) -> Iterator[MinimalPair]:
     """`reading` may name the good sentence's `column`, the bad one's `pair_column` and a `label_column`."""
     tables = read_tables(source, reading, needs_columns=True)
-    return not_empty((pair for table in tables for pair in _pairs(table, reading)), source)
+    return not_empty((pair for table in tables for pair in _pairs(table)), source)
 
 
 def read_sentences_or_pairs(source: str, reading: Reading) -> Iterator[str | MinimalPair]:
@@ -33,7 +33,7 @@ def read_sentences_or_pairs(source: str, reading: Reading) -> Iterator[str | Min
         are_pairs = None
         for table in read_tables(source, reading, needs_columns=bool(reading.pair_column)):
             are_pairs = _has_pairs(table, reading) if are_pairs is None else are_pairs
-            yield from _pairs(table, reading) if are_pairs else _sentences(table, reading)
+            yield from _pairs(table) if are_pairs else _sentences(table)
 
     return not_empty(read(), source)
 
@@ -43,18 +43,18 @@ def _has_pairs(table: Table, reading: Reading) -> bool:
     return bool(is_named or (not reading.column and table.called(_GOOD_NAMES) and table.called(_BAD_NAMES)))
 
 
-def _sentences(table: Table, reading: Reading) -> Iterator[str]:
-    columns = table.choose_texts(reading, pair=False)
-    table.announce(reading)
+def _sentences(table: Table) -> Iterator[str]:
+    columns = table.choose_texts(pair=False)
+    table.announce()
     return (table.texts(record, columns)[0] for record in table)
 
 
-def _pairs(table: Table, reading: Reading) -> Iterator[MinimalPair]:
+def _pairs(table: Table) -> Iterator[MinimalPair]:
     # Their order is never guessed: a wrong guess would turn every accuracy on its head.
-    good = table.require("column", "the good sentence", reading.column, table.called(_GOOD_NAMES))
-    bad = table.require("pair_column", "the bad sentence", reading.pair_column, table.called(_BAD_NAMES))
-    group = table.find("label_column", reading.label_column, *map(table.called, _PHENOMENON_NAMES))
-    table.announce(reading)
+    good = table.require("column", "the good sentence", _GOOD_NAMES)
+    bad = table.require("pair_column", "the bad sentence", _BAD_NAMES)
+    group = table.find("label_column", *_PHENOMENON_NAMES)
+    table.announce()
     for record in table:
         if empty := [column for column in (good, bad) if not text_in(record, column).strip()]:
             raise UserError(f"{record.place}: {empty[0]!r} is empty; fill it or remove the record.")

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Self
 
 from mlm.errors import UserError
-from mlm.text.tasks.cells import as_whole, listed
+from mlm.text.columns import listed
+from mlm.text.tasks.cells import as_whole
 from mlm.text.tasks.examples import Captioned, Reading
 from mlm.text.tasks.inputs import find_inputs
 from mlm.text.tasks.matching import key_of, match_labels
@@ -77,7 +78,7 @@ def _entries(setting: str, typed: str, separator: str, encoding: str) -> list[st
     """The lines of the file that a setting names, or else its own parts."""
     parts = typed.split(separator)
     if typed and os.path.isfile(os.path.expanduser(typed)):  # noqa: PTH111, PTH113 (Path's raise on long text)
-        (file,) = find_inputs(typed, encoding)
+        (file,) = find_inputs(typed, Reading(encoding=encoding))
         parts = [line for _, line in file.whole_lines()]
     entries = [part.strip() for part in parts if part.strip()]
     if typed and not entries:

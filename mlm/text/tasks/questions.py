@@ -6,43 +6,42 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlm.errors import UserError
-from mlm.text.columns import TEXT_NAMES
+from mlm.text.columns import listed
+from mlm.text.names import PASSAGE_NAMES, QUERY_NAMES, TEXT_NAMES
 from mlm.text.records import Record
-from mlm.text.tasks.cells import as_list, as_text, as_whole, cell, listed
+from mlm.text.tasks.cells import as_list, as_text, as_value, as_whole, cell
 from mlm.text.tasks.examples import Answer, Question, Reading
 from mlm.text.tasks.inputs import LINE, not_empty
-from mlm.text.tasks.names import ANSWER_NAMES, PASSAGE_NAMES, QUERY_NAMES
 from mlm.text.tasks.tables import Table, id_in, read_tables
+
+_LEVELS = ("data", "paragraphs", "qas")
 
 
 def read_questions(source: str, reading: Reading, *, labelled: bool) -> Iterator[Question]:
     """Streams questions. One without an id gets its number, counted from 1."""
     tables = read_tables(source, reading, needs_columns=labelled)
     numbers = itertools.count(1)
-    questions = (question for table in tables for question in _questions(table, reading, labelled, numbers))
+    questions = (question for table in tables for question in _questions(table, labelled, numbers))
     return not_empty(questions, source) if labelled else questions
 
 
-def _questions(table: Table, reading: Reading, labelled: bool, numbers: Iterator[int]) -> Iterator[Question]:
-    if {"data", "paragraphs", "qas"} & {
-        name for name in table.columns if isinstance(table.values(name)[0], list)
-    }:
+def _questions(table: Table, labelled: bool, numbers: Iterator[int]) -> Iterator[Question]:
+    if any(isinstance(table.values(level)[0], list) for level in _LEVELS):
         table = Table(table.origin, (flat for record in table for flat in _flatten(record)))
         if not table.sample:
             return
-    answers = None
-    if labelled:
-        answers = table.require(
-            "label_column", "the answers", reading.label_column, *map(table.called, ANSWER_NAMES)
-        )
+    answers = (
+        table.require("label_column", "the answers", ["answers"], ["answer", "answertext"])
+        if labelled
+        else None
+    )
     texts = [LINE, LINE]
     if not table.is_plain:
-        question = table.require(
-            "column", "the question", reading.column, table.called(["question"]), table.called(QUERY_NAMES)
+        texts[0] = table.require("column", "the question", ["question"], QUERY_NAMES)
+        texts[1] = table.require(
+            "pair_column", "the passage", ["context"], PASSAGE_NAMES + TEXT_NAMES, table.prose
         )
-        guesses = (table.called(["context"]), table.called((*PASSAGE_NAMES, *TEXT_NAMES)), table.prose())
-        texts = [question, table.require("pair_column", "the passage", reading.pair_column, *guesses)]
-    table.announce(reading)
+    table.announce()
     id_column = table.find_id()
     for record in table:
         name = id_in(record, id_column, next(numbers))
@@ -53,24 +52,16 @@ def _questions(table: Table, reading: Reading, labelled: bool, numbers: Iterator
 
 
 def _flatten(record: Record) -> Iterator[Record]:
-    """A record for each question in SQuAD's nesting, entered at any level: data, paragraphs, qas."""
-    found = [record]
-    for level in ("data", "paragraphs", "qas"):
-        found = [
-            child
-            for parent in found
-            for child in (_children(parent, level) if level in parent.fields else [parent])
-        ]
-    return iter(found)
-
-
-def _children(parent: Record, level: str) -> Iterator[Record]:
-    children = parent.fields[level]
+    """A record for each question in SQuAD's nesting, entered at any level."""
+    if (level := next((name for name in _LEVELS if name in record.fields), None)) is None:
+        yield record
+        return
+    children = record.fields[level]
     if not (isinstance(children, list) and all(isinstance(child, dict) for child in children)):
-        raise UserError(f"{parent.place}: {level!r} is not a list of objects, as it is in SQuAD; mend it.")
-    context = {"context": parent.fields["context"]} if "context" in parent.fields else {}
+        raise UserError(f"{record.place}: {level!r} is not a list of objects, as it is in SQuAD; mend it.")
+    context = {"context": record.fields["context"]} if "context" in record.fields else {}
     for child in children:
-        yield parent._replace(fields=context | child, line=getattr(child, "line", parent.line))
+        yield from _flatten(record._replace(fields=context | child))
 
 
 def _answers(record: Record, column: str, passage: str, place: str) -> tuple[Answer, ...]:
@@ -89,7 +80,7 @@ def _answers(record: Record, column: str, passage: str, place: str) -> tuple[Ans
 def _texts_and_starts(value: Any, start: Any, passage: str, place: str) -> list[tuple[Any, Any]]:
     """Takes a text, an object with `text` and `answer_start`, a list of either, or an object of two lists."""
     if isinstance(value, str) and value not in passage:
-        value = value if (items := as_list(value)) is None else items
+        value = as_value(value)
     if isinstance(value, list) and start is None:
         return [pair for item in value for pair in _columns_of(item, None, place)]
     return _columns_of(value, start, place)

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 
 from mlm.errors import UserError
+from mlm.text.columns import listed
+from mlm.text.names import PASSAGE_NAMES, POSITIVE_NAMES, QUERY_NAMES, SCORE_NAMES, plain_name
 from mlm.text.records import Record
-from mlm.text.tasks.cells import as_list, as_number, as_text, cell, listed, text_in
+from mlm.text.tasks.cells import as_list, as_number, as_text, cell, text_in
 from mlm.text.tasks.examples import Reading, Related
 from mlm.text.tasks.inputs import not_empty
-from mlm.text.tasks.names import PASSAGE_NAMES, POSITIVE_NAMES, QUERY_NAMES, SCORE_NAMES, plain_name
 from mlm.text.tasks.nli import entailments, is_nli
 from mlm.text.tasks.retrieval import is_collection, read_collection
 from mlm.text.tasks.tables import Table, read_tables
@@ -21,35 +22,31 @@ def read_related(source: str, reading: Reading) -> Iterator[Related]:
     if is_collection(source):
         return not_empty(_judged_pairs(source, reading), source)
     tables = read_tables(source, reading, needs_columns=True)
-    return not_empty((example for table in tables for example in _related(table, reading)), source)
+    return not_empty((example for table in tables for example in _related(table)), source)
 
 
 def read_pairs(source: str, reading: Reading) -> Iterator[Related]:
     """Streams one pair for each record, to be compared. Labels and negatives are passed over."""
     for table in read_tables(source, reading, needs_columns=False):
-        spare = [name for name in table.free if _NEGATIVE.fullmatch(plain_name(name))]
-        table.set_aside(spare + table.called([name for tier in SCORE_NAMES for name in tier]))
-        texts = table.choose_texts(reading, pair=True) if table.is_plain else _choose_texts(table, reading)
-        table.announce(reading)
+        table.aside = _negatives(table) + table.called(*SCORE_NAMES)
+        texts = _choose_texts(table)
+        table.announce()
         for record in table:
             first, second = table.texts(record, texts)
             yield Related(first, second, place=record.place)
 
 
-def _related(table: Table, reading: Reading) -> Iterator[Related]:
+def _related(table: Table) -> Iterator[Related]:
     if table.is_plain:
         raise table.unclear("pair_column", "there are no pairs")
-    negatives = table.take_named("negative_column", reading.negative_column) or table.take(
-        "negative_column", *(name for name in table.free if _NEGATIVE.fullmatch(plain_name(name)))
-    )
-    score = table.find("label_column", reading.label_column, *map(table.called, SCORE_NAMES))
-    texts = _choose_texts(table, reading)
-    if table.is_headerless:
-        negatives = negatives or table.take("negative_column", *table.prose())
-        score = score or table.find("label_column", "", table.free)
-    table.announce(reading)
-    if score is not None and is_nli(table, texts, score, reading):
-        yield from entailments(table, texts, score, reading)
+    table.find_all("negative_column", lambda: _negatives(table))
+    table.find("label_column", *SCORE_NAMES)
+    texts = _choose_texts(table)
+    negatives = table.find_all("negative_column", table.prose if table.is_headerless else ())
+    score = table.find("label_column", table.free if table.is_headerless else ())
+    table.announce()
+    if score is not None and is_nli(table, texts, score):
+        yield from entailments(table, texts, score)
         return
     if score is not None:
         table.origin.say(f"the higher {score!r} is, the more alike a pair is taken to be.")
@@ -58,18 +55,20 @@ def _related(table: Table, reading: Reading) -> Iterator[Related]:
         yield from (pair._replace(score=number) for pair in _pairs_in(record, texts, negatives))
 
 
-def _choose_texts(table: Table, reading: Reading) -> list[str]:
-    positives = table.called(POSITIVE_NAMES)
-    if positives or (table.called(QUERY_NAMES) and not table.usual_pair()):
-        guesses = (positives, table.called(("answer", *PASSAGE_NAMES)), table.called(["text"]))
-        second = table.find("pair_column", reading.pair_column, *guesses)
-        first = table.require("column", "the query", reading.column, table.called(QUERY_NAMES), table.prose())
-        return [first, second or table.require("pair_column", "the positive", "", table.prose(), table.free)]
+def _negatives(table: Table) -> list[str]:
+    return [name for name in table.free() if _NEGATIVE.fullmatch(plain_name(name))]
+
+
+def _choose_texts(table: Table) -> list[str]:
+    if table.called(POSITIVE_NAMES) or (table.called(QUERY_NAMES) and not table.known_pair()):
+        table.find("pair_column", POSITIVE_NAMES, ("answer", *PASSAGE_NAMES), ["text"])
+        first = table.require("column", "the query", QUERY_NAMES, table.prose)
+        return [first, table.require("pair_column", "the positive", table.prose, table.free)]
     # Where names do not tell, the order does: the query, the positive, then any negatives.
-    in_order = table.free if len(table.free) == 2 else table.prose() if table.is_headerless else []
-    if len(in_order) > 1 and not (reading.column or reading.pair_column or table.usual_pair()):
-        return table.take("column", in_order[0]) + table.take("pair_column", in_order[1])
-    return table.choose_texts(reading, pair=True)
+    in_order = table.free() if len(table.free()) == 2 else table.prose() if table.is_headerless else []
+    if len(in_order) > 1 and not (table.find("column") or table.find("pair_column") or table.known_pair()):
+        table.taken |= {"column": in_order[:1], "pair_column": in_order[1:2]}
+    return table.choose_texts(pair=True)
 
 
 def _score_in(record: Record, column: str) -> float:

@@ -7,10 +7,10 @@ from pathlib import Path
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import absolute, user_path
+from mlm.text.columns import listed
 from mlm.text.streams import DECOMPRESSORS
-from mlm.text.tasks.cells import as_text, as_whole, listed, text_in
+from mlm.text.tasks.cells import as_text, as_whole, text_in
 from mlm.text.tasks.examples import Collection, Document, Reading
-from mlm.text.tasks.names import plain_name
 from mlm.text.tasks.tables import id_in, read_tables
 
 MAX_DOCUMENTS = 10_000_000
@@ -62,12 +62,14 @@ def collection_files(source: str) -> list[Path]:
 
 def _documents(source: str, reading: Reading) -> Iterator[tuple[Document, str]]:
     numbers = itertools.count(1)
-    for table in read_tables(source, reading, needs_columns=False):
-        (column,) = table.choose_texts(Reading(column=reading.column), pair=False)
+    for table in read_tables(
+        source, Reading(column=reading.column, encoding=reading.encoding), needs_columns=False
+    ):
+        (column,) = table.choose_texts(pair=False)
         is_beir = "_id" in table.columns and column == "text" and not reading.column
         id_column = "_id" if is_beir else table.find_id()
         if not is_beir:
-            table.announce(reading)
+            table.announce()
         for record in table:
             (text,) = table.texts(record, [column])
             if is_beir:
@@ -121,16 +123,12 @@ def _by_id(path: Path, encoding: str) -> dict[str, Document]:
 
 def _judgement_rows(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
     for table in read_tables(str(path), Reading(encoding=encoding), needs_columns=True):
-        by_name = {plain_name(column): column for column in table.columns}
-        wanted = (
-            ("1", "2", "3") if len(by_name) == 3 and table.is_headerless else ("queryid", "corpusid", "score")
-        )
-        if not by_name.keys() >= set(wanted):
+        named = [column for name in ("queryid", "corpusid", "score") if (column := table.find_id([name]))]
+        if len(columns := table.columns if table.is_headerless else named) != 3:
             raise UserError(
                 f"{path} starts with {listed(table.columns)}; give it the header query-id, corpus-id, score."
             )
-        for record in table:
-            yield record.place, [text_in(record, by_name[name]).strip() for name in wanted]
+        yield from ((record.place, [text_in(record, name).strip() for name in columns]) for record in table)
 
 
 def _judgements(path: Path, encoding: str, queries: dict[str, Document]) -> dict[str, dict[str, int]]:

@@ -4,111 +4,105 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from mlm.errors import UserError
-from mlm.text.columns import TEXT_NAMES
+from mlm.text.names import SENTENCE_ID_NAMES, SPAN_NAMES, TAG_NAMES, WORD_NAMES, plain_name
 from mlm.text.records import Record
-from mlm.text.tasks.cells import as_list, as_text, as_whole, cell, split_names, text_in
-from mlm.text.tasks.conll import Sentence, is_conll, read_conll
+from mlm.text.tasks.cells import as_list, as_text, as_whole, cell, text_in
+from mlm.text.tasks.conll import conll_records, is_conll, tag_column, word_column
 from mlm.text.tasks.examples import Reading, Tagged
-from mlm.text.tasks.inputs import LINE, Input, Pipe, find_inputs, not_empty
-from mlm.text.tasks.names import TAG_NAMES, WORD_NAMES, plain_name
+from mlm.text.tasks.inputs import Input, Pipe, find_inputs, not_empty
 from mlm.text.tasks.schemes import PLAIN, find_scheme, to_iob2
+from mlm.text.tasks.spans import read_spans, unnested
 from mlm.text.tasks.tables import Table
+from mlm.text.tasks.word_rows import BLANK_WORDS, read_word_rows
 from mlm.text.tasks.words import join_words, split_words
 
 
 def read_tagged(source: str, reading: Reading, *, labelled: bool) -> Iterator[Tagged]:
     """Streams sentences. With tags, a file is read twice: first to learn how it marks entities."""
-    read = _tagged if labelled else _untagged
-    examples = (
-        example for origin in find_inputs(source, reading.encoding) for example in read(origin, reading)
-    )
+    files = (_tagged(x) if labelled else _sentences(x, labelled=False) for x in find_inputs(source, reading))
+    examples = itertools.chain.from_iterable(files)
     return not_empty(examples, source) if labelled else examples
 
 
-def _untagged(origin: Input, reading: Reading) -> Iterator[Tagged]:
-    if is_conll(origin, labelled=False):
-        for sentence in read_conll(origin, reading, labelled=False):
-            yield Tagged(*join_words(sentence.words), None, sentence.place)
-        return
-    table = Table(origin, origin.records(needs_columns=False))
-    if not table.sample:
-        return
-    table.set_aside([name for tier in TAG_NAMES for name in table.called(tier)])
-    column = LINE if table.is_plain else _word_column(table, reading)
-    table.announce(reading)
-    is_split = plain_name(column) in WORD_NAMES or (not table.is_plain and _holds_lists(table, column))
-    for record in table:
-        if is_split:
-            yield Tagged(*join_words(_items(record, column)), None, record.place)
-        else:
-            text = text_in(record, column)
-            yield Tagged(text, split_words(text), None, record.place)
-
-
-def _tagged(origin: Input, reading: Reading) -> Iterator[Tagged]:
-    first, second = _sentences(origin, reading), _sentences(origin, reading)
+def _tagged(origin: Input) -> Iterator[Tagged]:
+    first, second = _sentences(origin, labelled=True), _sentences(origin, labelled=True)
     if isinstance(origin, Pipe):  # It cannot be read twice.
         first, second = itertools.tee(first)
-    scheme = find_scheme(sentence.tags for sentence in first)
+    scheme = find_scheme(sentence.tags or () for sentence in first)
     if scheme != PLAIN:
         origin.say(f"entities are tagged in {scheme}{'' if scheme == 'IOB2' else ', and read as IOB2'}.")
-    for sentence in second:
-        yield Tagged(
-            *join_words(sentence.words), to_iob2(sentence.tags, scheme, sentence.place_of), sentence.place
-        )
+    return (x._replace(tags=to_iob2(x.tags, scheme, x.place_of)) for x in second if x.tags)
 
 
-def _sentences(origin: Input, reading: Reading) -> Iterator[Sentence]:
-    given = split_names(reading.labels)
-    if is_conll(origin, labelled=True):
-        yield from (_with_names(sentence, given) for sentence in read_conll(origin, reading, labelled=True))
-        return
-    table = Table(origin, origin.records(needs_columns=True))
-    if not table.sample:
-        return
-    tags = table.find("label_column", reading.label_column, *map(table.called, TAG_NAMES))
-    words = _word_column(table, reading)
-    tags = tags or table.require("label_column", "the tags", "", _lists(table), table.free)
-    if len(table.sample) > 10 and all(len(_items(record, tags)) == 1 for record in table.sample):
-        raise UserError(
-            f"{origin.path} has one tag in each record. Give each sentence as lists of words and tags, "
-            "or as CoNLL columns: a word on each line, and an empty line after the last."
-        )
-    table.announce(reading)
-    names = given or origin.class_names(tags)
-    for record in table:
-        sentence = Sentence(_items(record, words), _items(record, tags), record.place)
-        if len(sentence.tags) != len(sentence.words):
-            counts = f"{len(sentence.words)} words have {len(sentence.tags)} tags"
-            raise UserError(f"{record.place}: {counts}; give one to each.")
-        if sentence.words:
-            yield _with_names(sentence, names)
-        else:
-            origin.say("sentences without words are left out.", warn=True)
+def _sentences(origin: Input, *, labelled: bool) -> Iterator[Tagged]:
+    in_columns = is_conll(origin, labelled=labelled)
+    records = conll_records(origin) if in_columns else map(unnested, origin.records(needs_columns=labelled))
+    if not (table := Table(origin, records)).sample:
+        return iter(())
+    words, tags = _columns(table, in_columns=in_columns, labelled=labelled)
+    table.announce()
+    if tags and _holds_objects(table, tags):
+        return read_spans(table, words, tags)
+    is_split = plain_name(words) in WORD_NAMES or (not table.is_plain and words in _lists(table, [words]))
+    by_word = all(as_list(x) is None and len(str(x).split()) < 2 for x in table.values(tags or words))
+    has_ids, lines = table.find_id(SENTENCE_ID_NAMES), [record.line for record in table.sample]
+    if by_word and tags and not (in_columns or has_ids) and 10 < len(lines) > lines[-1] - lines[0]:
+        raise UserError(f"{origin.path} has one tag in each record; add a column called sentence_id.")
+    if in_columns or (by_word and (tags or (is_split and has_ids))):
+        sentences = read_word_rows(table, words, tags)
+    else:
+        sentences = (_sentence(table, record, words, tags, is_split=is_split) for record in table)
+    names = table.class_names(tags or "")
+    return (_with_names(sentence, names) for sentence in sentences) if tags else sentences
 
 
-def _word_column(table: Table, reading: Reading) -> str:
-    guesses = (*map(table.called, (WORD_NAMES, ["text"], TEXT_NAMES)), _lists(table), table.prose())
-    return table.require("column", "the words", reading.column, *guesses, table.free)
+def _columns(table: Table, *, in_columns: bool, labelled: bool) -> tuple[str, str | None]:
+    if in_columns and table.is_headerless:
+        words = table.require("column", "the words", lambda: word_column(table))
+        return words, table.find("label_column", lambda: tag_column(table)) if labelled else None
+    tags = table.find("label_column", *TAG_NAMES, SPAN_NAMES) if labelled else None
+    table.aside = table.called(*TAG_NAMES, SPAN_NAMES)
+    table.aside += [name for name in table.called(WORD_NAMES) if _holds_objects(table, tags or name)]
+    rules = (WORD_NAMES, ["form"], ["text"], lambda: [] if table.is_plain else _lists(table, table.free()))
+    words = table.find("column", *rules) or table.choose_texts(pair=False)[0]
+    table.aside = []
+    return words, table.require("label_column", "the tags", rules[-1], table.free) if labelled else None
 
 
-def _lists(table: Table) -> list[str]:
-    return [name for name in table.free if _holds_lists(table, name)]
+def _sentence(table: Table, record: Record, column: str, tag_column: str | None, *, is_split: bool) -> Tagged:
+    if not (tag_column or is_split):
+        return Tagged(text := text_in(record, column), split_words(text), None, record.place)
+    words, tags = _items(record, column), _items(record, tag_column) if tag_column else None
+    if tags is not None:
+        if len(tags) != len(words):
+            raise UserError(f"{record.place}: {len(words)} words have {len(tags)} tags; give one to each.")
+        for word in words or [""]:
+            if not word.strip():
+                table.note(BLANK_WORDS, record)
+        words, tags = (list(itertools.compress(each, map(str.strip, words))) for each in (words, tags))
+    return Tagged(*join_words(words), tags, record.place)
 
 
-def _holds_lists(table: Table, column: str) -> bool:
-    return all(as_list(value) is not None for value in table.values(column))
+def _lists(table: Table, columns: list[str]) -> list[str]:
+    return [name for name in columns if all(as_list(value) is not None for value in table.values(name))]
+
+
+def _holds_objects(table: Table, column: str) -> bool:
+    """As spans and Prodigy's tokens are, unlike tags and words. Only spans can all be absent."""
+    values = table.values(column)
+    items = [item for value in values for item in as_list(value) or ()]
+    are_absent = all(value in (None, [], "[]") for value in values)
+    return are_absent or any(isinstance(item, list | tuple | dict) for item in items)
 
 
 def _items(record: Record, column: str) -> list[str]:
     """A list of words or tags, or a text with spaces between them."""
-    items = as_list(cell(record, column))
-    if items is None:
+    if (items := as_list(cell(record, column))) is None:
         return text_in(record, column).split()
     return [as_text(item, column, record.place) for item in items]
 
 
-def _with_names(sentence: Sentence, names: Sequence[str]) -> Sentence:
+def _with_names(sentence: Tagged, names: Sequence[str]) -> Tagged:
     def named(position: int, tag: str) -> str:
         index = as_whole(tag)
         if tag and (index is None or tag in names):
@@ -120,4 +114,4 @@ def _with_names(sentence: Sentence, names: Sequence[str]) -> Sentence:
             )
         return names[index]
 
-    return sentence._replace(tags=[named(position, tag) for position, tag in enumerate(sentence.tags)])
+    return sentence._replace(tags=[named(position, tag) for position, tag in enumerate(sentence.tags or ())])

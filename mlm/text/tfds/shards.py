@@ -55,7 +55,7 @@ class Shard:
         for count, serialised in enumerate(read(self.path, self.start, self.stop), 1):
             record = Record({}, self.source, self.before + count, "record")
             try:
-                record.fields.update(decode(serialised))
+                record = record._replace(fields=decode(serialised))
             except UnicodeDecodeError as error:
                 raise UserError(f"{record.place}: its text is not UTF-8 ({error}).") from error
             except (DecodeError, LookupError, RuntimeError, ValueError) as error:

@@ -165,6 +165,23 @@ class TagTest(absltest.TestCase):
         )
         self.assertIn("recall/PER", figures)
 
+    def test_entities_are_found_and_scored_in_a_models_own_scheme(self):
+        snapshot, words = task_models.loaded("tag").snapshot, ["ann", "lee", "ran", "to", "bo", "now"]
+        for names in (("O", "PER-B", "PER-I"), ("O", "U-PER", "I-PER"), ("O", "PER", "LOC")):
+            heads = {"tag": dataclasses.replace(snapshot.heads["tag"], labels=names)}
+            model = Pretrained(dataclasses.replace(snapshot, heads=heads))
+            (found,) = model.predict([words])
+            starts = {each.start: each.label for each in found.entities}
+            tags = [
+                f"B-{starts[word.start]}" if word.start in starts else word.label != "O"
+                for word in found.words
+            ]
+            tags = list(
+                itertools.accumulate(tags, lambda a, b: f"I{a[1:]}" if b is True else b or "O", initial="O")
+            )
+            figures = model.evaluate(write("a.jsonl", json.dumps({"tokens": words, "tags": tags[1:]})))
+            self.assertEqual(figures["f1"], 1, names)
+
 
 class AnswerTest(absltest.TestCase):
     def test_the_answer_is_the_best_short_span_of_the_passage(self):

@@ -33,6 +33,14 @@ class LossTest(parameterized.TestCase):
         ).loss
         self.check(task_models.loaded(kind).snapshot, list(map(Labelled, PAIRS, labels)), model, loss)
 
+    def test_soft_labels(self):
+        _, model, tokenizer = task_models.saved("single")
+        shares = [[0.5, 0.25, 0.25], [0.0, 1.0, 0.0], [0.1, 0.0, 0.9]]
+        logits = model(**tokenizer(PAIRS, padding=True, return_tensors="pt")).logits
+        examples = [Labelled(pair, tuple(map(str, row))) for pair, row in zip(PAIRS, shares, strict=True)]
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor(shares))
+        self.check(task_models.loaded("single").snapshot, examples, model, loss)
+
     def test_tag(self):
         _, model, tokenizer = task_models.saved("tag")
         sentences = {"ann lee ran": ["B-PER", "I-PER", "O"], "see bo .": ["O", "B-PER", "O"]}

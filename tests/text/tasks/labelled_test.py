@@ -1,6 +1,7 @@
 import csv
 import io
 
+import pyarrow.parquet
 from absl.testing import absltest, parameterized
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -50,7 +51,11 @@ class LayoutTest(FileTest):
         ),
         ("label_first", [f"spam|{A}", f"ham|{B}"], [(A, "spam"), (B, "ham")]),
         ("unusual_names", ["Claim|Evidence|Verdict", f"{A}|{B}|true"], [(A, B, "true")]),
-        ("flags", ["id|comment|rude|spam", f"a|{A}|1|1", f"b|{B}|0|0"], [(A, ("rude", "spam")), (B, ())]),
+        (
+            "flags",
+            ["id|comment|rude|spam", f"a|{A}|1|1", f"b|{B}|0|0"],
+            [(A, {"rude": 1, "spam": 1}), (B, {"rude": 0, "spam": 0})],
+        ),
         ("index", ["|review|y", f"0|{A}|a", f"1|{B}|b", f"2|{B}|a"], [(A, "a"), (B, "b"), (B, "a")]),
     )
     def test_columns_are_found_with_and_without_labels(self, rows, expected):
@@ -91,19 +96,54 @@ class LayoutTest(FileTest):
     def test_pairs_without_an_agreed_label_are_counted_out(self):
         rows = [{"premise": A, "hypothesis": B, "label": label} for label in (0, -1, "-")]
         path = self.write("a.jsonl", jsonl(*rows))
-        with self.says("WARNING.*left out 2 pairs.*line 2"):
+        with self.says("WARNING.*pairs left out.*: 2; .*line 2"):
             self.assertEqual(read(path), [(A, B, "0")])
         self.assertLen(read(path, labelled=False), 3)
         self.assertLen(read(path, labels="-1,-,0"), 3)
         self.assertEqual(read(self.write("a.tsv", tsv("text|label", f"{A}|-1"))), [(A, "-1")])
 
     def test_empty_texts_are_kept_and_counted(self):
-        with self.says("WARNING.*1 examples have an empty text.*line 3"):
-            self.assertLen(read(self.write("a.tsv", tsv("text1|text2|score", f"{A}|{B}|1", "Total||1"))), 2)
+        with self.says("WARNING.*empty text: 1; .*line 3"):
+            self.assertLen(read(self.write("a.tsv", tsv("text1|text2|score", f"{A}|{B}|1", "Alone||1"))), 2)
 
-    def test_a_doubtful_header_is_pointed_out(self):
-        with self.says("WARNING.*taken as a header"):
-            self.assertLen(read(self.write("a.csv", "great film\ndull film\n"), labelled=False), 1)
+    def test_the_columns_of_the_first_file_are_remembered_for_the_next(self):
+        reading = Reading(column="Post", pair_column="answer")
+        first = self.write("a.tsv", tsv("post|answer|verdict", f"{A}|{B}|x"))
+        list(read_labelled(first, reading, labelled=True))
+        remembered = reading.remembered
+        other = self.write("b.tsv", tsv("label|verdict|answer|text|POST", f"y|x|{B}|other words|{A}"))
+        self.assertEqual(read(other, pair=True, remembered=remembered), [(A, B, "x")])
+        self.assertEqual(
+            read(other, pair=True, column="text", remembered=remembered), [("other words", B, "x")]
+        )
+        usual = self.write("c.tsv", tsv("text2|text1|label", f"{B}|{A}|x"))
+        self.assertEqual(read(usual, pair=True, remembered=remembered), [(A, B, "x")])
+
+    @parameterized.parameters(
+        ("a.txt", "__label__a so good\n\nso bad __label__b __label__c\n"),
+        ("a.tsv", "__label__a\tso good\n__label__b __label__c\tso bad\n"),
+        ("a.csv", "label,text\n__label__a,so good\n__label__b __label__c,so bad\n"),
+    )
+    def test_fasttext_labels_are_read_and_never_taken_for_text(self, name, content):
+        path = self.write(name, content)
+        self.assertEqual(read(path), [("so good", "a"), ("so bad", ("b", "c"))])
+        self.assertEqual(read(path, labelled=False), [("so good", None), ("so bad", None)])
+
+    def test_a_comma_is_decimal_between_semicolons(self):
+        path = self.write("a.csv", "text;score\nso good;3,125\nso bad;1\n")
+        self.assertEqual(read(path), [("so good", "3.125"), ("so bad", "1")])
+        self.assertEqual(read(path, label_kind="multiple")[0], ("so good", "3,125"))
+
+    def test_parquet_columns_that_are_not_needed_are_not_read(self):
+        path = self.folder / "a.parquet"
+        columns = {"at": pyarrow.array([1], pyarrow.timestamp("ns")), "review": [A], "label": [1]}
+        pyarrow.parquet.write_table(pyarrow.table(columns), path)
+        self.assertEqual(read(path), [(A, "1")])
+        unused = pyarrow.parquet.read_metadata(path).row_group(0).column(0)
+        with path.open("r+b") as file:
+            file.seek(unused.dictionary_page_offset)
+            file.write(b"\xff" * unused.total_compressed_size)
+        self.assertEqual(read(path, column="review"), [(A, "1")])
 
     def test_plain_lines_give_an_example_each(self):
         path = self.write("a.txt", "one\ttwo\n\nthree\tfour")
@@ -111,10 +151,9 @@ class LayoutTest(FileTest):
             read(path, labelled=False, pair=True),
             [("one", "two", None), ("", "", None), ("three", "four", None)],
         )
-        with self.says("read whole"):
-            self.assertEqual(
-                read(path, labelled=False), [("one\ttwo", None), ("", None), ("three\tfour", None)]
-            )
+        with self.assertRaisesRegex(UserError, "has tabs.*data.column=1"):
+            read(path, labelled=False)
+        self.assertEqual(read(path, labelled=False, column="2"), [("two", None), ("four", None)])
 
     @parameterized.parameters(
         (["text|label", "a|1", "b"], {}, "line 3: expected 2 cells"),
@@ -127,6 +166,9 @@ class LayoutTest(FileTest):
         (["text|label", "a b|1"], {"label_column": "lable"}, "no column 'lable'.*'text', 'label'"),
         (["text|label", "a b|1"], {"column": "text", "label_column": "text"}, "cannot be both"),
         (["text|x|y", "a b|1|2"], {"label_column": "x,y"}, "line 2: 'y' is '2'"),
+        (["review|note|label", f"{A}|{B}|1"], {}, "'review', 'note' could each.*data.pair_column="),
+        (["text|link", *(f"a b|x{n}" for n in range(30))], {}, "no column is clearly the label"),
+        (["text|score", "a b|1.5", "Total|1.5"], {}, "line 3: the last row looks like a total"),
         (["text|label"], {}, "holds no examples"),
     )
     def test_mistakes_are_named(self, rows, settings, message):

@@ -20,6 +20,14 @@ class LabelsTest(FileTest):
         ([str(index) for index in range(77)], "single", [str(index) for index in range(77)]),
         (["5.000", "3.800"], "number", ["score"]),
         (["5,0", "3,8", "2.5"], "number", ["score"]),
+        (["12.5%", "40%"], "number", ["score"]),
+        (["1", "1.5", "2"] * 9, "number", ["score"]),
+        (["2.1", "2.10", "2.2"], "single", ["2.1", "2.10", "2.2"]),
+        (["07", "7", "7.0"], "single", ["07", "7"]),
+        (["C#", "F#", "C"], "single", ["C", "C#", "F#"]),
+        (["a#b", "b"], "multiple", ["a", "b"]),
+        ([("0.7", "0.3"), ("0", "1")], "single", ["0", "1"]),
+        ([{"b": 0.7, "a": 0.6}, {"a": 1}], "multiple", ["a", "b"]),
         ([("b", "a"), ()], "multiple", ["a", "b"]),
         (["a; b", "a", ""], "multiple", ["a", "b"]),
         ([("0", "1", "1"), ("1", "0", "0")], "multiple", ["0", "1", "2"]),
@@ -31,9 +39,17 @@ class LabelsTest(FileTest):
     @parameterized.parameters(
         (["8,20", "3"], "line 1: '8,20' could be a number or two classes"),
         (["a,b", "a,c"], "could be one class or several"),
-        ([str(7 * index) for index in range(30)], "could be classes or amounts"),
+        ([str(7 * index) for index in range(30)], "could be a class or an amount"),
         (["a", "b", ""], "line 3: the label is missing"),
         (["a", "-", "b"], "line 2: the label is missing"),
+        *(
+            (["a", "b", gap], "line 3: the label is missing")
+            for gap in ("N/A", "#N/A", "NaN", "null", "#REF!")
+        ),
+        (["a|b", "a", "n/a"], "line 3: the label is missing"),
+        (["1.1", "1.2"] * 5, "could be a class or an amount"),
+        (["a", "b"] * 10 + ["20"], "line 21: the label '20' looks like a slip"),
+        (["good", "bad", "bad."], "line 3: the label 'bad.' looks like a slip"),
         (["-1", "-1"], "hidden labels"),
         (["0.5", "1.5", "n/a"], "line 3: the label 'n/a' is not a number"),
         (["0.5", "1e99"], "line 2: .* not a number"),
@@ -42,9 +58,24 @@ class LabelsTest(FileTest):
         with self.assertRaisesRegex(UserError, message):
             Labels.found_in(examples(labels), Reading()).encode(examples(labels), Reading())
 
-    def test_classes_that_differ_by_a_full_stop_are_pointed_out(self):
-        with self.says("WARNING.*'bad', 'bad.'"):
-            Labels.found_in(examples(["good", "bad", "bad."]), Reading())
+    def test_a_listed_class_is_never_missing(self):
+        found, reading = examples(["EU", "NA"]), Reading(labels="NA,EU")
+        self.assertEqual(Labels.found_in(found, reading).encode(found, reading).tolist(), [1, 0])
+
+    @parameterized.parameters(([("0.75", "0.25"), ("0", "1")],), ([{"b": 0.25, "a": 0.75}, "b"],))
+    def test_soft_labels_keep_their_probabilities(self, labels):
+        encoded = Labels("single", ("a", "b")).encode(examples(labels), Reading())
+        np.testing.assert_array_equal(encoded, np.array([[0.75, 0.25], [0, 1]], np.float32), strict=True)
+
+    def test_numbers_follow_the_remembered_order_and_never_an_arbitrary_one(self):
+        def encode(names, **remembered):
+            return Labels("single", names).encode(examples("01"), Reading(remembered=remembered)).tolist()
+
+        self.assertEqual(encode(("NEG", "POS"), labels="pos,neg"), [1, 0])
+        self.assertEqual(encode(("fraud", "legal"), labels=""), [1, 0])
+        for names, remembered in ((("cat", "dog"), {"labels": ""}), (("neutral", "entailment"), {})):
+            with self.assertRaisesRegex(UserError, "data.labels="):
+                encode(names, **remembered)
 
     def test_settings_give_the_kind_and_the_order(self):
         self.assertEqual(Labels.found_in(examples("12"), Reading(label_kind="number")).kind, "number")
@@ -103,8 +134,17 @@ class LabelsTest(FileTest):
         self.assertEqual(Labels.of_tags(tagged, Reading()).names, ("O", "B-LOC", "I-LOC", "B-PER", "I-PER"))
         (encoded,) = Labels("single", ("B-loc", "B-per", "O")).encode_tags(tagged, Reading())
         self.assertEqual(encoded.tolist(), [1, 2, 0])
-        with self.assertRaisesRegex(UserError, "line 7: the label 'B-LOC'"):
-            Labels("single", ("O", "B-PER")).encode_tags(tagged, Reading())
+        with self.assertRaisesRegex(UserError, "line 9: the label 'B-LOC'"):
+            Labels("single", ("O", "B-PER")).encode_tags([tagged[0]._replace(lines=[7, 8, 9])], Reading())
+
+    @parameterized.parameters(
+        "U-X B-X I-X L-X O", "X-S X-B X-M X-E O", "B_X B_X I_X I_X O", "I-X I-X I-X I-X O", "X1 X1 X1 X1 O"
+    )
+    def test_entities_are_spelled_in_the_models_own_scheme(self, spelled):
+        kind, names = "X1" if "X1" in spelled else "X", tuple(sorted(set(spelled.split())))
+        tagged = [Tagged("", [], [f"B-{kind}", f"B-{kind}", f"I-{kind}", f"I-{kind}", "O"])]
+        (encoded,) = Labels("single", names).encode_tags(tagged, Reading())
+        self.assertEqual([names[index] for index in encoded], spelled.split())
 
 
 if __name__ == "__main__":

@@ -34,10 +34,10 @@ class QuestionsTest(FileTest):
         )
         self.assertEqual([found.answers for found in read(path, labelled=False)], [None, None])
 
-    @parameterized.parameters((None, 1), (1, 14))
-    def test_a_wrong_offset_is_located(self, indent, line):
+    @parameterized.parameters(None, 1)
+    def test_a_wrong_offset_is_located(self, indent):
         with self.assertRaisesRegex(
-            UserError, f"a.json, line {line}, question 'q2': .* '20'; it is found at 21"
+            UserError, "a.json, (line|item) 1, question 'q2': .* '20'; it is found at 21"
         ):
             read(self.write("a.json", json.dumps(squad(20), indent=indent)))
 
@@ -46,6 +46,10 @@ class QuestionsTest(FileTest):
         ({"answers": {"text": [], "answer_start": []}}, ()),
         ({"answers": [{"text": "one", "answer_start": 6}]}, (Answer("one", 6),)),
         ({"answers": ["one"]}, ONE),
+        (
+            {"answers": "{'text': array(['one'], dtype=object), 'answer_start': array([21], dtype=int32)}"},
+            ONE,
+        ),
         ({"answer": "one"}, ONE),
         ({"answer": "one", "answer_start": "21"}, ONE),
         ({"answer": ""}, ()),
@@ -55,6 +59,7 @@ class QuestionsTest(FileTest):
         self.assertEqual(found[:4], ("Q?", PASSAGE, answers, "1"))
 
     @parameterized.parameters(
+        ({"answers": "[str.lower('ONE')]"}, "not in the passage"),
         ({"answer": "two"}, "not in the passage"),
         ({"answer": "more", "answer_start": -5}, "does not start at"),
         ({"answers": {"text": ["one"], "answer_start": []}}, "differ in number"),
@@ -67,7 +72,7 @@ class QuestionsTest(FileTest):
             read(self.write("a.jsonl", jsonl({"context": PASSAGE, "question": "Q?", **fields})))
 
     @parameterized.parameters(
-        ('{\n"data": [\n{]', "line 3: not valid JSON"),
+        ('{\n"data": [\n{]', "not valid JSON.*line 3"),
         ("[" * 500_000, "too deeply"),
         ("[" + " " * 600_000, "600,000 characters"),
     )

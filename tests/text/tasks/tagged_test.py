@@ -17,11 +17,27 @@ CONLLU = tsv(
     "2|n't|not|PART|RB|_|1|advmod|_|_",
     "2.1|go|go|VERB|VB|_|_|_|_|_",
 )
+VALUE = {"start": 2, "end": 10, "text": "New York", "labels": ["LOC"]}
+PRODIGY = {
+    "text": "# New York",
+    "tokens": [{"text": word} for word in WORDS],
+    "spans": [{"start": 2, "end": 10, "label": "LOC"}],
+    "answer": "accept",
+}
+
+
+def label_studio(*values):
+    annotations = [{"result": [{"type": "labels", "value": value}]} for value in values]
+    return {"id": 1, "data": {"text": "# New York"}, "annotations": annotations}
+
+
+def spans(*found):
+    return jsonl({"text": "New Yorkers", "label": found})
 
 
 def read(source, *, labelled=True, **settings):
     examples = read_tagged(str(source), Reading(**settings), labelled=labelled)
-    return [([text[start:end] for start, end in words], tags) for text, words, tags, _ in examples]
+    return [([text[start:end] for start, end in words], tags) for text, words, tags, *_ in examples]
 
 
 def columns(*sentences):
@@ -45,6 +61,21 @@ class TaggedTest(FileTest):
     @parameterized.parameters(
         ("eng.train", "-DOCSTART- -X- O\n\n# SYM O\nNew NNP I-LOC\nYork NNP I-LOC\n\n\n"),
         ("a.conll", "\ufeff# id = 1\r\n#  O \r\nNew  B-LOC\r\nYork  E-LOC"),
+        ("a.conll", "# from the news\n1 # SYM O\n2 New NNP LOC_B\n3 York NNP LOC_I\n"),
+        ("a.tsv", tsv("#|a source", "1|#|O", "2|New|B_LOC", "3| |O", "4|York|I_LOC")),
+        ("a.conll", "# O\n  O\nNew B-LOC\n\u3000 O\nYork I-LOC\n"),
+        ("a.csv", "Sentence #,Word,POS,Tag\nSentence: 1,#,SYM,O\n,New,NNP,B-LOC\n,York,NNP,I-LOC\n"),
+        ("a.jsonl", jsonl({"tokens": [*WORDS, " "], "tags": [*TAGS, "O"]})),
+        ("a.jsonl", jsonl({"id": 1, "text": "#New York", "label": [[1, 9, "LOC"]]})),
+        (
+            "a.jsonl",
+            jsonl(
+                {"text": "# New York", "entities": [{"start_offset": 1, "end_offset": 10, "label": "LOC"}]}
+            ),
+        ),
+        ("a.jsonl", jsonl(PRODIGY | {"answer": "reject"}, PRODIGY)),
+        ("a.json", json.dumps([label_studio(), label_studio(VALUE)])),
+        ("a.json", json.dumps([{"text": "# New York", "label": [VALUE]}, {"text": "Not done"}])),
         ("a.tsv", tsv("Word|Tag", "#|O", "New|B-LOC", "York|I-LOC")),
         ("a.tsv", tsv("tokens|tags", "# New York|O B-LOC I-LOC")),
         ("a.jsonl", jsonl({"id": "0", "tokens": WORDS, "pos_tags": [1, 2, 2], "ner_tags": TAGS})),
@@ -82,15 +113,31 @@ class TaggedTest(FileTest):
             read(self.write("a.conll", columns(*sentences)))
 
     @parameterized.parameters(
-        ("a.conll", "a O\nb\n", "line 2: expected 2 columns, found 1"),
+        ("a.conll", "a O\nb\n", "line 2: expected 2 columns, not 1"),
         ("a.conll", "a\nb\n", "line 1: there is no tag"),
         ("a.jsonl", jsonl({"tokens": WORDS, "tags": TAGS[:2]}), "line 1: 3 words have 2 tags"),
         ("a.jsonl", jsonl({"tokens": WORDS, "tags": ["B-A", "O", "I-A"]}), "line 1, word 3: 'I-A'"),
+        ("a.tsv", tsv("1|Bo|B-PER|O", "2|ran|O|O"), "'3', '4' could each be data.label_column"),
+        ("a.jsonl", spans([0, 8, "LOC"]), "line 1: the span 'New York' at 0 cuts a word"),
+        ("a.jsonl", spans([0, 11, "PER"], [0, 3, "AGE"]), "line 1: the span 'New' at 0 overlaps"),
+        ("a.jsonl", spans([4, 12, "PER"]), "line 1: .* is not a start and an end"),
+        ("a.json", json.dumps([label_studio(VALUE | {"start": 0})]), "item 1: .* is not a start and an end"),
+        ("a.json", json.dumps([label_studio(VALUE, VALUE | {"labels": ["ORG"]})]), "annotations disagree"),
         ("a.csv", "word,tag\n" + "a,O\n" * 20, "one tag in each record"),
     )
     def test_a_malformed_file_is_refused(self, name, content, message):
         with self.assertRaisesRegex(UserError, message):
             read(self.write(name, content))
+
+    @parameterized.parameters(
+        ("a.csv", "sentence_id,words,labels\n7,a,B\n7,b,M\n7,c,E\n8,d,S\n"),
+        ("a.csv", "word,tag\na,B\nb,M\nc,E\n,\nd,S\n"),
+        ("a.tsv", tsv("word|sent_id|tag", "a|7|B", "b|7|M", "c|7|E", "d|8|S")),
+        ("a.txt", "a B\nb M\nc E\n\nd S\n"),
+    )
+    def test_words_in_rows_are_grouped_into_sentences(self, name, content):
+        expected = [(["a", "b", "c"], ["B-ENTITY", "I-ENTITY", "I-ENTITY"]), (["d"], ["B-ENTITY"])]
+        self.assertEqual(read(self.write(name, content)), expected)
 
     def test_numbered_tags_are_named_by_the_setting_or_by_parquet(self):
         records = [{"tokens": WORDS, "ner_tags": [0, 1, 2]}]

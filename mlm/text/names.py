@@ -1,0 +1,67 @@
+"""The known names of columns, as `plain_name` spells them. Where there are tiers, an earlier one wins."""
+
+import re
+
+TEXT_NAMES = ("text", "content", "body", "document", "article", "sentence")
+PAIR_NAMES = (
+    *((f"{stem}1", f"{stem}2") for stem in ("sentence", "question", "text")),
+    *((f"{stem}a", f"{stem}b") for stem in ("sentence", "text")),
+    *(("question", second) for second in ("sentence", "passage", "context", "answer")),
+    *(("query", second) for second in ("passage", "document")),
+    *(("premise", "hypothesis"), ("1string", "2string"), ("text", "textpair"), ("instruction", "input")),
+    *(("claim", "evidence"), ("comment", "reply"), ("prompt", "response")),
+)
+LABEL_NAMES = (
+    ("goldlabel",),
+    ("label", "labels"),
+    ("class", "category", "target", "sentiment", "intent", "isduplicate", "quality", "score", "rating"),
+)
+SCORE_NAMES = (
+    ("goldlabel",),
+    ("score", "similarity", "similarityscore"),
+    ("label", "isduplicate", "quality"),
+)
+INPUT_NAMES = ("input", "inputs", "inputtext", "source", "sourcetext", "src", "prompt")
+TARGET_NAMES = (
+    ("target", "targets", "targettext", "tgt", "output", "outputs", "outputtext"),
+    ("summary", "highlights", "translation", "completion", "response", "answer"),
+)
+WORD_NAMES = ("tokens", "token", "words", "word")
+SPAN_NAMES = ("spans", "entities")
+TAG_NAMES = (("tags", "tag", "labels", "label"), ("nertags", "nertag", "ner"), ("upos", "postags", "pos"))
+SENTENCE_ID_NAMES = ("sentenceid", "sentid", "sentenceidx", "sentenceno", "sentencenumber", "sentence")
+QUERY_NAMES = ("query", "anchor", "question")
+PASSAGE_NAMES = ("passage", "context", "paragraph", "document")
+POSITIVE_NAMES = ("positive", "positives", "pos", "positivepassages")
+CAPTION_NAMES = (
+    ("caption", "captions"),
+    ("text", "texts"),
+    ("sentence", "sentences", "description", "alttext"),
+)
+_VECTORS = ("vector", "vectors", "embedding", "embeddings", "emb", "embeds", "features")
+VECTOR_NAMES = (tuple(f"{image}{name}" for image in ("image", "img") for name in (*_VECTORS, "")), _VECTORS)
+ID_NAMES = ("id", "docid", "documentid", "qid", "uid", "idx", "index")
+
+_PROSE_NAMES = ("comment", "review", "tweet", "message", "post", "title", "headline", "abstract", "utterance")
+HEADER_NAMES = frozenset(
+    {
+        *TEXT_NAMES,
+        *INPUT_NAMES,
+        *WORD_NAMES,
+        *QUERY_NAMES,
+        *ID_NAMES,
+        *TAG_NAMES[0],
+        "feedback",
+        "queryid",
+    }.union(*PAIR_NAMES, *LABEL_NAMES, *CAPTION_NAMES, _PROSE_NAMES, (f"{name}s" for name in _PROSE_NAMES))
+)
+"""Those that show a row to be a header. Names such as `positive` are left out, being labels as often."""
+
+
+def plain_name(name: str) -> str:
+    """A column's name in lower case, without spaces and the marks that join words.
+
+    >>> plain_name("#1 String"), plain_name("gold_label")
+    ('1string', 'goldlabel')
+    """
+    return re.sub(r"[ \xa0#_.:-]", "", name.strip().casefold())
