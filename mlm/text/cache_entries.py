@@ -12,7 +12,7 @@ from mlm.text.cache import DRAFT, builder_lock, is_held, sweep_drafts
 _KEY = "[0-9a-f]{32}"
 # An entry is ours if its name fits, and so does each file in it or, if it is a file, its start.
 _DIRECTORIES = {
-    "stores": r"manifest\.json|(tokens(-\d+)?|offsets|counts)\.bin|checkpoint\.npz",
+    "stores": r"(manifest|copies-\w+)\.json|(tokens(-\d+)?|offsets|counts)\.bin|checkpoint\.npz",
     "tokenizers": r"mlm_tokenizer\.json",
     "demo": r"(train|valid)\.txt|digests\.json",
 }

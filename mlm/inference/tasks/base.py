@@ -1,7 +1,6 @@
 """What it takes to use a fine-tuned model: to predict, and to measure."""
 
 import abc
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -18,11 +17,25 @@ Prediction = TypeVar("Prediction")
 
 CHUNK = 1_024
 """Examples that are packed together. More would fill rows no better, and hold results back for longer."""
+CHUNK_CHARACTERS = 20_000_000
 
 
 def chunks(examples: Iterable[Example], size: int = CHUNK) -> Iterator[list[Example]]:
-    stream = iter(examples)
-    return iter(lambda: list(itertools.islice(stream, size)), [])
+    """Lists of `size` examples, or of fewer where their texts are so long that memory would grow."""
+    chunk, characters = [], 0
+    for example in examples:
+        chunk.append(example)
+        if len(chunk) == size or (characters := characters + _characters(example)) >= CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+def _characters(example: object) -> int:
+    if isinstance(example, tuple):
+        return sum(map(_characters, example))
+    return len(example) if isinstance(example, str) else 0
 
 
 class Predictor(abc.ABC, Generic[Example, Prediction]):
@@ -61,9 +74,10 @@ class Predictor(abc.ABC, Generic[Example, Prediction]):
 
 def with_progress(examples: Sequence[Example], label: str = "Evaluating") -> Iterator[list[Example]]:
     with Progress(label, len(examples), unit="examples") as progress:
-        for number, chunk in enumerate(chunks(examples)):
+        done = 0
+        for chunk in chunks(examples):
             yield chunk
-            progress.update(number * CHUNK + len(chunk))
+            progress.update(done := done + len(chunk))
 
 
 def as_texts(given: Any, counts: tuple[int, ...], wanted: str) -> tuple[str, ...]:

@@ -4,6 +4,8 @@ import functools
 import re
 import unicodedata
 
+from mlm.text.tokenizers.base import check_length
+
 _WRITTEN_WITHOUT_SPACES = ("CJK ", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA")
 # Over the kinds of `_kind_of`. A joiner binds the parts of an emoji.
 _WORD = re.compile(r"[wmj]+|s(?:js|[mj])*")
@@ -16,7 +18,7 @@ def split_words(text: str) -> list[tuple[int, int]]:
     >>> [text[start:end] for start, end in split_words(text)]
     ['Oslo', ',', '東', '京', '!']
     """
-    return [word.span() for word in _WORD.finditer("".join(map(_kind_of, text)))]
+    return [word.span() for word in _WORD.finditer("".join(map(_kind_of, check_length(text))))]
 
 
 def join_words(words: list[str]) -> tuple[str, list[tuple[int, int]]]:

@@ -6,6 +6,9 @@ from absl.testing import absltest, parameterized
 from hypothesis import strategies as st
 
 from mlm.errors import UserError
+from mlm.inference.tasks.base import chunks
+from mlm.text.tasks import Document
+from mlm.text.tasks.words import split_words
 from mlm.text.tokenizers import KINDS, base, load_tokenizer, truncation
 from mlm.text.tokenizers.truncation import leading_ids
 from tests import toy_run
@@ -72,7 +75,8 @@ class TruncationTest(parameterized.TestCase):
     @parameterized.parameters(*KINDS)
     def test_a_text_that_would_be_encoded_whole_has_a_limit(self, kind):
         tokenizer, text = trained(kind), "kalo " * 1_000_001
-        for encode in (tokenizer.encode, tokenizer.encode_query, lambda x: tokenizer.encode_all(["a", x])):
+        whole = tokenizer.encode, tokenizer.encode_query, split_words
+        for encode in (*whole, lambda x: tokenizer.encode_all(["a", x])):
             with self.assertRaisesRegex(UserError, "begins 'kalo .* 5,000,005 characters.* 5,000,000; split"):
                 encode(text)
 
@@ -84,6 +88,12 @@ class TruncationTest(parameterized.TestCase):
             self.assertEqual(tokenizer.encode_all(texts), expected)
             found = [ids.tolist() for ids in leading_ids(tokenizer, texts, 9)]
         self.assertEqual(found, [each.ids[:9] for each in expected])
+
+    def test_long_texts_are_held_a_few_at_a_time(self):
+        long = "a" * 8_000_000
+        for example in (long, Document("1", long), ((long, "b"), None)):
+            self.assertEqual([len(chunk) for chunk in chunks([example] * 7)], [3, 3, 1])
+        self.assertEqual([len(chunk) for chunk in chunks("abcde", 2)], [2, 2, 1])
 
 
 if __name__ == "__main__":
