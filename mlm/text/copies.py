@@ -31,7 +31,9 @@ def canonical(text: str) -> str:
     >>> canonical(" Caf\u00e9 au  lait") == canonical("CAFE\u0301 AU LAIT")
     True
     """
-    return _UNSEEN.sub("", unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()))
+    text = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
+    # `sub` makes an object of every word, which for a giant text takes 15 times its memory.
+    return "".join(_UNSEEN.sub("", text[at : at + 100_000]) for at in range(0, len(text), 100_000))
 
 
 class CopyFinder:
