@@ -50,9 +50,7 @@ def find_dialect(lines: Sequence[str], path: Path, usual: str, wanted: Collectio
     Dialect(separator=';', quoted=True, header=1)
     """
     quoted = {each: each != "\t" or _is_quoted_tsv(lines) for each in dict.fromkeys(usual + SEPARATORS)}
-    rows = {
-        each: list(itertools.islice(split_rows(lines, each, quoted[each]), SAMPLE_ROWS)) for each in quoted
-    }
+    rows = {x: list(itertools.islice(split_rows(lines, x, quoted[x]), SAMPLE_ROWS)) for x in quoted}
     known = {each: max(named_rows(rows[each], wanted).values(), default=(0, 0)) for each in rows}
     even = [each for each in rows if _is_table(rows[each])]
     separator = max(rows, key=lambda each: (known[each], each in even, each == "\t" and each in even))
@@ -83,10 +81,9 @@ def find_header(rows: Sequence[Row], path: Path, wanted: Collection[str]) -> int
     filled, named = _filled(rows), named_rows(rows, wanted)
     if not filled:
         return None
-    after_gap = {
-        0,
-        *itertools.accumulate(len(list(run)) for full, run in itertools.groupby(rows, _has_text) if full),
-    }
+    runs = (len(list(run)) for has_text, run in itertools.groupby(rows, _has_text) if has_text)
+    after_gap = set(itertools.accumulate(runs, initial=0))
+    # Below the first row, a lone name could be a record, unless it is set off from a title.
     set_off = {
         index: (count, width)
         for index, (count, width) in named.items()
@@ -112,10 +109,8 @@ def find_header(rows: Sequence[Row], path: Path, wanted: Collection[str]) -> int
 def _is_header(rows: Sequence[Row]) -> bool | None:
     """Whether a first row without known names is unlike the rest; None if the file does not show."""
     first = [cell.strip() for cell in rows[0]]
-    columns = [
-        [row[at].strip() for row in rows[1:] if at < len(row) and row != rows[0]] for at in range(len(first))
-    ]
-    below = [column for cell, column in zip(first, columns, strict=True) if cell and column]
+    columns = itertools.zip_longest(*(row for row in rows if row != rows[0]), fillvalue="")
+    below = [column for cell, column in zip(first, columns, strict=False) if cell]
     cells = list(filter(None, first))
     if cells == [str(at) for at in range(len(cells))] and any(has_letters(column[0]) for column in below):
         return True  # As a data frame without names writes it.
@@ -125,9 +120,7 @@ def _is_header(rows: Sequence[Row]) -> bool | None:
         return True
     if any(map(_is_sentence, cells)):
         return False
-    is_unlike = (
-        2 * len(set(each)) < len(each) or 2 * sum(map(_is_sentence, each)) > len(each) for each in below
-    )
+    is_unlike = (2 * len(set(x)) < len(x) or 2 * sum(map(_is_sentence, x)) > len(x) for x in below)
     return (len(cells) > 1 and any(is_unlike)) or None
 
 
@@ -164,7 +157,5 @@ def _is_quoted_tsv(lines: Sequence[str]) -> bool:
     uneven = [len(set(map(len, _filled(split_rows(lines, "\t", quoted))))) for quoted in (True, False)]
     cells = [cell.strip() for line in lines for cell in line.split("\t") if '"' in cell]
     is_escaped = all(map(_QUOTED_CELL.fullmatch, cells)) and any('""' in cell for cell in cells)
-    is_all_quoted = all(
-        _QUOTED_CELL.fullmatch(cell.strip()) for line in lines[:1] for cell in line.split("\t")
-    )
+    is_all_quoted = all(_QUOTED_CELL.fullmatch(x.strip()) for x in "".join(lines[:1]).split("\t"))
     return uneven[0] < uneven[1] or is_escaped or is_all_quoted

@@ -42,19 +42,10 @@ _VECTORS = ("vector", "vectors", "embedding", "embeddings", "emb", "embeds", "fe
 VECTOR_NAMES = (tuple(f"{image}{name}" for image in ("image", "img") for name in (*_VECTORS, "")), _VECTORS)
 ID_NAMES = ("id", "docid", "documentid", "qid", "uid", "idx", "index")
 
-_PROSE_NAMES = ("comment", "review", "tweet", "message", "post", "title", "headline", "abstract", "utterance")
-HEADER_NAMES = frozenset(
-    {
-        *TEXT_NAMES,
-        *INPUT_NAMES,
-        *WORD_NAMES,
-        *QUERY_NAMES,
-        *ID_NAMES,
-        *TAG_NAMES[0],
-        "feedback",
-        "queryid",
-    }.union(*PAIR_NAMES, *LABEL_NAMES, *CAPTION_NAMES, _PROSE_NAMES, (f"{name}s" for name in _PROSE_NAMES))
-)
+_PROSE = ("comment", "review", "tweet", "message", "post", "title", "headline", "abstract", "feedback")
+_TEXTS = (TEXT_NAMES, INPUT_NAMES, WORD_NAMES, QUERY_NAMES, _PROSE, [f"{name}s" for name in _PROSE])
+_OTHERS = (ID_NAMES, TAG_NAMES[0], ["utterance", "queryid"])
+HEADER_NAMES = frozenset[str]().union(*_TEXTS, *_OTHERS, *PAIR_NAMES, *LABEL_NAMES, *CAPTION_NAMES)
 """Those that show a row to be a header. Names such as `positive` are left out, being labels as often."""
 
 

@@ -45,6 +45,5 @@ def _rows(sheet: Any, width: int = 0) -> Iterator[Row]:
 
     sheet.reset_dimensions()  # Some writers state too few rows, and the rest would be lost.
     for values in sheet.iter_rows(values_only=True):
-        yield ["" if value is None else unescape(str(value)) for value in values] + [""] * (
-            width - len(values)
-        )
+        cells = ["" if value is None else unescape(str(value)) for value in values]
+        yield cells + [""] * (width - len(cells))

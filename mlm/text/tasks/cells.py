@@ -90,11 +90,8 @@ def as_value(value: Any) -> Any:
 
 class _WithoutArrays(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> Any:
-        return (
-            self.visit(node.args[0])
-            if node.args and re.match(r"array$|np\.", ast.unparse(node.func))
-            else node
-        )
+        is_array = node.args and re.match(r"array$|np\.", ast.unparse(node.func))
+        return self.visit(node.args[0]) if is_array else node
 
 
 def as_list(value: Any) -> list[Any] | None:

@@ -24,9 +24,8 @@ def kind_of(examples: Sequence[Labelled], given: Sequence[str]) -> str:
         rows = shares_of(examples, "multiple", given)
         is_soft = any(0 < share < 1 for row in rows for share in row.values())
         return "single" if is_soft and all(map(_adds_up, rows)) else "multiple"
-    cells = {
-        str(each.label): each.place for each in reversed(examples) if not _MISSING.fullmatch(str(each.label))
-    }
+    places = {str(example.label): example.place for example in reversed(examples)}
+    cells = {cell: place for cell, place in places.items() if not _MISSING.fullmatch(cell)}
     delimited = [cell for cell in cells if _DELIMITER.search(cell)]
     if given:
         return "multiple" if delimited and not set(delimited) <= set(given) else "single"
@@ -41,10 +40,8 @@ def kind_of(examples: Sequence[Labelled], given: Sequence[str]) -> str:
     fractions = [cell for cell in numbers if as_whole(cell) is None]
     # A stray word among scores is a fault to report, not a reason to make each score a class.
     if fractions and 2 * len(numbers) > len(cells):
-        are_codes, collide = (
-            all(map(_CODE.fullmatch, cells)),
-            len({numbers[x] for x in fractions}) < len(fractions),
-        )
+        are_codes = all(map(_CODE.fullmatch, cells))
+        collide = len({numbers[cell] for cell in fractions}) < len(fractions)
         if are_codes and collide:
             return "single"
         if 2 * len(cells) <= len(examples) and (are_codes or (collide and len(cells) <= _FEW_CLASSES)):
@@ -90,9 +87,8 @@ def shares_of(examples: Sequence[Labelled], kind: str, names: Collection[str]) -
 
 
 def _adds_up(shares: Shares) -> bool:
-    return (
-        abs(sum(shares.values()) - 1) <= min(0.01 * len(shares), 0.05) + 1e-9
-    )  # They may have been rounded.
+    """To 1, but for rounding."""
+    return abs(sum(shares.values()) - 1) <= min(0.0101 * len(shares), 0.05)
 
 
 def _split(cell: str) -> list[str]:

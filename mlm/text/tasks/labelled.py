@@ -19,11 +19,8 @@ def read_labelled(
     source: str, reading: Reading, *, labelled: bool, pair: bool | None = None
 ) -> Iterator[Labelled]:
     """Streams examples to classify. `pair` says whether the model takes two texts, if that is known."""
-    tables, read = (
-        read_tables(source, reading, needs_columns=labelled),
-        _labelled if labelled else _unlabelled,
-    )
-    examples = (example for table in tables for example in read(table, pair))
+    tables = read_tables(source, reading, needs_columns=labelled)
+    examples = (x for table in tables for x in (_labelled if labelled else _bare)(table, pair))
     return not_empty(examples, source) if labelled else examples
 
 
@@ -43,10 +40,8 @@ def with_labels(
     given, kind = split_names(table.reading.get("labels")), table.reading.get("label_kind")
     is_nli = {"premise", "goldlabel"} & {plain_name(column) for column in (*texts, *labels)}
     for record in table:
-        value = (
-            as_value(cell(record, labels[0])) if len(labels) == 1 else {x: cell(record, x) for x in labels}
-        )
-        label = _as_label(value, record, labels[0], names)
+        cells = {name: cell(record, name) for name in labels}
+        label = _as_label(cells if len(labels) > 1 else as_value(cells[labels[0]]), record, labels[0], names)
         if record.separator == ";" and isinstance(label, str) and kind in ("auto", "number"):
             label = re.sub(r"^([-+]?\d+),(\d+ ?%?)$", r"\1.\2", label)
         is_hidden = table.origin.format == "tfds" and not label  # TFDS reads -1 as no label.
@@ -56,7 +51,7 @@ def with_labels(
             yield record, label
 
 
-def _unlabelled(table: Table, pair: bool | None) -> Iterator[Labelled]:
+def _bare(table: Table, pair: bool | None) -> Iterator[Labelled]:
     if (labels := table.called(*LABEL_NAMES)) != table.free():
         table.aside = labels
     texts = table.choose_texts(pair)
@@ -80,7 +75,8 @@ def _labelled(table: Table, pair: bool | None) -> Iterator[Labelled]:
         if not all(map(str.strip, example.texts)):
             table.note("examples that are kept with an empty text", record)
         yield example
-    could_sum = example and table.origin.format in ("csv", "tsv", "xlsx") and as_number(str(label))
+    is_sheet = example and table.origin.format in ("csv", "tsv", "xlsx")
+    could_sum = is_sheet and as_number(str(label)) not in (None, 0, 1)
     if could_sum and any(_TOTAL.fullmatch(record.fields[name]) for name in (table.columns[0], *texts)):
         raise UserError(f"{record.place}: the last row looks like a total; remove it, or move it up.")
 
@@ -91,15 +87,11 @@ def _labels_left(table: Table) -> list[str]:
     cells = {name: list(map(str, table.values(name))) for name in rest}
     shares = [name for name in rest if None not in map(as_share, cells[name])]
     # CoLA has no header: a source, the label, the author's own mark such as *, and the sentence.
-    if shares == rest or (
-        rest == ["1", "2", "3"] and shares == ["2"] and not any(map(str.isalnum, cells["3"]))
-    ):
+    is_cola = rest == ["1", "2", "3"] and shares == ["2"] and not any(map(str.isalnum, cells["3"]))
+    if shares == rest or is_cola:
         return shares
-    each = cells[rest[0]]
-    are_unique = len(set(each)) == len(each) > 20 and all(
-        as_number(x) is None and x[:1] not in "[{" for x in each
-    )
-    return rest if len(rest) == 1 and not are_unique else []
+    words = {each for each in cells[rest[0]] if as_number(each) is None and each[:1] not in "[{"}
+    return [] if len(rest) > 1 or len(words) == len(table.sample) > 20 else rest
 
 
 def _rewrites(table: Table, labelled: bool, pair: bool | None) -> Iterator[Labelled]:

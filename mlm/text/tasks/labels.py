@@ -14,7 +14,7 @@ from mlm.text.tasks.cells import as_number, as_whole, split_names
 from mlm.text.tasks.examples import Labelled, Reading, Tagged
 from mlm.text.tasks.kinds import KINDS, kind_of, shares_of
 from mlm.text.tasks.matching import key_of, match_labels
-from mlm.text.tasks.schemes import entity_types, is_bare, respeller
+from mlm.text.tasks.schemes import entities, entity_types, is_bare, respeller
 
 MAX_CLASSES = 100_000
 
@@ -58,6 +58,9 @@ class Labels:
             [*given_names(reading), *(tag for example in examples for tag in example.tags or ())]
         )
         if (types := entity_types(tags)) and not any(map(is_bare, tags)):
+            if not reading.labels:
+                found = [[name for name, _, _ in entities(example.tags or ())] for example in examples]
+                types = sorted(_sorted_names(found, examples))
             names = ("O", *(f"{prefix}-{name}" for name in types for prefix in "BI"))
         else:
             names = given_names(reading) or tuple(sorted(tags, key=lambda tag: (tag != "O", tag)))
@@ -118,7 +121,7 @@ def given_names(reading: Reading) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _first_places(rows: Iterable[Iterable[str]], examples: Sequence[Labelled]) -> dict[str, str]:
+def _first_places(rows: Iterable[Iterable[str]], examples: Sequence[Labelled | Tagged]) -> dict[str, str]:
     places: dict[str, str] = {}
     for row, example in zip(rows, examples, strict=True):
         for name in row:
@@ -135,7 +138,7 @@ def _number_of(example: Labelled) -> float:
     return number
 
 
-def _sorted_names(rows: Sequence[Collection[str]], examples: Sequence[Labelled]) -> tuple[str, ...]:
+def _sorted_names(rows: Sequence[Collection[str]], examples: Sequence[Labelled | Tagged]) -> tuple[str, ...]:
     """Each class once, in its commonest spelling: numbers by size, then words by the alphabet."""
     counts, spellings = collections.Counter(name for row in rows for name in row), dict[str, str]()
     for name, _ in counts.most_common():

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from mlm.errors import UserError
+from mlm.text.tasks.matching import key_of
 
 PLAIN = "plain"
 
@@ -114,13 +115,13 @@ def respeller(names: Sequence[str]) -> Callable[[Sequence[str]], list[str]]:
     ['U_per', 'B_per', 'L_per']
     """
     roles = [(prefix.replace("?", "I"), name, tag) for tag in names for prefix, name in [_parse(tag)]]
-    known = {(prefix, spelled): tag for prefix, name, tag in roles for spelled in (name.casefold(), name)}
+    known = {(prefix, spelled): tag for prefix, name, tag in roles for spelled in (key_of(name), name)}
 
     def respell(tags: Sequence[str]) -> list[str]:
         spelled = list(tags)
         for name, first, after in entities(tags):
             for at, role in enumerate("S" if after == first + 1 else f"B{'I' * (after - first - 2)}E", first):
-                keys = ((prefix, each) for each in (name, name.casefold()) for prefix in _STAND_INS[role])
+                keys = ((prefix, each) for each in (name, key_of(name)) for prefix in _STAND_INS[role])
                 spelled[at] = next((known[key] for key in keys if key in known), tags[at])
         return spelled
 

@@ -1,6 +1,7 @@
 """A stream of records, and the rules that say which column is which: see docs/task_files.md."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -32,9 +33,8 @@ class Table:
         self._noted, self._firsts = Counter[str](), dict[str, str]()
         numbered = {str(at): name for at, name in enumerate(self.columns, 1)}
         self.taken = {each: self._named(getattr(self.reading, each), numbered) for each in COLUMN_SETTINGS}
-        recalled = {
-            x: self._named(name, {}) for x, name in self.reading.remembered.items() if x in self.taken
-        }
+        remembered = self.reading.remembered
+        recalled = {each: self._named(remembered[each], {}) for each in self.taken if each in remembered}
         if not self.is_headerless or all(recalled.values()):  # With a column fewer, numbers mean others.
             for setting, names in recalled.items():
                 if not getattr(self.reading, setting) and not set(names) & set(self._in_use):
@@ -52,9 +52,8 @@ class Table:
 
     def free(self) -> list[str]:
         """The columns not yet taken, but for those that have no name or identify the records."""
-        return [
-            name for name in self.columns if name not in self._in_use + self.aside and not self._is_id(name)
-        ]
+        used = self._in_use + self.aside
+        return [name for name in self.columns if name not in used and not self._is_id(name)]
 
     def values(self, column: str) -> list[Any]:
         return [record.fields.get(column) for record in self.sample]
@@ -103,9 +102,7 @@ class Table:
             lines = [line.strip().split("\t") for line in self.values(LINE) if line.strip()]
             is_tabbed = bool(lines) and min(map(len, lines)) > 1
             if is_tabbed and not pair and (pair is False or not all(map(is_phrase, itertools.chain(*lines)))):
-                raise UserError(
-                    f"{self.origin.path} has tabs; number the text's column: --config.data.column=1."
-                )
+                raise UserError(f"{self.origin.path} has tabs; number its text: --config.data.column=1.")
             return [LINE] * (1 + bool(pair or is_tabbed))
         if self.reading.pair_column and pair is False:
             raise UserError("data.pair_column is set, but the model takes one text; leave it empty.")
@@ -167,9 +164,8 @@ class Table:
             return [name for name in columns if any(map(has_letters, self.values(name)))]
 
         named = worded(self.called(names))
-        return (
-            list(filter(self._is_prose, named)) or named + self.prose() or worded(self.free()) or self.free()
-        )
+        found = list(filter(self._is_prose, named)) or named + self.prose()
+        return found or worded(self.free()) or self.free()
 
     def _is_prose(self, column: str) -> bool:
         """Whether it holds phrases, other than the few short ones that name classes."""
@@ -181,11 +177,7 @@ class Table:
         if column == "1" and len(self.columns) > 2 and len(self.sample) > 2:  # A data frame's index.
             counted = [str(row) for row in range(len(self.sample) + 1)]
             return self.values(column) in (counted[:-1], counted[1:])
-        return (
-            plain_name(column) in ID_NAMES
-            or column.casefold().endswith(("_id", " id"))
-            or "Unnamed: " in column
-        )
+        return plain_name(column) in ID_NAMES or bool(re.search(r"(?i)[_ ]id$|^Unnamed: \d", column))
 
 
 def read_tables(source: str, reading: Reading, *, needs_columns: bool) -> Iterator[Table]:
@@ -195,6 +187,5 @@ def read_tables(source: str, reading: Reading, *, needs_columns: bool) -> Iterat
 
 
 def id_in(record: Record, column: str | None, otherwise: int) -> str:
-    return (as_text(record.fields.get(column), column, record.place).strip() if column else "") or str(
-        otherwise
-    )
+    name = as_text(record.fields.get(column), column, record.place).strip() if column else ""
+    return name or str(otherwise)

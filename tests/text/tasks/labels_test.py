@@ -137,6 +137,11 @@ class LabelsTest(FileTest):
         with self.assertRaisesRegex(UserError, "line 9: the label 'B-LOC'"):
             Labels("single", ("O", "B-PER")).encode_tags([tagged[0]._replace(lines=[7, 8, 9])], Reading())
 
+    def test_spellings_of_a_type_are_one_type(self):
+        tagged = [Tagged("", [], ["B-PER", "B-per", "B-ＰＥＲ", "B-PER"])]
+        (encoded,) = (labels := Labels.of_tags(tagged, Reading())).encode_tags(tagged, Reading())
+        self.assertEqual((labels.names, encoded.tolist()), (("O", "B-PER", "I-PER"), [1] * 4))
+
     @parameterized.parameters(
         "U-X B-X I-X L-X O", "X-S X-B X-M X-E O", "B_X B_X I_X I_X O", "I-X I-X I-X I-X O", "X1 X1 X1 X1 O"
     )
