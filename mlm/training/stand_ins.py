@@ -1,5 +1,6 @@
 """What a plan puts in place of the devices, the tokenizer and the text that a run would have."""
 
+import dataclasses
 import functools
 import tempfile
 from pathlib import Path
@@ -59,4 +60,7 @@ def word_tokenizer() -> Tokenizer:
     """It has every control token, and makes one token of each word, most often the unknown one."""
     with tempfile.TemporaryDirectory() as directory:
         (file := Path(directory, "vocab.txt")).write_text("\n".join([*CONTROL_TOKENS.values(), "A", "."]))
-        return load_tokenizer(file)
+        tokenizer = load_tokenizer(file)
+    # Here that token stands for words which a real vocabulary would have, so no text is refused for it.
+    tokenizer.special = dataclasses.replace(tokenizer.special, unknown=None)
+    return tokenizer
