@@ -87,6 +87,8 @@ def compare(
             entrant.carry_out(seed, yardsticks)
     comparison = _summary(entrants, yardsticks, numbers)
     _warn_if_uneven(comparison, budget)
+    if caveat := max(entrant.caveat for entrant in entrants):
+        log.warning(f"the held-out loss was {caveat}; name other or more text in data.valid.")
     return comparison
 
 

@@ -51,6 +51,7 @@ class Entrant:
             self._config.tokenizer.path = tokenizer
         self.steps = self.length = 0
         self.fills_masks = True
+        self.caveat = ""
 
     def settle(self) -> None:
         """Checks the config, reads its text and counts its steps, unless an earlier call has."""
@@ -71,10 +72,11 @@ class Entrant:
                 "steps": self._budget.steps(setup),
                 "length": setup.config.data.length,
                 "fills_masks": "masked_lm" in setup.heads,
+                "caveat": setup.caveat,
             }
             _write(file, saved | {"settings": self.settings})
         self.steps, self.length = saved["steps"], saved["length"]
-        self.fills_masks = saved.get("fills_masks", True)
+        self.fills_masks, self.caveat = saved.get("fills_masks", True), saved.get("caveat", "")
 
     def figures(self, seed: int) -> dict[str, Any]:
         """What is known so far of one run: its `COSTS`, and figures by the yardsticks' keys."""
