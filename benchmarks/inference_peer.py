@@ -25,7 +25,7 @@ def _load(directory: Path) -> tuple[Any, Any]:
 
 
 def export(directory: Path, out: Path, *, int8: bool, script: bool) -> None:
-    """With `int8`, it is quantised by the tool and with the settings that mlm uses."""
+    """With `int8`, ONNX Runtime's own tool quantises it, with one scale for a batch's activations."""
     import onnx
     import torch
     from onnxruntime.quantization import quantize_dynamic

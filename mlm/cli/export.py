@@ -18,11 +18,11 @@ def add_arguments(parser: Parser) -> None:
     )
     parser.add_argument("--out", required=True, help="a new or empty directory")
     parser.add_argument("--generator", action="store_true", help="write an ELECTRA-style model's generator")
-    parser.add_argument("--int8", action="store_true", help="onnx: a quarter of the size, and faster")
+    parser.add_argument("--int8", action="store_true", help="onnx: down to a quarter of the size, and faster")
     parser.add_argument("--task", default="", help="onnx: embed, with a model trained for something else")
     parser.add_data(required=False)
     parser.add_argument("--pair_column", "--pair-column", default="", help="the column of the second text")
-    parser.epilog = "With --int8, the outputs are compared with float32 on --data, or on built-in sentences."
+    parser.epilog = "--int8 is refused unless it agrees with float32 on --data, or on built-in text."
 
 
 def run(arguments: argparse.Namespace) -> None:

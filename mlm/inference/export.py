@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mlm.errors import UserError
-from mlm.hub.onnx.exporting import Inputs, export_onnx
+from mlm.hub.onnx.agreement import Inputs
+from mlm.hub.onnx.exporting import export_onnx
 from mlm.hub.snapshot import Snapshot
 from mlm.inference.tasks.opening import head_for, task_of
 from mlm.models.model import Blueprint
@@ -55,7 +56,7 @@ def export_for_task(
         last_run=snapshot.last_run and dataclasses.replace(snapshot.last_run, heads=list(heads)),
     )
     kind = "clip_text" if "temperature" in heads else outputs[0]
-    inputs = _read_inputs(data, reading, kind, heads[outputs[0]].pair) if data else None
+    inputs = _read_inputs(data, reading, kind, heads[outputs[0]].pair) if data else ()
     export_onnx(narrowed, outputs, out, int8=int8, inputs=inputs)
 
 

@@ -14,14 +14,17 @@ from unittest import mock
 import numpy as np
 import onnx
 from absl.testing import absltest, parameterized
+from onnxruntime.quantization import quantize_dynamic
 
 import mlm
 from mlm.config import TASK_LENGTHS
 from mlm.errors import UserError
 from mlm.hub.load import find_architecture, load_snapshot
-from mlm.hub.onnx import exporting, layers, session
+from mlm.hub.onnx import exporting, layers, quantising, session
 from mlm.inference.pretrained import Pretrained
 from mlm.models.architecture import HeadSpec
+from mlm.objectives.tasks.embed import MEAN_POOLED
+from mlm.pipeline.framing import Framer
 from tests import task_models, toy_run
 from tests.hub import references
 
@@ -45,6 +48,21 @@ def exported(kind):
 
 def copy_of(kind):
     return shutil.copytree(exported(kind), toy_run.scratch() / "copy")
+
+
+def with_head(kind, head, **changes):
+    snapshot = original(kind).snapshot
+    spec = dataclasses.replace(snapshot.heads.get(head, MEAN_POOLED), **changes)
+    return Pretrained(dataclasses.replace(snapshot, heads={head: spec}))
+
+
+@functools.cache
+def with_an_outlier():
+    """One unit is huge and unread, so rounding beside it wipes out the other units of its layer."""
+    snapshot = original("tag").snapshot
+    weights = {name: np.array(weight) for name, weight in snapshot.weights.items()}
+    weights["encoder.blocks.0.ffn.up.bias"][0], weights["encoder.blocks.0.ffn.down.kernel"][0] = 1e4, 0
+    return Pretrained(dataclasses.replace(snapshot, weights=weights))
 
 
 def written(name, text):
@@ -79,6 +97,28 @@ class SameResultsTest(parameterized.TestCase):
         model = Pretrained(dataclasses.replace(snapshot, tokenizer=tokenizer))
         model.export(out := toy_run.scratch(), format="onnx")
         self.assert_same(*(list(each.predict([("who?", "a cat")])) for each in (mlm.load(out), model)))
+
+    def test_a_head_keeps_its_reading_prefix_and_activation(self):
+        reading = (("column", "query"), ("pair_column", "passage"), ("label_kind", "number"))
+        model = with_head("number", "classify", reading=reading, prefix="is ", score_activation="sigmoid")
+        model.export(out := toy_run.scratch(), format="onnx")
+        self.assertEqual(mlm.load(out).snapshot.heads, model.snapshot.heads)
+        self.assert_same(*(list(each.predict([("who?", "a cat")])) for each in (mlm.load(out), model)))
+
+    def test_an_embedder_keeps_both_prefixes(self):
+        model = with_head("bare", "embed", prefix="query ", document_prefix="passage ")
+        model.export(out := toy_run.scratch(), format="onnx")
+        for query, prefix in (True, "query "), (False, "passage "):
+            expected = mlm.load(exported("bare")).embed([prefix + "a cat"])
+            np.testing.assert_allclose(mlm.load(out).embed(["a cat"], query=query), expected, atol=1e-6)
+
+    def test_an_earlier_export_keeps_its_columns(self):
+        manifest = json.loads((file := copy_of("single") / "export.json").read_text())
+        del manifest["heads"]["classify"]["reading"]
+        file.write_text(json.dumps(manifest | {"columns": {"column": "english"}}))
+        model, data = mlm.load(file.parent), written("two.csv", "text,english\nun chat,a cat\n")
+        self.assertEqual(model.snapshot.heads["classify"].reading, (("column", "english"),))
+        self.assert_same(list(model.predict_file(data)), list(model.predict(["a cat"])))
 
     def test_the_manifest_and_the_tower_cut_texts_where_embed_does(self):
         with mock.patch.dict(TASK_LENGTHS, embed=20):
@@ -127,7 +167,7 @@ class SameResultsTest(parameterized.TestCase):
         captions = toy_run.ROOT / "data/clip_text/valid.jsonl"  # Two captions and a label for each of 48.
         with self.assertLogs("mlm") as logs:
             tower.export(toy_run.scratch(), format="onnx", int8=True, data=captions)
-        self.assertIn("on 96 inputs", "\n".join(logs.output))
+        self.assertIn("of 48 vectors on your text", "\n".join(logs.output))
 
     def test_search_keeps_an_index_for_each_graph(self):
         corpus, models = (
@@ -142,33 +182,54 @@ class SameResultsTest(parameterized.TestCase):
 
 
 class Int8Test(absltest.TestCase):
-    def test_every_large_matrix_is_stored_once_in_bytes(self):
+    def test_most_weights_are_bytes_and_a_tied_table_is_stored_once(self):
         with self.assertLogs("mlm") as logs:
             original("masked_lm").export(out := toy_run.scratch(), format="onnx", int8=True)
-        self.assertRegex("\n".join(logs.output), r"on 24 inputs: \d+\.\d% of \d+ top guesses are the same")
-        stored = [each for each in onnx.load(out / "model.onnx").graph.initializer if len(each.dims) == 2]
-        large = [each for each in stored if min(each.dims) >= 16]
-        self.assertContainsSubset(
-            {each.data_type for each in large}, {onnx.TensorProto.INT8, onnx.TensorProto.UINT8}
+        self.assertRegex(
+            "\n".join(logs.output), r"Held out, int8.* keeps (9[7-9]|100)\.\d% of [\d,]+ top guesses"
         )
+        stored = [each for each in onnx.load(out / "model.onnx").graph.initializer if len(each.dims) == 2]
+        large = [each for each in stored if min(each.dims) >= 16 and "hadamard" not in each.name]
+        is_byte = [each.data_type == onnx.TensorProto.INT8 for each in large]
+        self.assertGreaterEqual(np.average(is_byte, weights=[np.prod(each.dims) for each in large]), 0.5)
         self.assertLen([each for each in large if references.VOCABULARY in each.dims], 1)
         rounded, exact = (mlm.load(each).embed(TEXTS) for each in (out, exported("masked_lm")))
         self.assertBetween(np.abs(rounded - exact).max(), 1e-5, 0.05)
 
-    def test_agreement_is_measured_on_the_users_texts(self):
-        data, out = written("own.csv", "text\n" + "\n".join(TEXTS[:2])), toy_run.scratch()
+    def test_a_sensitive_layer_stays_in_float(self):
+        with_an_outlier().export(out := toy_run.scratch(), format="onnx", int8=True)
+        stored = {each.name for each in onnx.load(out / "model.onnx").graph.initializer}
+        self.assertContainsSubset(
+            {"encoder.blocks.0.ffn.down.kernel", "encoder.embeddings.tokens.embedding.int8"}, stored
+        )
+        snapshot = mlm.load(out).snapshot
+        items = Framer(snapshot.tokenizer, 48).frame_texts([[s] for s in toy_run.sentences(60, seed=1)])
+        rows, reference = session.padded(items), copy.deepcopy(task_models.saved("tag")[1])
+        with references.torch.no_grad():
+            reference.bert.encoder.layer[0].output.dense.weight[:, 0] = 0
+            exact = reference(**{name: references.torch.tensor(row) for name, row in rows.items()}).logits
+        rounded = np.concatenate(snapshot.session("tag")(items))
+        self.assertGreater(
+            np.mean(rounded.argmax(-1) == exact.numpy()[rows[session.MASK] > 0].argmax(-1)), 0.97
+        )
+
+    def test_agreement_is_measured_on_held_out_texts_of_the_users(self):
+        data, out = (
+            written("own.csv", "text\n" + "\n".join(["a cat", "no", "a dog", "so"])),
+            toy_run.scratch(),
+        )
         model = task_models.saved("single")[0]
         result = toy_run.command(
             "export", f"--model={model}", "--format=onnx", "--int8", f"--data={data}", f"--out={out}"
         )
-        same = [
-            rounded.label == exact.label
-            for rounded, exact in zip(
-                *(mlm.load(m).predict(TEXTS[:2]) for m in (out, exported("single"))), strict=True
-            )
-        ]
-        self.assertIn(f"on 2 inputs: {np.mean(same):.1%} of 2 labels are the same", result.err)
+        self.assertRegex(result.err, "100.0% of 2 labels on your text and .* of 500 labels on built-in text")
         self.assertEqual(json.loads((out / "export.json").read_text())["labels"], ["Sad", "Calm", "Glad"])
+
+    def test_an_earlier_export_does_not_depend_on_neighbours(self):
+        graph = copy_of("bare") / "model.onnx"
+        quantize_dynamic(graph, graph, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True)
+        model, texts = mlm.load(graph.parent), ["a black cat", "no dog at all", "twelve mice"]
+        np.testing.assert_array_equal(model.embed(texts), np.vstack([model.embed([text]) for text in texts]))
 
 
 class RefusalTest(parameterized.TestCase):
@@ -196,6 +257,10 @@ class RefusalTest(parameterized.TestCase):
     def test_a_graph_that_differs_from_jax(self):
         with mock.patch.dict(layers.ACTIVATION, gelu=layers.ACTIVATION["relu"]):
             self.assert_nothing_is_written(original("single"), "differs from JAX")
+
+    def test_int8_that_changes_too_many_answers(self):
+        with mock.patch.object(quantising, "MAX_FLOAT_SHARE", 0):
+            self.assert_nothing_is_written(with_an_outlier(), "keeps only .* 97% is needed", int8=True)
 
     def test_weights_that_are_not_numbers(self):
         snapshot = original("single").snapshot

@@ -40,16 +40,19 @@ class OnnxSnapshot(Snapshot):
 
     def session(self, head: str) -> Session:
         if head not in self._sessions:
-            self._sessions[head] = Session(self._graph_for(head), head, self.name)
+            model = _parse(self.graph, self.name)
+            # Earlier int8 exports have this operator, which gives a batch and its padding one scale.
+            unbatched = any(node.op_type == "DynamicQuantizeLinear" for node in model.graph.node)
+            self._sessions[head] = Session(self._graph_for(head, model), head, self.name, unbatched=unbatched)
         return self._sessions[head]
 
     @functools.cached_property
     def _sessions(self) -> dict[str, Session]:
         return {}
 
-    def _graph_for(self, head: str) -> bytes:
+    def _graph_for(self, head: str, model: onnx.ModelProto) -> bytes:
         """ONNX Runtime would compute every output, asked for or not, so the others are cut off."""
-        model, wanted = _parse(self.graph, self.name), output_names(head)
+        wanted = output_names(head)
         offered = [output.name for output in model.graph.output]
         if not set(wanted) <= set(offered):
             cure = "; export the original model with --task=embed" * (head == "embed")
@@ -106,9 +109,10 @@ def _read_manifest(file: Path) -> dict[str, Any]:
             raise UserError(
                 f"{file} has format {version}, and this release reads {FORMAT_VERSION}; upgrade mlm."
             )
+        earlier = {"reading": sorted(saved.get("columns", {}).items())}  # Before heads held their own.
         return {
             "architecture": Architecture(**saved["architecture"]),
-            "heads": {name: HeadSpec(**spec) for name, spec in saved["heads"].items()},
+            "heads": {name: HeadSpec(**earlier | spec) for name, spec in saved["heads"].items()},
             "last_run": LastRun(**saved["last_run"]) if saved["last_run"] else None,
             "history": {"config": {"data": dict(saved["columns"])}},
         }

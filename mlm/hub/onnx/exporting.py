@@ -2,34 +2,31 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from pathlib import Path
-
-from onnxruntime.quantization import quant_utils, quantize_dynamic
 
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.exporting import new_directory, tokenizers_agree
-from mlm.hub.onnx.checks import Gap, agreement, gap_to_jax, usual_inputs
-from mlm.hub.onnx.directory import GRAPH, read_export, write_description
+from mlm.hub.onnx.agreement import Inputs, Measure, samples
+from mlm.hub.onnx.checks import Gap, gap_to_jax
+from mlm.hub.onnx.directory import GRAPH, OnnxSnapshot, read_export, write_description
+from mlm.hub.onnx.matrices import Matrices
 from mlm.hub.onnx.model import build_graph
-from mlm.hub.onnx.session import Session, output_names
+from mlm.hub.onnx.quantising import describe, measure_sensitivities, search
+from mlm.hub.onnx.session import output_names
 from mlm.hub.snapshot import Snapshot
 from mlm.models.model import Blueprint
 
 USUAL_GAP, LARGEST_GAP = 1e-4, 1e-3  # Relative. Between them, rounding in float32 may still be the cause.
 MOST_BYTES = 2_100_000_000  # Of weights. Protobuf, and so an ONNX file, ends at 2 GiB.
-LEAST_AGREEMENT = 0.95
-
-Inputs = Sequence[Sequence[str]]
 
 
 def export_onnx(
-    snapshot: Snapshot, heads: list[str], out: Path, *, int8: bool = False, inputs: Inputs | None = None
+    snapshot: Snapshot, heads: list[str], out: Path, *, int8: bool = False, inputs: Inputs = ()
 ) -> None:
     """Writes the graph of `heads`, the tokenizer and the labels. `out` appears only once they have been run.
 
-    The export is for the first head, whose int8 outputs are compared on `inputs`, which are texts or pairs.
+    The export is for the first head. Int8 must agree with float32 on `inputs`, or on built-in text.
     """
     size = sum(weight.nbytes for name, weight in snapshot.weights.items() if not name.startswith("decoder."))
     if size > MOST_BYTES:
@@ -37,45 +34,46 @@ def export_onnx(
             f"this model has {size / 1e9:.1f} GB of weights, and an ONNX file holds {MOST_BYTES / 1e9} GB; "
             "distil it first, or use --format=hf."
         )
-    head = heads[0]
-    inputs = inputs or usual_inputs(head, snapshot.heads[head])
+    model = Blueprint.of(snapshot.architecture, snapshot.heads).bind(snapshot.weights)
     # An output beside the first is no head of the export's, which would make it an embedding model.
     described = {name: spec for name, spec in snapshot.heads.items() if name not in heads[1:]}
     with new_directory(out) as draft:
-        large = _write_graph(snapshot, heads, draft / GRAPH)
-        write_description(dataclasses.replace(snapshot, heads=described), head, draft, int8=int8)
-        exact, gap = _checked(snapshot, heads, draft, out)
+
+        def write(matrices: Matrices) -> OnnxSnapshot:
+            (draft / GRAPH).write_bytes(build_graph(model, heads, matrices).model.SerializeToString())
+            return read_export(draft, str(out))
+
+        write_description(dataclasses.replace(snapshot, heads=described), heads[0], draft, int8=int8)
+        exact = write(Matrices())
+        gap = _checked(snapshot, heads, exact, out)
         if int8:
-            _quantise(draft / GRAPH, large)
-            level, words = agreement(
-                snapshot, head, exact, read_export(draft, str(out)).session(head), inputs
+            measures = [Measure(snapshot, head) for head in heads]
+            searched, held_out, probe = samples(measures, inputs, exact)
+            del exact  # Its sessions hold several copies of the weights.
+            matrices, agreements = search(
+                write, searched, held_out, lambda: measure_sensitivities(model, measures[0], probe)
             )
+            if failed := [each for each in agreements if not each.is_enough]:
+                cure = "" if inputs else ", or name text that suits the model with --data"
+                raise UserError(
+                    f"{out} was not written: int8{describe(matrices)} keeps only {failed[0].words}, and "
+                    f"{failed[0].needed:.0%} is needed; leave --int8 out{cure}."
+                )
         written = (draft / GRAPH).stat().st_size
     outputs = " and ".join(name for each in heads for name in output_names(each))
     log.info(f"Wrote {out}: {written / 1e6:,.1f} MB{' in int8' * int8}, giving {outputs}.")
     report = log.info if gap.relative <= USUAL_GAP else log.warning
     report(f"In float32, ONNX Runtime is within {gap.absolute:.0e} of JAX at three shapes{_beside(gap)}.")
     if int8:
-        log.info(f"Int8 against float32, on {len(inputs):,} inputs: {words}.")
-        if not level >= LEAST_AGREEMENT:
-            log.warning("int8 changes this model's outputs; measure it with eval, or leave --int8 out.")
+        kept = " and ".join(each.words for each in agreements)
+        log.info(f"Held out, int8{describe(matrices)} keeps {kept}.")
 
 
 def _beside(gap: Gap) -> str:
     return f", which is {gap.relative:.0e} of the largest output" if gap.absolute > USUAL_GAP else ""
 
 
-def _write_graph(snapshot: Snapshot, heads: list[str], file: Path) -> list[str]:
-    """Returns the nodes to quantise."""
-    graph = build_graph(Blueprint.of(snapshot.architecture, snapshot.heads).bind(snapshot.weights), heads)
-    quant_utils.add_pre_process_metadata(graph.model)  # Or the quantiser asks for a step that is not needed.
-    file.write_bytes(graph.model.SerializeToString())
-    return graph.large
-
-
-def _checked(snapshot: Snapshot, heads: list[str], draft: Path, out: Path) -> tuple[Session, Gap]:
-    """The first head's session, from the files as they were written."""
-    export = read_export(draft, str(out))
+def _checked(snapshot: Snapshot, heads: list[str], export: OnnxSnapshot, out: Path) -> Gap:
     if not tokenizers_agree(snapshot.tokenizer, export.tokenizer):
         raise UserError(f"{out} was not written, as its tokenizer would give other ids.")
     gap = gap_to_jax(snapshot, {head: export.session(head) for head in heads})
@@ -86,17 +84,4 @@ def _checked(snapshot: Snapshot, heads: list[str], draft: Path, out: Path) -> tu
             f"{out} was not written: ONNX Runtime differs from JAX by {gap.absolute:.1e}{_beside(gap)}; "
             "use --format=hf."
         )
-    return export.session(heads[0]), gap
-
-
-def _quantise(file: Path, nodes: list[str]) -> None:
-    """Weights are rounded now, and activations as they arise, so no text is needed for calibration."""
-    if nodes:  # It would take none for all.
-        quantize_dynamic(
-            file,
-            file,
-            nodes_to_quantize=nodes,
-            per_channel=True,
-            reduce_range=True,  # With all eight bits, sums overflow on x86 processors without VNNI.
-            extra_options={"MatMulConstBOnly": False},  # A tied head's matrix comes from a Transpose.
-        )
+    return gap

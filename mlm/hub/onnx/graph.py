@@ -1,7 +1,8 @@
 """A way to write an ONNX graph that reads like array code."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ import onnx
 from onnx import helper, numpy_helper
 
 OPSET = 17  # The first with LayerNormalization. No later operator is needed, so older runtimes will do.
-_SMALLEST_SIDE = 16  # Thinner matrices, such as a classifier's, cost little and are left as floats.
 
 Axes = Sequence[str | int]
 
@@ -63,13 +63,15 @@ class Graph:
             producer_name="mlm",
             opset_imports=[helper.make_opsetid("", OPSET)],
         )
-        self.large: list[str] = []
-        """The names of the nodes that read a large matrix."""
         self._graph = self.model.graph
+        self._nodes = self._graph.node  # Or those of the branch that is being written.
         self._stored: set[str] = set()
+        self._numbers = itertools.count()
 
-    def input(self, name: str, axes: Axes) -> Value:
-        self._graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.INT64, axes))
+    def input(self, name: str, axes: Axes, kind: int = onnx.TensorProto.INT64) -> Value:
+        if name not in self._stored:
+            self._graph.input.append(helper.make_tensor_value_info(name, kind, axes))
+            self._stored.add(name)
         return Value(self, name)
 
     def output(self, name: str, value: Value, axes: Axes) -> None:
@@ -78,23 +80,30 @@ class Graph:
 
     def constant(self, array: Any, name: str = "") -> Value:
         """An array that has a `name` is stored once, however often it is asked for."""
+        if isinstance(array, int | float | tuple | np.generic):  # Shared, so that equal nodes can be merged.
+            name = f"{type(array).__name__}_{array}"
         name = name or f"constant_{len(self._stored)}"
         if name not in self._stored:
             array = np.asarray(array)
-            array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
+            if array.dtype not in (np.int8, np.uint8):
+                array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
             self._graph.initializer.append(numpy_helper.from_array(array, name))
             self._stored.add(name)
         return Value(self, name)
 
     def node(self, kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
-        name = f"{kind}_{len(self._graph.node)}"
+        name = f"{kind}_{next(self._numbers)}"
         given = [(each if isinstance(each, Value) else self.constant(each)).name for each in inputs]
         made = [f"{name}_{number}" for number in range(outputs)]
-        self._graph.node.append(helper.make_node(kind, given, made, name, **attributes))
+        self._nodes.append(helper.make_node(kind, given, made, name, **attributes))
         return [Value(self, each) for each in made]
 
-    def reading(self, shape: Sequence[int], result: Value) -> Value:
-        """Notes that the newest node, which gave `result`, reads a matrix of this `shape`."""
-        if min(shape) >= _SMALLEST_SIDE:
-            self.large.append(self._graph.node[-1].name)
-        return result
+    def either(self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
+        """Only the branch that `condition` chooses is run."""
+        outer, branches = self._nodes, {}
+        for name, write in {"then_branch": then, "else_branch": otherwise}.items():
+            branches[name] = branch = helper.make_graph([], name, [], [])
+            self._nodes = branch.node
+            branch.output.append(helper.make_tensor_value_info(write().name, onnx.TensorProto.FLOAT, None))
+        self._nodes = outer
+        return condition.op("If", **branches)

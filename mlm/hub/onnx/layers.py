@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 from flax import nnx
 
 from mlm.hub.onnx.graph import Graph, Value
+from mlm.hub.onnx.matrices import Matrices
 from mlm.models.layers import FeedForward, Linear
 from mlm.models.model import Model
 
@@ -24,18 +26,23 @@ ACTIVATION: dict[str, Callable[[Value], Value]] = {
 class Layers:
     """Applies the layers of one model. Its weights keep their names in the graph."""
 
-    def __init__(self, graph: Graph, model: Model) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, model: Model, matrices: Matrices) -> None:
+        self.graph, self.matrices = graph, matrices
         self._names = {id(part): ".".join(map(str, path)) for path, part in nnx.iter_graph(model)}
 
     def weight(self, weight: nnx.Variable) -> Value:
-        return self.graph.constant(weight.get_value(), self._names[id(weight)])
+        name, array = self._named(weight)
+        return self.graph.constant(array, name)
 
-    def look_up(self, table: nnx.Embed, rows: Value | int) -> Value:
-        return self.graph.reading(table.embedding.shape, self.weight(table.embedding).op("Gather", rows))
+    def look_up(self, table: nnx.Embed, rows: Value) -> Value:
+        return self.matrices.rows(rows, *self._named(table.embedding))
+
+    def against(self, table: nnx.Embed, x: Value) -> Value:
+        """The product of `x` with each row of `table`."""
+        return self.matrices.product(x, *self._named(table.embedding), transposed=True)
 
     def linear(self, layer: Linear, x: Value) -> Value:
-        y = self.graph.reading(layer.kernel.shape, x @ self.weight(layer.kernel))
+        y = self.matrices.product(x, *self._named(layer.kernel))
         return y if layer.bias is None else y + self.weight(layer.bias)
 
     def norm(self, layer: nnx.LayerNorm | nnx.RMSNorm | None, x: Value) -> Value:
@@ -51,3 +58,6 @@ class Layers:
     def feed_forward(self, layer: FeedForward, x: Value) -> Value:
         up = ACTIVATION[layer.activation](self.linear(layer.up, x))
         return self.linear(layer.down, up if layer.gate is None else up * self.linear(layer.gate, x))
+
+    def _named(self, weight: nnx.Variable) -> tuple[str, np.ndarray]:
+        return self._names[id(weight)], np.asarray(weight.get_value())

@@ -4,12 +4,12 @@ It walks the modules of `mlm.models` and takes their weights and options, but re
 Every export is compared with them, so the two cannot drift apart unseen.
 """
 
-import numpy as np
 from flax import nnx
 
 from mlm.hub.onnx.attention import Attention
 from mlm.hub.onnx.graph import Graph, Value
 from mlm.hub.onnx.layers import ACTIVATION, Layers
+from mlm.hub.onnx.matrices import Matrices
 from mlm.hub.onnx.session import IDS, MASK, TYPES, output_names
 from mlm.models.encoder import Block, Convolution, Embeddings
 from mlm.models.heads import Head
@@ -19,10 +19,10 @@ from mlm.models.pretraining_heads import DetectorHead
 _BY_TOKEN = ["batch", "length"]
 
 
-def build_graph(model: Model, heads: list[str]) -> Graph:
-    """The graph from token ids to the outputs of these `heads`."""
+def build_graph(model: Model, heads: list[str], matrices: Matrices | None = None) -> Graph:
+    """The graph from token ids to the outputs of these `heads`, by default in float32."""
     graph = Graph()
-    writer = _Writer(graph, model)
+    writer = _Writer(graph, model, matrices or Matrices())
     before_last = writer.all_but_last_block()
     for name in heads:
         head, spec = model.heads[name], model.heads[name].spec
@@ -43,8 +43,9 @@ def build_graph(model: Model, heads: list[str]) -> Graph:
 
 
 class _Writer(Layers):
-    def __init__(self, graph: Graph, model: Model) -> None:
-        super().__init__(graph, model)
+    def __init__(self, graph: Graph, model: Model, matrices: Matrices) -> None:
+        super().__init__(graph, model, matrices)
+        self._in_float = Layers(graph, model, Matrices())
         self._architecture, self._encoder = model.architecture, model.encoder
         self._tokens = graph.input(IDS, _BY_TOKEN)
         self._real = graph.input(MASK, _BY_TOKEN).as_float()
@@ -78,17 +79,13 @@ class _Writer(Layers):
         if isinstance(head, DetectorHead):
             x = self.norm(head.input_norm, x + x.slice(1, 0, 1))
         x = self._pooled(x, spec.pooling)
+        # A pooled state's last bit varies with the batch, which rounding it to int8 could magnify.
+        layers = self._in_float if spec.pooling else self
         x = x if spec.input_scale == 1 else x * float(spec.input_scale)
-        x = x if head.dense is None else ACTIVATION[spec.activation](self.linear(head.dense, x))
+        x = x if head.dense is None else ACTIVATION[spec.activation](layers.linear(head.dense, x))
         x = self.norm(head.norm, x)
         if spec.outputs:
-            if head.output is None:  # Turned in the graph, so that the file holds the table once.
-                table = self._encoder.embeddings.tokens.embedding
-                matrix = self.graph.reading(table.shape, self.weight(table).transpose(1, 0))
-            else:
-                table = head.output.embedding
-                matrix = self.graph.constant(np.asarray(table.get_value()).T)
-            x = self.graph.reading(table.shape, x @ matrix)
+            x = layers.against(self._encoder.embeddings.tokens if head.output is None else head.output, x)
             x = x if head.bias is None else x + self.weight(head.bias)
         return x / x.op("ReduceL2", axes=[-1]).op("Max", 1e-12) if spec.unit_length else x
 
@@ -100,7 +97,7 @@ class _Writer(Layers):
         if layer.positions is not None:
             x += self.look_up(layer.positions, self._places + self._architecture.position_offset)
         if layer.types is not None:
-            x += self.look_up(layer.types, self._types or 0)
+            x += self.look_up(layer.types, self._types or self.graph.constant(0))
         x = self.norm(layer.norm, x)
         return x if layer.projection is None else self.linear(layer.projection, x)
 

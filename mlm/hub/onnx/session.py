@@ -47,9 +47,10 @@ def blaming(name: str) -> Iterator[None]:
 
 
 class Session:
-    def __init__(self, graph: bytes, head: str, name: str) -> None:
-        """`name` is the graph's in messages."""
-        self._graph, self._head, self._name = graph, head, name
+    def __init__(self, graph: bytes, head: str, name: str, *, unbatched: bool = False) -> None:
+        """`name` is the graph's in messages. If `unbatched`, each item is run by itself."""
+        self._graph, self._head, self._name, self._unbatched = graph, head, name, unbatched
+        self.other_inputs: dict[str, np.ndarray] = {}
         self._runtime = functools.cache(self._start)
 
     def __call__(self, items: Sequence[Item]) -> list[np.ndarray]:
@@ -62,7 +63,8 @@ class Session:
     def stream(self, items: Sequence[Item]) -> Iterator[tuple[int, np.ndarray]]:
         """Each item's number and output, longest first, so that a batch needs little padding."""
         sizes = [len(item.tokens) for item in items]
-        batches, cores = list(_batches(sizes)), _cores()
+        batches = [[number] for number in range(len(items))] if self._unbatched else list(_batches(sizes))
+        cores = _cores()
         groups = ([items[number] for number in numbers] for numbers in batches)
         # Long rows and a vocabulary's logits would take too much memory on every core at once.
         if len(batches) < 2 * cores or max(sizes) > _TOKENS_AT_ONCE or self._head == "masked_lm":
@@ -74,7 +76,7 @@ class Session:
         return zip(itertools.chain(*batches), itertools.chain.from_iterable(outputs), strict=True)
 
     def batch(self, items: Sequence[Item], threads: int = _ALL_CORES) -> list[np.ndarray]:
-        rows, (runtime, inputs) = padded(items), self._runtime(threads)
+        rows, (runtime, inputs) = padded(items) | self.other_inputs, self._runtime(threads)
         with blaming(self._name):
             outputs = runtime.run(output_names(self._head), {name: rows[name] for name in inputs})
         result = np.stack(outputs, axis=-1) if self._head in ("answer", "replaced") else outputs[0]

@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 import mlm
 from mlm.hub.importing import read_directory
 from mlm.hub.onnx.checks import gap_to_jax
+from mlm.hub.onnx.matrices import Int8Matrices
 from mlm.hub.onnx.model import build_graph
 from mlm.hub.onnx.session import Session, padded
 from mlm.hub.snapshot import Snapshot
@@ -28,9 +29,9 @@ DEBERTA = dataclasses.replace(
 )
 
 
-def sessions_of(snapshot, heads):
+def sessions_of(snapshot, heads, matrices=None):
     model = Blueprint.of(snapshot.architecture, snapshot.heads).bind(snapshot.weights)
-    graph = build_graph(model, heads).model.SerializeToString()
+    graph = build_graph(model, heads, matrices).model.SerializeToString()
     return {head: Session(graph, head, "the graph") for head in heads}
 
 
@@ -76,6 +77,12 @@ class GraphTest(parameterized.TestCase):
             items = [Item(ids, second=len(ids) // 2) for ids in references.random_documents(lengths)]
             for found, row in zip(session.batch(items), in_transformers(model, head, items), strict=True):
                 np.testing.assert_allclose(found, row[: len(found)], atol=1e-4)
+
+        rounded = sessions_of(snapshot, [head], Int8Matrices(rotated=head != "classify"))[head]
+        items = [Item(ids) for ids in references.random_documents((40, 5, 9, 33))]
+        for item, found, exact in zip(items, rounded.batch(items), session.batch(items), strict=True):
+            np.testing.assert_allclose(found, rounded.batch([item])[0], atol=1e-5)  # Without neighbours.
+            self.assertBetween(np.linalg.norm(found - exact) / np.linalg.norm(exact), 1e-5, 0.2)
 
     @parameterized.named_parameters(
         (
