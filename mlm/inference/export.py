@@ -56,6 +56,7 @@ def export_for_task(
         last_run=snapshot.last_run and dataclasses.replace(snapshot.last_run, heads=list(heads)),
     )
     kind = "clip_text" if "temperature" in heads else outputs[0]
+    reading = dataclasses.replace(reading, remembered=dict(heads[outputs[0]].reading))
     inputs = _read_inputs(data, reading, kind, heads[outputs[0]].pair) if data else ()
     export_onnx(narrowed, outputs, out, int8=int8, inputs=inputs)
 

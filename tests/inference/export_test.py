@@ -225,6 +225,13 @@ class Int8Test(absltest.TestCase):
         self.assertRegex(result.err, "100.0% of 2 labels on your text and .* of 500 labels on built-in text")
         self.assertEqual(json.loads((out / "export.json").read_text())["labels"], ["Sad", "Calm", "Glad"])
 
+    def test_the_users_texts_are_read_as_the_model_remembers(self):
+        table = written("two.csv", "text,english\n" + "\n".join(f"same,{text}" for text in "abcdef"))
+        model = with_head("single", "classify", reading=(("column", "english"),))
+        with mock.patch("mlm.inference.export.export_onnx") as export:
+            model.export(toy_run.scratch(), format="onnx", int8=True, data=table)
+        self.assertEqual(export.call_args.kwargs["inputs"], [(text,) for text in "abcdef"])
+
     def test_an_earlier_export_does_not_depend_on_neighbours(self):
         graph = copy_of("bare") / "model.onnx"
         quantize_dynamic(graph, graph, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True)

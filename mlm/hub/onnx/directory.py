@@ -68,7 +68,6 @@ def write_description(snapshot: Snapshot, head: str, directory: Path, *, int8: b
     arch, spec = snapshot.architecture, snapshot.heads.get(head, HeadSpec(outputs=0))
     length = snapshot.usual_length(head, spec)
     snapshot.tokenizer.export(directory, max_length=length, token_types=arch.token_types > 1)
-    data = snapshot.history.get("config", {}).get("data", {})
     manifest = {
         "format_version": FORMAT_VERSION,
         "head": head,
@@ -84,7 +83,6 @@ def write_description(snapshot: Snapshot, head: str, directory: Path, *, int8: b
         "architecture": dataclasses.asdict(arch),
         "heads": {name: dataclasses.asdict(each) for name, each in snapshot.heads.items()},
         "last_run": snapshot.last_run and dataclasses.asdict(snapshot.last_run),
-        "columns": {name: value for name, value in data.items() if name.endswith("column") and value},
     }
     files.write_json(directory / ONNX_MANIFEST, manifest)
 
@@ -114,7 +112,6 @@ def _read_manifest(file: Path) -> dict[str, Any]:
             "architecture": Architecture(**saved["architecture"]),
             "heads": {name: HeadSpec(**earlier | spec) for name, spec in saved["heads"].items()},
             "last_run": LastRun(**saved["last_run"]) if saved["last_run"] else None,
-            "history": {"config": {"data": dict(saved["columns"])}},
         }
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{file} is damaged ({error!r}); export the model again.") from error
