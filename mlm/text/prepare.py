@@ -94,6 +94,6 @@ def _announce(corpus: Corpus, report: Report) -> None:
         )
     if report.repeated_share >= HIGH_REPEATED_SHARE:
         log.warning(
-            f"{report.repeated_share:.0%} of the text repeats earlier lines. A model can learn them by "
-            "heart, and its loss will look better than it is; consider removing the copies."
+            f"{report.repeated_share:.0%} of the text repeats earlier lines. Training on them again "
+            "teaches little; consider removing the copies."
         )

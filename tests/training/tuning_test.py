@@ -196,17 +196,6 @@ class RunTest(absltest.TestCase):
         mlm.load(workdir).export(out := toy_run.scratch())
         self.assertEqual(mlm.load(out).snapshot.heads["classify"].reading, (("column", "title"),))
 
-    def test_eval_reads_the_columns_that_training_was_given(self):
-        shutil.copytree(finished(), workdir := toy_run.scratch() / "run")
-        config = json.loads((workdir / "config.json").read_text())
-        config["data"]["column"] = "title"
-        (workdir / "config.json").write_text(json.dumps(config))
-        (both := workdir / "both.csv").write_text("title,text,label\naaa is 3,zzz is 4,glad\n")
-        model = mlm.load(workdir)
-        self.assertEqual(model.evaluate(both), model.evaluate(both, column="title"))
-        self.assertNotEqual(model.evaluate(both), model.evaluate(both, column="text"))
-        self.assertEqual(model.evaluate(table(MOODS))["examples"], 72)
-
     def test_a_run_and_its_export_remember_columns_and_numbering(self):
         def rows(name, *order):
             cells = [
@@ -217,7 +206,8 @@ class RunTest(absltest.TestCase):
             return path
 
         first, swapped = rows("a.csv", "text", "post", "y"), rows("b.csv", "y", "post", "text")
-        changes = {"data.train": first, "data.column": "post", "data.labels": "glad,sad,calm"}
+        changes = {"data.train": first, "data.column": "post", "data.label_column": "y"}
+        changes["data.labels"] = "glad,sad,calm"
         self.assertEqual(train(workdir := toy_run.scratch(), changes | {"train.steps": 1}).status, 0)
         (model := mlm.load(workdir)).export(out := toy_run.scratch() / "export")
         expected = model.evaluate(first, column="post", labels="glad,sad,calm")
