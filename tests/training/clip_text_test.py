@@ -153,8 +153,8 @@ class MeasureTest(absltest.TestCase):
 
     def test_naming_labels_keeps_the_columns_of_training(self):
         (model, _), (records, vectors) = finished(), sample("valid")
-        history = {"config": {"data": {"pair_column": "mine"}}}
-        model = Pretrained(dataclasses.replace(model.snapshot, history=history))
+        head = dataclasses.replace(model.snapshot.heads["embed"], reading=(("pair_column", "mine"),))
+        model = Pretrained(dataclasses.replace(model.snapshot, heads=model.snapshot.heads | {"embed": head}))
         both = [
             record | {"mine": vector.tolist(), "image_vector": (-vector).tolist()}
             for record, vector in zip(records, vectors, strict=True)

@@ -83,15 +83,27 @@ class Answering(Task[Question]):
         for example, its in zip(examples, self.windows(examples), strict=True):
             wanted = _characters(example, its)
             spans = [_span(window, *wanted) for window in its]
-            self._too_long += bool(example.answers) and all(span is NO_ANSWER for span in spans)
             encoded.append([w.item._replace(labels={"span": s}) for w, s in zip(its, spans, strict=True)])
+            self._too_long += bool(example.answers) and not _has_answer(encoded[-1])
         return encoded
+
+    def units(self, examples: Sequence[Question]) -> list[list[Item]]:
+        """Without the questions whose answer fits no window, which would teach that there is none."""
+        kept = [
+            items
+            for example, items in zip(examples, self.encode(examples), strict=True)
+            if self.config.data.version == 1 or not example.answers or _has_answer(items)
+        ]
+        if not kept:
+            raise UserError(f"no answer fits a window of {self.framer.length} tokens; raise data.length.")
+        return [[item] for items in kept for item in items]
 
     def report(self) -> None:
         super().report()
         self._questions.report("questions")
         if self._too_long:
-            log.warning(f"{self._too_long:,} answers fit no window; raise data.length, or lower task.stride.")
+            cure = "raise data.length, or lower task.stride"
+            log.warning(f"{self._too_long:,} answers fit no window, and cannot be learnt or found; {cure}.")
         self._too_long = 0
 
     def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
@@ -101,6 +113,10 @@ class Answering(Task[Question]):
         wanted_BS2 = jnp.take_along_axis(logits_BL2, batch["first"][..., None] + batch["span"], axis=1)
         losses_BS2 = jnp.where(batch["filled"][..., None], jax.nn.logsumexp(own_BSL2, axis=2) - wanted_BS2, 0)
         return {"loss": Term.of(losses_BS2.mean(axis=-1), batch["filled"])}
+
+
+def _has_answer(items: Sequence[Item]) -> bool:
+    return any(item.labels["span"] is not NO_ANSWER for item in items)
 
 
 def _characters(example: Question, its: Sequence[Window]) -> tuple[int, int]:

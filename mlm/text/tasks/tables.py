@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from mlm.text.tasks.examples import COLUMN_SETTINGS, Reading
 from mlm.text.tasks.inputs import LINE, Input, find_inputs
 
 _LONGEST_CLASS = 40
+_SAMPLE_BYTES = 20_000_000
 
 Rule = Collection[str] | Callable[[], list[str]]
 """Known names, or a test of the cells, which is put off so that Parquet columns are not read in vain."""
@@ -25,7 +27,7 @@ class Table:
 
     def __init__(self, origin: Input, records: Iterator[Record]) -> None:
         self.origin, self.reading, self._rest = origin, origin.reading, records
-        self.sample = list(itertools.islice(records, origin.sample_size))
+        self.sample = list(_first_few(records, origin.sample_size))
         self.columns = list(dict.fromkeys(name for record in self.sample for name in record.fields))
         self.is_plain = self.columns == [LINE]
         self.is_headerless = all(map(str.isdigit, self.columns))  # They are called 1, 2 and so on.
@@ -178,6 +180,16 @@ class Table:
             counted = [str(row) for row in range(len(self.sample) + 1)]
             return self.values(column) in (counted[:-1], counted[1:])
         return plain_name(column) in ID_NAMES or bool(re.search(r"(?i)[_ ]id$|^Unnamed: \d", column))
+
+
+def _first_few(records: Iterator[Record], count: int) -> Iterator[Record]:
+    size = 0
+    for record in itertools.islice(records, count):
+        yield record
+        if isinstance(record.fields, dict):  # Those of Parquet hold nothing yet.
+            size += sum(map(sys.getsizeof, record.fields.values()))
+        if size > _SAMPLE_BYTES:
+            return
 
 
 def read_tables(source: str, reading: Reading, *, needs_columns: bool) -> Iterator[Table]:

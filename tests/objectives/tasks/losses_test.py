@@ -95,6 +95,11 @@ class AnswerWindowsTest(absltest.TestCase):
                 else:
                     self.assertEqual(item.labels["span"].tolist(), [0, 0])
 
+    def test_an_answer_that_fits_no_window_is_not_taught_as_none(self):
+        task, passage = task_models.task_of(task_models.loaded("answer").snapshot), "a" * 60
+        long, short = (Question("who", passage, (Answer(text, 0),)) for text in (passage, "a"))
+        self.assertLen(task.units([long, short]), len(task.units([short])))
+
     def test_a_stride_that_would_skip_text_is_refused(self):
         with self.assertRaisesRegex(UserError, "task.stride=10 would skip text.* only 9"):
             task_models.task_of(task_models.loaded("answer").snapshot, length=20, stride=10)
