@@ -19,6 +19,7 @@ from mlm.text.prose import MIN_WORDS, paragraphs
 
 MIN_SAME = 0.97  # The share of its decisions that int8 must keep.
 MIN_EXPLAINED = 0.99  # For vectors and numbers: one less the squared error, over their variance among texts.
+MIN_EXPLAINED_BESIDE = 0.95  # For the untrained vectors that come with a pretrained model's logits.
 
 # For one figure. At 97%, the standard error is 0.8 points with 500 decisions, and 0.5 with 1,000.
 _INPUTS_NEEDED = {"vectors": 64, "scores": 250}
@@ -51,7 +52,8 @@ class Agreement(NamedTuple):
 class Measure:
     """What one head is given, and which of its outputs count."""
 
-    def __init__(self, snapshot: Snapshot, head: str) -> None:
+    def __init__(self, snapshot: Snapshot, head: str, *, beside: bool = False) -> None:
+        self._min_explained = MIN_EXPLAINED_BESIDE if beside else MIN_EXPLAINED
         self.head, self._snapshot, self._spec = head, snapshot, snapshot.heads[head]
         self._is_multi_label = head == "classify" and self._spec.multi_label
         is_number = head == "classify" and self._spec.outputs == 1 and not self._is_multi_label
@@ -104,7 +106,7 @@ class Measure:
             variance = exact.var(axis=0).sum() or np.square(exact[0]).sum() or 1.0
             level = 1 - np.square(rounded - exact).sum(axis=1).mean() / variance
             words = f"{_percent(level)} of the variance of {len(exact):,} {self._unit}"
-            return Agreement(float(level), MIN_EXPLAINED, words)
+            return Agreement(float(level), self._min_explained, words)
         same = exact == rounded
         if len(same) and (self.head == "tag" or self._is_multi_label):
             # As in F1, agreeing on the many "O"s or absent labels earns nothing.

@@ -47,7 +47,7 @@ def export_onnx(
         exact = write(Matrices())
         gap = _checked(snapshot, heads, exact, out)
         if int8:
-            measures = [Measure(snapshot, head) for head in heads]
+            measures = [Measure(snapshot, head, beside=head != heads[0]) for head in heads]
             searched, held_out, probe = samples(measures, inputs, exact)
             del exact  # Its sessions hold several copies of the weights.
             matrices, agreements = search(
