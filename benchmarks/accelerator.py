@@ -23,7 +23,7 @@ from benchmarks.jobs import Job, Results, run_jobs
 PARTS = ("pretraining", "checks", "recipes", "speed")
 _UNTIMED_SHARE = 0.65  # Of the minutes, at most, if a race is to follow.
 _RECIPE_GROUPS = 6
-_MOST_WORKERS = _RECIPE_GROUPS + 3  # One for each untimed job.
+_MAX_WORKERS = _RECIPE_GROUPS + 3  # One for each untimed job.
 _RECIPE_CHARACTERS = 300_000
 
 
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace, results: Results, scratch: Path, carried:
         untimed += [Job("checks", checks.of_kernels, ()), Job("checks", checks.of_training, (config,))]
     # Only one process can hold a TPU.
     workers = arguments.workers or (
-        1 if devices.platform == "tpu" else min(_MOST_WORKERS, os.cpu_count() or 1)
+        1 if devices.platform == "tpu" else min(_MAX_WORKERS, os.cpu_count() or 1)
     )
     if "recipes" in arguments.only:
         offline.write_text(some_text, source, _RECIPE_CHARACTERS)

@@ -14,11 +14,11 @@ from benchmarks.jobs import FAILED, OK, Results
 from mlm.config import Config
 from mlm.console import log
 from mlm.models.compute import Compute
-from mlm.models.fused import FUSED
+from mlm.models.kernels.fused import FUSED
 from mlm.models.output_loss import score_targets
 from mlm.runtime import choices
 from mlm.runtime.kernel_trials import TOLERANCE, Layer, attention_error, worst_error
-from mlm.training.setup import Setup
+from mlm.training.experiment import Setup
 
 WINDOW, STEPS = 64, 40
 LAYERS = {
@@ -115,7 +115,7 @@ def _train(config: Config, precision: str) -> np.ndarray:
     config = copy.deepcopy(config)
     config.compute.precision, config.model.window = precision, WINDOW
     setup = Setup.of(config)
-    step, figures = setup.step(), []
+    step, metrics = setup.step(), []
     state = step.start(setup.first_weights())
     rows = setup.data.batches[0]  # Made-up text has little to teach, but one batch can be learnt by heart.
     for number in range(STEPS):
@@ -123,5 +123,5 @@ def _train(config: Config, precision: str) -> np.ndarray:
         terms, norm, applied = jax.device_get(outcome)
         if not applied:
             raise FloatingPointError(f"step {number} was not finite")
-        figures.append((setup.objective.means(terms)["loss"], norm))
-    return np.array(figures)
+        metrics.append((setup.objective.means(terms)["loss"], norm))
+    return np.array(metrics)

@@ -49,7 +49,7 @@ def pretrain(results: Results, text: Path, folder: Path, size: str, steps: int, 
             f"the run was killed at step {saved:,} of {steps:,}, and did not resume from there"
         )
     apart = abs(broken.metrics_until(steps)[-1]["valid_loss"] - loss)
-    same = len({mlm.load(each.path).snapshot.fingerprint for each in (whole, broken)}) == 1
+    same = len({mlm.load(each.path).loaded.fingerprint for each in (whole, broken)}) == 1
     found = "the same bits" if same else f"other bits; held-out loss {apart:.4f} apart"
     agrees = same or (not exact and apart < _LOSS_SPREAD)
     results.add(f"pretraining: SIGKILL after step {saved:,}, and resume", found, OK if agrees else FAILED)

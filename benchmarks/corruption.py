@@ -21,7 +21,7 @@ from mlm.console import log
 from mlm.objectives import ReplacedTokens, find_objective
 from mlm.objectives.base import row_keys
 from mlm.runtime import process
-from mlm.training.setup import Setup
+from mlm.training.experiment import Setup
 
 VARIANTS = {
     "tokens": ("mlm_base", "token"),

@@ -70,8 +70,8 @@ def main() -> None:
         settings = task | {"init": students[on_text]} | (UNTAUGHT if on_task == ALONE else {})
         name, scores = f"{students[on_text].name}-{students[on_task].name}", []
         for seed in arguments.seeds:
-            figures = train("distilbert", root / f"{name}-{seed}", settings | {"seed": seed})
-            scores.append(100 * figures["valid_accuracy"])
+            metrics = train("distilbert", root / f"{name}-{seed}", settings | {"seed": seed})
+            scores.append(100 * metrics["valid_accuracy"])
         spread = f" ± {statistics.stdev(scores):.1f}" if scores[1:] else ""
         print(
             f"| {on_text} | {losses[on_text]:.3f} | {on_task} | {statistics.fmean(scores):.1f}{spread} "

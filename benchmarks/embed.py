@@ -22,7 +22,8 @@ from benchmarks.step import cpu_name
 from mlm.console import log
 from mlm.hub.download import locate
 from mlm.runtime import process
-from mlm.text.tasks import Reading, read_documents
+from mlm.tasks.embed.retrieval import read_documents
+from mlm.text.readers.examples import Reading
 
 OURS, PEER = "mlm", "sentence-transformers"
 PRECISIONS = ("float32", "bfloat16", "int8")

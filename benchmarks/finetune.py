@@ -29,11 +29,14 @@ from mlm import files
 from mlm.config import Config, override, resolve
 from mlm.console import log
 from mlm.hub.download import locate
-from mlm.hub.load import load_snapshot
-from mlm.text.tasks import Labels, Reading, read_labelled, read_tagged
+from mlm.hub.load import load_model
+from mlm.optim.optimizer import rate_factors
+from mlm.tasks.classify.data import read_labelled
+from mlm.tasks.labels import Labels
+from mlm.tasks.tag.data import read_tagged
+from mlm.text.readers.examples import Reading
 from mlm.training.budget import count_steps
 from mlm.training.loop import steps_between_saves
-from mlm.training.optimizer import rate_factors
 from mlm.workdir.directory import Workdir
 
 OURS, PEER, PEER_BF16 = "mlm", "transformers", "transformers-bf16"
@@ -99,7 +102,7 @@ class Trial:
 
     def _job(self, scratch: Path, bf16: bool) -> dict[str, Any]:
         """Our settings, worked out by our own code, in the peer's terms."""
-        model = load_snapshot(str(self.model), on_host=True)
+        model = load_model(str(self.model), on_host=True)
         override(config := mlm.load_config(self.config_name), self.typed)
         config = resolve(config, model.architecture, model.pretraining_tokens)
         train, optimizer = config.train, config.optimizer

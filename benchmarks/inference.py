@@ -26,7 +26,8 @@ from benchmarks.step import cpu_name
 from mlm.console import log
 from mlm.hub.download import is_hub_name, locate
 from mlm.runtime import process
-from mlm.text.tasks import Reading, read_labelled
+from mlm.tasks.classify.data import read_labelled
+from mlm.text.readers.examples import Reading
 
 TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 CONTENDERS = {
@@ -44,9 +45,9 @@ _classify: Callable[[list[str]], list[str]]  # In a contender's process.
 def _prepare(arguments: argparse.Namespace, scratch: Path) -> dict[str, tuple[str, int]]:
     """Each contender's model and its size in bytes. Exports that are in `scratch` already are used again."""
     model, found = mlm.load(arguments.model), {}
-    own = scratch / model.snapshot.fingerprint
+    own = scratch / model.loaded.fingerprint
     peer = mlm.load(arguments.peer) if arguments.peer else model
-    theirs, source = scratch / peer.snapshot.fingerprint, arguments.peer or arguments.model
+    theirs, source = scratch / peer.loaded.fingerprint, arguments.peer or arguments.model
     if not is_hub_name(source) and not (theirs / "hf").exists():
         peer.export(theirs / "hf")
     directory = locate(source) if is_hub_name(source) else theirs / "hf"
@@ -59,7 +60,7 @@ def _prepare(arguments: argparse.Namespace, scratch: Path) -> dict[str, tuple[st
                 inference_peer.export(directory, out, int8=kind == "torch-int8", script=arguments.torchscript)
             found[kind] = str(out), (out / "model.onnx").stat().st_size
         elif kind == "jax":
-            found[kind] = arguments.model, sum(weight.nbytes for weight in model.snapshot.weights.values())
+            found[kind] = arguments.model, sum(weight.nbytes for weight in model.loaded.weights.values())
         else:
             if not (own / kind).exists():
                 model.export(own / kind, format="onnx", int8=kind == "int8")
@@ -123,7 +124,7 @@ def main() -> None:
         for pool in pools.values():
             pool.shutdown()
 
-    figures = {
+    metrics = {
         kind: (models[kind][1], *(statistics.median(each[n] for each in runs[1:]) for n in (1, 2)))
         for kind, runs in passes.items()
     }
@@ -131,8 +132,8 @@ def main() -> None:
     print(f"CPU: {cpu_name()}\n{len(texts):,} texts; ratios and labels are against {CONTENDERS[first]}.\n")
     print("| Contender | File | Smaller | One text | Faster | Texts/s in batches | Faster | Same label |")
     print("|---|---|---|---|---|---|---|---|")
-    for kind, (size, one, together) in figures.items():
-        ratios = [f"{ratio:.2f}x" for ratio in np.divide(figures[first], figures[kind])]
+    for kind, (size, one, together) in metrics.items():
+        ratios = [f"{ratio:.2f}x" for ratio in np.divide(metrics[first], metrics[kind])]
         same = np.mean(np.char.lower(passes[kind][0][0]) == np.char.lower(passes[first][0][0]))
         print(
             f"| {CONTENDERS[kind]} | {size / 1e6:,.1f} MB | {ratios[0]} | {one * 1e3:.2f} ms | {ratios[1]} "

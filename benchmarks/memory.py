@@ -16,12 +16,12 @@ from jax.experimental import topologies
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # A script sees only its own directory.
 
 import mlm
+from mlm.analysis.dry_run import NamedMesh
+from mlm.analysis.plan import make_plan
 from mlm.config import override
 from mlm.runtime.devices import find_accelerator
 from mlm.runtime.mesh import Mesh
-from mlm.training.footprint import phases_of, reserved_bytes, whole_batch
-from mlm.training.plan import make_plan
-from mlm.training.stand_ins import NamedMesh
+from mlm.training.costs.footprint import phases_of, reserved_bytes, whole_batch
 
 H100 = """
 platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 }
@@ -76,8 +76,8 @@ def main() -> None:
     for case in sys.argv[1:] or CASES:
         name, devices, _ = CASES[case]
         ours, theirs, arithmetic = compare(*CASES[case])
-        figures = f"{ours >> 20:,} | {theirs >> 20:,} | {ours / theirs - 1:+.1%}"
-        print(f"| {case} | {name} | {arithmetic} | {devices} | {figures} |", flush=True)
+        metrics = f"{ours >> 20:,} | {theirs >> 20:,} | {ours / theirs - 1:+.1%}"
+        print(f"| {case} | {name} | {arithmetic} | {devices} | {metrics} |", flush=True)
 
 
 if __name__ == "__main__":

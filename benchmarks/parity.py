@@ -19,7 +19,7 @@ import transformers
 
 import mlm
 from mlm.console import log
-from mlm.hub.snapshot import Snapshot
+from mlm.hub.loaded_model import LoadedModel
 from mlm.inference.generate import Generator
 from mlm.inference.pretrained import Pretrained
 from mlm.text.tokenizers import MASK
@@ -68,19 +68,19 @@ print(fill(sys.argv[2].replace("[MASK]", fill.tokenizer.mask_token)))
 """
 
 
-def logit_gaps(snapshot: Snapshot, model: Any, tokenizer: Any) -> peer.Gaps:
+def logit_gaps(loaded: LoadedModel, model: Any, tokenizer: Any) -> peer.Gaps:
     documents = [np.array(tokenizer.encode(text)) for text in DOCUMENTS]
-    if snapshot.architecture.decoder_layers:
-        return peer.compare(snapshot, model, documents, [row[-24:] for row in documents])
+    if loaded.architecture.decoder_layers:
+        return peer.compare(loaded, model, documents, [row[-24:] for row in documents])
     chosen = [np.arange(len(row)) % 7 == 2 for row in documents]
     pairs = list(zip(chosen, documents, strict=True))
     masked = [np.where(flags, tokenizer.mask_token_id, row) for flags, row in pairs]
-    return peer.compare(snapshot, model, masked, [np.where(flags, row, peer.IGNORED) for flags, row in pairs])
+    return peer.compare(loaded, model, masked, [np.where(flags, row, peer.IGNORED) for flags, row in pairs])
 
 
-def same_ids(snapshot: Snapshot, tokenizer: Any) -> list[bool]:
+def same_ids(loaded: LoadedModel, tokenizer: Any) -> list[bool]:
     return [
-        snapshot.tokenizer.encode(text).ids == tokenizer.encode(text, add_special_tokens=False)
+        loaded.tokenizer.encode(text).ids == tokenizer.encode(text, add_special_tokens=False)
         for text in (*AWKWARD_TEXTS, *DOCUMENTS)
     ]
 
@@ -95,8 +95,8 @@ def same_top_five(ours: Pretrained, model: Any, tokenizer: Any) -> list[bool]:
     return same
 
 
-def same_generations(snapshot: Snapshot, model: Any, tokenizer: Any) -> list[bool]:
-    generator, same = Generator(snapshot), []
+def same_generations(loaded: LoadedModel, model: Any, tokenizer: Any) -> list[bool]:
+    generator, same = Generator(loaded), []
     for beams in (1, BEAMS):
         inputs = tokenizer(list(PROMPTS), padding=True, return_tensors="pt")
         expected = model.generate(**inputs, num_beams=beams, max_new_tokens=MAX_TOKENS)[:, 1:].tolist()
@@ -112,10 +112,10 @@ def compare_outputs(name: str) -> bool:
     generates = ours.architecture.decoder_layers > 0
     auto_class = transformers.AutoModelForSeq2SeqLM if generates else transformers.AutoModelForMaskedLM
     model = auto_class.from_pretrained(name, dtype="float32").eval()
-    gaps = list(vars(logit_gaps(ours.snapshot, model, tokenizer)).values())
+    gaps = list(vars(logit_gaps(ours.loaded, model, tokenizer)).values())
     checks = [
-        same_ids(ours.snapshot, tokenizer),
-        same_generations(ours.snapshot, model, tokenizer)
+        same_ids(ours.loaded, tokenizer),
+        same_generations(ours.loaded, model, tokenizer)
         if generates
         else same_top_five(ours, model, tokenizer),
     ]
@@ -132,11 +132,11 @@ def measure(*arguments: str) -> tuple[float, int]:
 
 
 def compare_start(name: str) -> None:
-    snapshot = mlm.load(name).snapshot
-    if "masked_lm" not in snapshot.heads:
+    loaded = mlm.load(name).loaded
+    if "masked_lm" not in loaded.heads:
         return
-    size = sum(weight.nbytes for weight in snapshot.weights.values())
-    del snapshot
+    size = sum(weight.nbytes for weight in loaded.weights.values())
+    del loaded
     _, loading = measure("-c", "import sys, mlm; mlm.load(sys.argv[1])", name)
     ours = measure(os.fspath(Path(__file__).parents[1] / "main.py"), "fill", f"--model={name}", QUERIES[0])
     theirs = measure("-c", _PEER_FILL, name, QUERIES[0])

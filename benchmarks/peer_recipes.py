@@ -12,23 +12,23 @@ import transformers
 from torch.nn import functional
 
 from mlm.hub.fitting import choose_family
-from mlm.hub.snapshot import Snapshot
+from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import most_chosen
 from mlm.pipeline.packing import FRAME
-from mlm.training.setup import Setup
+from mlm.training.experiment import Setup
 
 IGNORED = -100
 
 
-def model_like(snapshot: Snapshot, tuning: Collection[str]) -> Any:
-    settings = choose_family(snapshot).config
+def model_like(loaded: LoadedModel, tuning: Collection[str]) -> Any:
+    settings = choose_family(loaded).config
     attention = {"attn_implementation": "eager"} if "eager attention" in tuning else {}
     kind = getattr(transformers, settings["architectures"][0])
     return kind(transformers.AutoConfig.for_model(**settings, **attention))
 
 
-def snapshot_of(setup: Setup) -> Snapshot:
-    return dataclasses.replace(setup.start, heads=setup.heads, weights=dict.fromkeys(setup.blueprint.shapes))
+def snapshot_of(setup: Setup) -> LoadedModel:
+    return dataclasses.replace(setup.start, heads=setup.heads, weights=dict.fromkeys(setup.model_def.shapes))
 
 
 def head_of(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -86,10 +86,8 @@ class MaskedLM(Masking):
 class Electra(Masking):
     def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
         super().__init__(setup, tuning)
-        snapshot = snapshot_of(setup)
-        self._generator, self._discriminator = (
-            model_like(s, tuning) for s in (snapshot.generator(), snapshot)
-        )
+        loaded = snapshot_of(setup)
+        self._generator, self._discriminator = (model_like(s, tuning) for s in (loaded.generator(), loaded))
         self._discriminator.electra.embeddings = self._generator.electra.embeddings
         self.model = torch.nn.ModuleList([self._generator, self._discriminator])
 

@@ -27,7 +27,7 @@ from absl import app, flags
 
 from mlm.console import log
 from mlm.text.corpus import Corpus
-from mlm.text.prepare import prepare
+from mlm.text.store.prepare import prepare
 from mlm.text.tokenizers import KINDS, TokenizerSettings, load_tokenizer, train_tokenizer
 from mlm.text.tokenizers.pipeline import SAVED_FILE
 

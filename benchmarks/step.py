@@ -26,7 +26,7 @@ from mlm.masking import most_chosen
 from mlm.models.architecture import Architecture
 from mlm.pipeline.packing import FRAME
 from mlm.runtime import process
-from mlm.training.setup import Setup
+from mlm.training.experiment import Setup
 
 VOCABULARY = 30_522
 TUNINGS = ("allocator", "bf16", "torch.compile", "eager attention")

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlm.models.model import Blueprint
+from mlm.models.model import ModelDef
 from mlm.runtime.devices import peak_flops
-from mlm.training.flops import model_flops
-from mlm.training.setup import Setup
+from mlm.training.costs.flops import model_flops
+from mlm.training.experiment import Setup
 
 
 class Trainer:
@@ -52,7 +52,7 @@ class Trainer:
     def flops_and_peak(self) -> tuple[float, float]:
         """Model FLOPs for a token, and all devices' FLOP/s: the maker's figure, or else a measured one."""
         setup, rows = self._setup, self._setup.data.batches[0]
-        flops = model_flops(setup.objective, Blueprint.of(setup.start.architecture, setup.heads), rows)
+        flops = model_flops(setup.objective, ModelDef.of(setup.start.architecture, setup.heads), rows)
         peak = peak_flops(setup.mesh.device, setup.compute.dtype) or self.matmul_peak()
         return flops / rows["tokens"].size, peak * len(setup.mesh.devices)
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from benchmarks import peer_recipes
-from mlm.training.setup import Setup
+from mlm.training.experiment import Setup
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from mlm.errors import UserError
 
 if TYPE_CHECKING:
+    from mlm.analysis.compare import compare
+    from mlm.analysis.report import report
+    from mlm.analysis.suite import suite
     from mlm.api import load, train
     from mlm.config import BERT_BLOCK, DEBERTA_BLOCK, T5_BLOCK, Config, default_config, load_config
     from mlm.inference.tower import TextTower
-    from mlm.instruments.compare import compare
-    from mlm.instruments.report import report
-    from mlm.training.suite import suite
 
 __all__ = [
     "BERT_BLOCK",
@@ -37,9 +37,9 @@ def __getattr__(name: str) -> Any:
     homes = {
         "load": "mlm.api",
         "train": "mlm.api",
-        "suite": "mlm.training.suite",
-        "compare": "mlm.instruments.compare",
-        "report": "mlm.instruments.report",
+        "suite": "mlm.analysis.suite",
+        "compare": "mlm.analysis.compare",
+        "report": "mlm.analysis.report",
         "TextTower": "mlm.inference.tower",
     }
     found = getattr(importlib.import_module(homes.get(name, "mlm.config")), name)

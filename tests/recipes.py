@@ -10,7 +10,7 @@ import mlm
 from mlm.config import TASK_LENGTHS, override
 from mlm.config.loading import SHIPPED
 from mlm.objectives.base import row_keys
-from mlm.training.setup import Setup
+from mlm.training.experiment import Setup
 from tests import toy_run
 
 NAMES = sorted({path.stem for path in SHIPPED.glob("*.py")} - {*TASK_LENGTHS, "distilbert", "tinybert"})
@@ -19,19 +19,19 @@ OBJECTIVES = [name for name in NAMES if name not in ("mlm_base", "roberta")]
 STEPS, SAVE_EVERY = 12, 8  # An epoch has about six steps.
 
 
-def document(chance):
+def document(rng):
     def word():
-        return "".join(chance.choices(["ka", "mo", "ri", "tu", "zen", "pa", "lo"], k=chance.randint(1, 4)))
+        return "".join(rng.choices(["ka", "mo", "ri", "tu", "zen", "pa", "lo"], k=rng.randint(1, 4)))
 
-    sentences = (" ".join(word() for _ in range(chance.randint(2, 4))) for _ in range(chance.randint(2, 6)))
+    sentences = (" ".join(word() for _ in range(rng.randint(2, 4))) for _ in range(rng.randint(2, 6)))
     return " ".join(f"{sentence.capitalize()}." for sentence in sentences)
 
 
 @functools.cache
 def corpus():
-    directory, chance = toy_run.scratch(), random.Random(0)
+    directory, rng = toy_run.scratch(), random.Random(0)
     for name, count in {"large": 40, "small": 10}.items():
-        (directory / f"{name}.txt").write_text("".join(f"{document(chance)}\n" for _ in range(count)))
+        (directory / f"{name}.txt").write_text("".join(f"{document(rng)}\n" for _ in range(count)))
     return directory
 
 

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 import mlm
-from mlm.inference.tasks.opening import Use, open_predictor
-from mlm.models.model import Blueprint
+from mlm.inference.opening import Use, open_predictor
+from mlm.models.model import ModelDef
 from mlm.pipeline.items import lay_out, shape_needed, spread
-from mlm.text.tasks import Reading
+from mlm.text.readers.examples import Reading
 from tests import toy_run
 from tests.hub.references import torch, transformers
 
@@ -60,8 +60,8 @@ def loaded(kind):
     return mlm.load(saved(kind)[0])
 
 
-def task_of(snapshot, **use):
-    task = open_predictor(snapshot, Use(**use), Reading(), "float32").task
+def task_of(loaded, **use):
+    task = open_predictor(loaded, Use(**use), Reading(), "float32").task
     task.config.train.batch = 4
     return task
 
@@ -73,12 +73,12 @@ def packed(task, examples, rows=1):
     return lay_out(items, arrangement, shape._replace(slots=shape.slots + 1), task.tokenizer.special.pad)
 
 
-def loss_and_gradient(task, snapshot, batch):
-    blueprint = Blueprint.of(snapshot.architecture, {task.head: task.spec})
+def loss_and_gradient(task, loaded, batch):
+    model_def = ModelDef.of(loaded.architecture, {task.head: task.spec})
 
     def loss(weights, batch):
-        total, count = task.terms(blueprint.bind(weights), batch, None)["loss"]
+        total, count = task.terms(model_def.bind(weights), batch, None)["loss"]
         return total / count
 
-    value, gradients = jax.jit(jax.value_and_grad(loss))(snapshot.weights, batch)
+    value, gradients = jax.jit(jax.value_and_grad(loss))(loaded.weights, batch)
     return float(value), np.asarray(gradients["encoder.embeddings.tokens.embedding"])

@@ -25,23 +25,23 @@ def teacher(variant="bert", head="masked_lm", layers=4, **changes):
     return (directory := toy_run.scratch()), save_reference(directory, variant, head, **depth, **changes)
 
 
-def words(chance, count):
-    return ["".join(chance.choices(string.ascii_lowercase, k=chance.randint(1, 3))) for _ in range(count)]
+def words(rng, count):
+    return ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(1, 3))) for _ in range(count)]
 
 
 @functools.cache
 def data(kind="text"):
-    chance = random.Random(0)
+    rng = random.Random(0)
 
     def record(number):
-        some = words(chance, chance.randint(3, 6))
+        some = words(rng, rng.randint(3, 6))
         text = " ".join(some)
         return {
             "text": {"text": text},
             "classify": {"text": text, "label": LABELS[number % 3]},
             "several": {"text": text, "labels": list(LABELS[: number % 4])},
-            "number": {"text": text, "score": chance.random()},
-            "tag": {"tokens": some, "tags": chance.choices(LABELS[:2], k=len(some))},
+            "number": {"text": text, "score": rng.random()},
+            "tag": {"tokens": some, "tags": rng.choices(LABELS[:2], k=len(some))},
             "answer": {"question": "a", "context": text, "answers": {"text": some[:1], "answer_start": [0]}},
             "generate": {"input": text, "target": some[0]},
             "embed": {"query": text, "positive": " ".join(some[::-1])},
@@ -69,13 +69,13 @@ def command(name, directory, kind, changes, *arguments):
     return toy_run.command(*arguments, f"--config={name}", *flags)
 
 
-def figures(setup, weights, rows, progress=None, keys=None):
+def metrics(setup, weights, rows, progress=None, keys=None):
     """The corrupted batch, and the mean of each of its terms."""
     objective = setup.objective
 
     def measure(weights, rows):
         batch = objective.corrupt_batch(row_keys(0, 0, np.arange(len(rows["tokens"])))[0], rows, progress)
-        return batch, objective.terms(setup.blueprint.bind(weights), batch, keys)
+        return batch, objective.terms(setup.model_def.bind(weights), batch, keys)
 
     batch, terms = jax.device_get(jax.jit(measure)(weights, rows))
     return batch, objective.means(terms)

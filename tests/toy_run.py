@@ -20,7 +20,7 @@ import mlm
 from mlm import cli
 from mlm.config import override
 from mlm.files import cache_root
-from mlm.training.step import Step
+from mlm.training.step import TrainStep
 
 ROOT = Path(__file__).resolve().parents[1]
 SOUNDS = {"cat": "meows", "dog": "barks", "cow": "moos", "duck": "quacks", "lion": "roars", "bee": "hums"}
@@ -135,17 +135,17 @@ def metrics(workdir):
 
 
 def weight_bytes(model):
-    return {name: np.asarray(array).tobytes() for name, array in mlm.load(model).snapshot.weights.items()}
+    return {name: np.asarray(array).tobytes() for name, array in mlm.load(model).loaded.weights.items()}
 
 
 def on_each_step(intervene):
     """Runs `intervene(number, update, state)` in place of each `update(state)`, numbered from 1."""
-    real = Step.__call__
+    real = TrainStep.__call__
 
     def call(self, state, rows, step, *rest):
         return intervene(step + 1, lambda given: real(self, given, rows, step, *rest), state)
 
-    return mock.patch.object(Step, "__call__", call)
+    return mock.patch.object(TrainStep, "__call__", call)
 
 
 def signalled(number, during):

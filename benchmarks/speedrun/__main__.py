@@ -84,8 +84,8 @@ def main() -> None:
         ours, theirs = run_ours(trial, asked.steps, seed), run_peer(trial, asked, seed)
         for name, (loss, seconds, speed) in {"mlm_fast": ours, "ModernBERT": theirs}.items():
             verdict = "reaches" if loss <= target else "MISSES"
-            figures = f"{loss:.3f} {verdict} {target:.3f} in {seconds:.1f} s, at {speed:,.0f} tokens/s"
-            print(f"{name:<11}seed {seed}: {figures}", flush=True)
+            metrics = f"{loss:.3f} {verdict} {target:.3f} in {seconds:.1f} s, at {speed:,.0f} tokens/s"
+            print(f"{name:<11}seed {seed}: {metrics}", flush=True)
         ratios.append(ours.seconds / theirs.seconds)
     print(
         f"mlm_fast takes {statistics.mean(ratios):.2f} of the time ({min(ratios):.2f} to {max(ratios):.2f})."

@@ -22,7 +22,7 @@ from torch.nn import functional
 from benchmarks.peer_recipes import IGNORED, Masking, head_of
 from benchmarks.speedrun.trial import LENGTH, Trial
 from mlm.runtime import process
-from mlm.training.setup import Setup
+from mlm.training.experiment import Setup
 
 # None changes the arithmetic beyond rounding. Compiling takes about a minute to pay for itself.
 TUNINGS = ("allocator", "bf16", "chosen logits", "eager attention", "torch.compile")

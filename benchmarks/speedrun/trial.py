@@ -11,7 +11,7 @@ import numpy as np
 import mlm
 from mlm import cli
 from mlm.objectives.evaluation import held_out_keys
-from mlm.training.setup import Setup
+from mlm.training.experiment import Setup
 
 VOCABULARY = 8_192
 LENGTH = 128

@@ -9,6 +9,8 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
+from mlm.analysis.compare.comparison import DEFAULT_WORKDIR, MAX_RUNS, PROBE_STEPS, Comparison, compare
+from mlm.analysis.compare.ranking import Standing
 from mlm.cli import program
 from mlm.cli.arguments import Parser
 from mlm.cli.tables import aligned
@@ -16,10 +18,8 @@ from mlm.cli.terminal import printable
 from mlm.config import BUDGETS, Config, load_config, override
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.instruments.compare.comparison import DEFAULT_WORKDIR, MOST_RUNS, PROBE_STEPS, Comparison, compare
-from mlm.instruments.compare.ranking import Standing
 from mlm.runtime.process import cache_compilations
-from mlm.text.tasks.cells import split_names
+from mlm.text.readers.cells import split_names
 
 _SETTING = re.compile(r"([\w.]+)=(.*)", re.DOTALL)
 _TITLES = {"loss": "Held-out loss", "pairs": "Minimal pairs", "probes": "Mean of the probes"}
@@ -102,8 +102,8 @@ def _variations(vary: Sequence[str]) -> list[dict[str, str]]:
                 f"--vary={typed} must be a key and its values, as in --vary=masking.rate=0.15,0.3."
             )
         choices.setdefault(setting[1], []).extend(values)
-    if math.prod(map(len, choices.values())) > MOST_RUNS:
-        raise UserError(f"--vary makes over {MOST_RUNS:,} combinations; give fewer values.")
+    if math.prod(map(len, choices.values())) > MAX_RUNS:
+        raise UserError(f"--vary makes over {MAX_RUNS:,} combinations; give fewer values.")
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
 
@@ -113,8 +113,8 @@ def described(comparison: Comparison) -> str:
         for name, cost in comparison.costs.items()
     ]
     parts = [aligned([["Each run", "steps", "tokens", "FLOPs", "minutes"], *costs])]
-    for yardstick, standings in comparison.rankings.items():
-        lines = [_ranking(yardstick, standings)]
+    for evaluator, standings in comparison.rankings.items():
+        lines = [_ranking(evaluator, standings)]
         if missing := [name for name in comparison.costs if name not in {each.name for each in standings}]:
             lines.append(f"Not measured, for want of a masked-LM head: {printable(', '.join(missing))}.")
         parts.append("\n".join([*lines, *_verdict(standings)]))
@@ -123,12 +123,12 @@ def described(comparison: Comparison) -> str:
     return "\n\n".join(parts)
 
 
-def _ranking(yardstick: str, standings: Sequence[Standing]) -> str:
+def _ranking(evaluator: str, standings: Sequence[Standing]) -> str:
     def cell(value: float | None) -> str:
-        return "-" if value is None else f"{value:.4f}" if yardstick == "loss" else f"{100 * value:.1f}"
+        return "-" if value is None else f"{value:.4f}" if evaluator == "loss" else f"{100 * value:.1f}"
 
     ranks = {each.name: str(rank) for rank, each in enumerate(standings, 1)}
-    title = _TITLES.get(yardstick, printable(yardstick.replace("probe/", "Probe ", 1)))
+    title = _TITLES.get(evaluator, printable(evaluator.replace("probe/", "Probe ", 1)))
     rows = [
         [
             f"{ranks[each.name]}. {printable(each.name)}",

@@ -8,10 +8,11 @@ from mlm.cli.arguments import Parser
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import check_replaceable, user_path
-from mlm.inference.vectors import VECTORS_START, with_count, write_vectors
 from mlm.runtime.process import cache_compilations
-from mlm.text.tasks import Reading, read_documents
-from mlm.text.tasks.inputs import not_empty
+from mlm.tasks.embed.retrieval import read_documents
+from mlm.tasks.embed.vectors import VECTORS_START, with_count, write_vectors
+from mlm.text.readers.examples import Reading
+from mlm.text.readers.inputs import not_empty
 
 
 def add_arguments(parser: Parser) -> None:

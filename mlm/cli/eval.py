@@ -19,10 +19,10 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     cache_compilations()
     model = mlm.load(arguments.model, precision=arguments.precision)
-    figures = model.evaluate(arguments.data, **task_options(arguments))
+    metrics = model.evaluate(arguments.data, **task_options(arguments))
     if arguments.json:
-        print(json.dumps(figures))
+        print(json.dumps(metrics))
     else:
-        for name, value in figures.items():
-            label = printable(name).ljust(max(map(len, figures)) + 2)
+        for name, value in metrics.items():
+            label = printable(name).ljust(max(map(len, metrics)) + 2)
             print(f"{label}{value:,}" if isinstance(value, int) else f"{label}{value:.4f}")

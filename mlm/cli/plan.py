@@ -7,15 +7,15 @@ from typing import Any
 
 import jax
 
+from mlm.analysis.dry_run import NamedMesh
+from mlm.analysis.plan import UTILISATION, Plan, make_plan
 from mlm.cli.arguments import Parser
 from mlm.errors import UserError
 from mlm.runtime.devices import ACCELERATORS, GIB, find_accelerator
 from mlm.runtime.mesh import Mesh
-from mlm.training.out_of_memory import remedies
-from mlm.training.plan import UTILISATION, Plan, make_plan
-from mlm.training.stand_ins import NamedMesh
+from mlm.training.costs.out_of_memory import remedies
 
-MOST_DEVICES = 65_536
+MAX_DEVICES = 65_536
 
 
 def add_arguments(parser: Parser) -> None:
@@ -39,12 +39,12 @@ def run(arguments: argparse.Namespace) -> None:
     if not 0.001 <= arguments.utilisation <= 1:
         raise UserError(f"--utilisation={arguments.utilisation:g} must be from 0.001 to 1; write 40% as 0.4.")
     plan = make_plan(arguments.config, _mesh(arguments.device, arguments.devices), arguments.utilisation)
-    print(json.dumps(figures(plan)) if arguments.json else describe(plan))
+    print(json.dumps(metrics(plan)) if arguments.json else describe(plan))
 
 
 def _mesh(name: str | None, count: int | None) -> Mesh:
-    if count is not None and not 1 <= count <= MOST_DEVICES:
-        raise UserError(f"--devices={count} must be between 1 and {MOST_DEVICES:,}.")
+    if count is not None and not 1 <= count <= MAX_DEVICES:
+        raise UserError(f"--devices={count} must be between 1 and {MAX_DEVICES:,}.")
     if name is not None:
         return NamedMesh([find_accelerator(name)] * (count or 1))
     if count and count > jax.device_count():
@@ -54,7 +54,7 @@ def _mesh(name: str | None, count: int | None) -> Mesh:
     return Mesh(jax.devices()[:count])
 
 
-def figures(plan: Plan) -> dict[str, Any]:
+def metrics(plan: Plan) -> dict[str, Any]:
     setup, steps = plan.setup, plan.steps
     return {
         "parameters": setup.parameters,

@@ -14,9 +14,12 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.inference.detect import Detection
 from mlm.inference.pretrained import Pretrained
-from mlm.inference.tasks import Choice, Choices, Rating, Reply, Tags, Written
-from mlm.inference.tasks.base import CHUNK
 from mlm.runtime.process import cache_compilations
+from mlm.tasks.answer.predict import Reply
+from mlm.tasks.classify.predict import Choice, Choices, Rating
+from mlm.tasks.predictor import CHUNK
+from mlm.tasks.tag.predict import Tags
+from mlm.tasks.text_to_text.predict import Written
 
 _ONE_TEXT_TASKS = ("cola", "sst2", "sst-2")  # GLUE's, as transformers' scripts record them.
 
@@ -56,11 +59,11 @@ def _one_input(model: Pretrained, texts: list[str], task: str | None) -> str | l
     """One text, or two if the model may read a pair."""
     if len(texts) == 1:
         return texts[0]
-    task, snapshot = task or model.task, model.snapshot
-    head = snapshot.heads.get("generate" if task == "text_to_text" else task)
+    task, loaded = task or model.task, model.loaded
+    head = loaded.heads.get("generate" if task == "text_to_text" else task)
     pair = task in ("answer", "embed") or (head is not None and head.pair)
     if pair is None and task == "classify":  # An imported classifier seldom says what it reads.
-        pair = snapshot.origin.get("config", {}).get("finetuning_task") not in _ONE_TEXT_TASKS
+        pair = loaded.origin.get("config", {}).get("finetuning_task") not in _ONE_TEXT_TASKS
         if pair and len(texts) == 2:
             log.info("Reading the two texts as one pair; for a result each, give them as lines of --data.")
     if not pair or len(texts) > 2:

@@ -2,9 +2,9 @@
 
 import argparse
 
+from mlm.analysis.report import report
 from mlm.cli.arguments import Parser
 from mlm.console import log
-from mlm.instruments.report import report
 from mlm.runtime.process import cache_compilations
 
 

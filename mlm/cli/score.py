@@ -13,11 +13,11 @@ from mlm.cli.arguments import Parser
 from mlm.cli.tables import aligned
 from mlm.cli.terminal import printable
 from mlm.errors import UserError
+from mlm.inference.minimal_pairs import MinimalPair, read_sentences_or_pairs
 from mlm.inference.score import PairResults
-from mlm.inference.tasks.base import CHUNK
 from mlm.runtime.process import cache_compilations
-from mlm.text.tasks import Reading
-from mlm.text.tasks.minimal_pairs import MinimalPair, read_sentences_or_pairs
+from mlm.tasks.predictor import CHUNK
+from mlm.text.readers.examples import Reading
 
 _PAIR_COLUMNS = {
     "pair_column": "in minimal pairs, the column of the bad sentence; --column is the good one's",

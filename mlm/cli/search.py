@@ -14,10 +14,11 @@ from mlm.cli.terminal import paint, printable
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.inference.search import CANDIDATES, QUERIES_IN_A_BLOCK, Hit, check_request
-from mlm.inference.tasks.base import chunks
 from mlm.runtime.process import cache_compilations
-from mlm.text.tasks import Document, Reading, read_documents
-from mlm.text.tasks.inputs import PIPE, not_empty
+from mlm.tasks.embed.retrieval import read_documents
+from mlm.tasks.predictor import chunks
+from mlm.text.readers.examples import Document, Reading
+from mlm.text.readers.inputs import PIPE, not_empty
 
 SHOWN_CHARACTERS = 100
 

@@ -9,6 +9,7 @@ import numpy as np
 from mlm.cli.arguments import Parser
 from mlm.cli.terminal import paint, printable
 from mlm.config import Config, is_task
+from mlm.distillation.teacher import Teacher
 from mlm.errors import UserError
 from mlm.models.model import Weights
 from mlm.objectives import Batch, ReplacedTokens
@@ -16,8 +17,7 @@ from mlm.objectives.base import row_keys
 from mlm.pipeline.packing import Rows
 from mlm.pipeline.pairs import NO_PAIR, RANDOM
 from mlm.text.tokenizers import Tokenizer
-from mlm.training.setup import Setup
-from mlm.training.teacher import Teacher
+from mlm.training.experiment import Setup
 
 MEASURED_TOKENS = 200_000
 COLOURS = {"masked": "red", "random": "yellow", "kept": "green", "cut": "red"}
@@ -79,7 +79,7 @@ def _samples(setup: Setup, objective: ReplacedTokens, rows: Rows) -> np.ndarray:
     """What the discriminator would see from the generator as the run begins."""
 
     def sample(weights: Weights, batch: Batch) -> jax.Array:
-        generator = setup.blueprint.bind(weights).heads["generator"]
+        generator = setup.model_def.bind(weights).heads["generator"]
         return objective.replace(
             generator.logits(batch["inputs"], batch["segments"], batch["at"], None), batch
         )

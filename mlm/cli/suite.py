@@ -4,12 +4,12 @@ import argparse
 import dataclasses
 import json
 
+from mlm.analysis.suite import Results, Spread, suite
 from mlm.cli.arguments import Parser
 from mlm.cli.tables import aligned
 from mlm.cli.terminal import printable
 from mlm.errors import UserError
 from mlm.runtime.process import cache_compilations
-from mlm.training.suite import Results, Spread, suite
 
 
 def add_arguments(parser: Parser) -> None:
@@ -51,8 +51,8 @@ def table(results: Results) -> str:
         ["task", "figure", "mean", "sd", *(f"seed {seed}" for seed in results.seeds)],
         *(
             [printable(task), name, *cells(spread)]
-            for task, figures in results.tasks.items()
-            for name, spread in figures.items()
+            for task, metrics in results.tasks.items()
+            for name, spread in metrics.items()
         ),
         ["average", "", *cells(results.average)],
     ]

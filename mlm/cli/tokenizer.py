@@ -11,9 +11,9 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import atomically, user_path
 from mlm.text.corpus import Corpus
-from mlm.text.prepare import prepare
-from mlm.text.tokenizer_cache import trained_tokenizer
+from mlm.text.store.prepare import prepare
 from mlm.text.tokenizers import KINDS, Tokenizer, TokenizerSettings
+from mlm.text.tokenizers.cache import trained_tokenizer
 
 
 def add_arguments(parser: Parser) -> None:

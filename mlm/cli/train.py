@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _show_off(workdir: Path, config_name: str, distils: bool) -> None:
     model = mlm.load(workdir)
-    if model.snapshot.heads.keys() & {"masked_lm", "generator", "generate"}:
+    if model.loaded.heads.keys() & {"masked_lm", "generator", "generate"}:
         for text in BLANKS:
             print_candidates(text, model.fill(text, top=3))
     config = shlex.quote(split_size(config_name)[0])

@@ -5,7 +5,7 @@ import math
 from mlm.config.defaults import BUDGETS, Config, flatten, is_task
 from mlm.errors import UserError, suggest
 from mlm.models.architecture import CHOICES
-from mlm.text.plain import LAYOUTS
+from mlm.text.readers.plain import LAYOUTS
 from mlm.text.tokenizers import KINDS
 
 DISTILLATION_LOSSES = ("soft", "hard", "prediction", "cosine", "hidden", "attention")

@@ -14,7 +14,7 @@ TASK_BATCH = 32
 PROBE_RATE = 1e-3  # For a head on a frozen encoder.
 T5_RATE = 3e-4  # For AdamW. T5's weights are many times larger than BERT's, and so must its steps be.
 WELL_READ = 10**10  # Tokens of pretraining, from which on the rates of published models hold.
-MOST_BOOST = 8  # Over those rates. At every size, that is about the rate of a new model.
+MAX_BOOST = 8  # Over those rates. At every size, that is about the rate of a new model.
 ADAFACTOR_RATES = {"new": 1e-2, "pretrained": 1e-3}  # Relative to the weights, so the same at every size.
 
 
@@ -91,7 +91,7 @@ def continuing_rate(config: Config, pretrained: Architecture, pretraining_tokens
     if config.optimizer.kind == "adafactor":
         return ADAFACTOR_RATES["pretrained"]
     shortfall = WELL_READ / pretraining_tokens if pretraining_tokens and is_task(config) else 1
-    boost = min(max(1, shortfall**0.25), MOST_BOOST / _fragility(pretrained))
+    boost = min(max(1, shortfall**0.25), MAX_BOOST / _fragility(pretrained))
     return round(5e-5 * 768 / pretrained.width * boost, 6)
 
 

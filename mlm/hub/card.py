@@ -7,7 +7,7 @@ from typing import Any
 
 from mlm.config import TASK_LENGTHS
 from mlm.hub.fitting import Fit, main_head
-from mlm.hub.snapshot import Snapshot
+from mlm.hub.loaded_model import LoadedModel
 from mlm.models.architecture import HeadSpec
 from mlm.models.temperature import LOG_SCALE, scale_of
 
@@ -23,7 +23,7 @@ _USES = {
     "EncoderModel": ("AutoModelForTextEncoding", "feature-extraction"),
     "Model": ("AutoModel", "feature-extraction"),
 }
-# Each row's title, its place in `Snapshot.history`, and the format of a number there.
+# Each row's title, its place in `LoadedModel.history`, and the format of a number there.
 _OBJECTIVE = ("Objective", "config.objective", "")
 _RECIPE = (
     ("Peak learning rate", "config.train.learning_rate", "g"),
@@ -65,15 +65,15 @@ _FINE_TUNING = (
 _PATH = 'path = "."  # This directory, or its name on the hub.'
 
 
-def model_card(snapshot: Snapshot, fit: Fit, title: str) -> str:
+def model_card(loaded: LoadedModel, fit: Fit, title: str) -> str:
     """Markdown that names no local path: the model's shape, descent, use and training."""
-    embeds = "embed" in snapshot.current_heads
+    embeds = "embed" in loaded.current_heads
     library = "sentence-transformers" if embeds else "transformers"
     task = "sentence-similarity" if embeds else _USES[fit.task][1]
-    architecture, size = snapshot.architecture, sum(weight.size for weight in snapshot.weights.values())
-    source = snapshot.origin.get("source", "")
+    architecture, size = loaded.architecture, sum(weight.size for weight in loaded.weights.values())
+    source = loaded.origin.get("source", "")
     # Only a hub name has a slash, and only what the pattern allows may stand in the YAML.
-    base = source if snapshot.history and re.fullmatch(r"[\w.-]+/[\w.-]+", source, re.ASCII) else ""
+    base = source if loaded.history and re.fullmatch(r"[\w.-]+/[\w.-]+", source, re.ASCII) else ""
     facts = {"library_name": library, "pipeline_tag": task, "base_model": base}
     lines = [
         "---",
@@ -83,28 +83,28 @@ def model_card(snapshot: Snapshot, fit: Fit, title: str) -> str:
         f"# {_plain(title)}",
         "",
         f"A `{fit.family.name}{fit.task}` with {architecture.layers} layers of width {architecture.width}, "
-        f"{architecture.vocab_size:,} token ids and {size / 1e6:,.1f}M weights. {_descent(snapshot)}",
+        f"{architecture.vocab_size:,} token ids and {size / 1e6:,.1f}M weights. {_descent(loaded)}",
         "",
         "```python",
-        *(_embedding_code(snapshot.heads["embed"]) if embeds else _loading_code(_USES[fit.task][0])),
+        *(_embedding_code(loaded.heads["embed"]) if embeds else _loading_code(_USES[fit.task][0])),
         "```",
     ]
-    used = "embed" if embeds else main_head(snapshot)
-    if used in snapshot.heads:
-        lines += _head_notes(snapshot.heads[used])
-    if "temperature" in snapshot.current_heads:
-        scale = scale_of(snapshot.weights[LOG_SCALE])
+    used = "embed" if embeds else main_head(loaded)
+    if used in loaded.heads:
+        lines += _head_notes(loaded.heads[used])
+    if "temperature" in loaded.current_heads:
+        scale = scale_of(loaded.weights[LOG_SCALE])
         lines += [
             "",
             f"Its vectors lie in an image model's space. For logits, multiply cosines by {scale:.4g}.",
         ]
-    if others := [head for head in snapshot.heads if head not in ([used] if embeds else fit.heads[:1])]:
+    if others := [head for head in loaded.heads if head not in ([used] if embeds else fit.heads[:1])]:
         lines += ["", f"The weight file also holds these heads: {', '.join(map(_plain, others))}."]
-    if "mask_decoder" in snapshot.heads:
+    if "mask_decoder" in loaded.heads:
         lines += ["", "Transformers does not run the mask decoder, so it fills in masks less well than mlm."]
-    if rows := _training_rows(snapshot.history):
+    if rows := _training_rows(loaded.history):
         lines += ["", "## Training", "", "| | |", "| --- | --- |", *rows]
-    if snapshot.history.get("metrics") and (caveat := snapshot.history.get("caveat")):
+    if loaded.history.get("metrics") and (caveat := loaded.history.get("caveat")):
         lines += ["", f"No held-out figures are given, since they were {_plain(caveat)}."]
     return "\n".join(lines) + "\n"
 
@@ -145,14 +145,12 @@ def _head_notes(spec: HeadSpec) -> list[str]:
     return ["", said] if said else []
 
 
-def _descent(snapshot: Snapshot) -> str:
-    source = _plain(snapshot.origin.get("source", ""))
-    if snapshot.history.get("config", {}).get("teacher"):
+def _descent(loaded: LoadedModel) -> str:
+    source = _plain(loaded.origin.get("source", ""))
+    if loaded.history.get("config", {}).get("teacher"):
         return f"Distilled with mlm; it descends from {source}." if source else "Distilled with mlm."
     if source:
-        return (
-            f"Trained further with mlm, from {source}." if snapshot.history else f"Converted from {source}."
-        )
+        return f"Trained further with mlm, from {source}." if loaded.history else f"Converted from {source}."
     return "Trained with mlm."
 
 

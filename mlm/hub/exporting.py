@@ -19,31 +19,31 @@ from mlm.hub.family import belongs
 from mlm.hub.fitting import FINE_TUNED, Fit, choose_family, differences, main_head
 from mlm.hub.importing import read_directory
 from mlm.hub.links import Link, links_of
+from mlm.hub.loaded_model import LoadedModel
 from mlm.hub.sentence_modules import write_modules
-from mlm.hub.snapshot import Snapshot
 from mlm.hub.tensors import SAFETENSORS
 from mlm.text.tokenizers import Tokenizer
 
 _PROBES = ("Plain words, CAPITALS and 3.14!", "  naïve cafe\u0301\tStraße\n", "中文 한국어 हिन्दी 👍🏽")
 
 
-def export_hf(snapshot: Snapshot, out: Path) -> None:
+def export_hf(loaded: LoadedModel, out: Path) -> None:
     """Writes weights, config, tokenizer and model card. `out` appears only once they have been read back."""
-    fit, architecture = choose_family(snapshot), snapshot.architecture
-    config = with_activation(fit.config, snapshot.heads["classify"] if "classify" in fit.heads else None)
+    fit, architecture = choose_family(loaded), loaded.architecture
+    config = with_activation(fit.config, loaded.heads["classify"] if "classify" in fit.heads else None)
     with new_directory(out) as draft:
         files.write_json(draft / CONFIG, dict(sorted(config.items())))
-        _write_weights(snapshot, fit, draft / SAFETENSORS, out)
-        if "embed" in snapshot.current_heads:
-            write_modules(draft, architecture, snapshot.heads["embed"], snapshot.weights)
-        snapshot.tokenizer.export(
+        _write_weights(loaded, fit, draft / SAFETENSORS, out)
+        if "embed" in loaded.current_heads:
+            write_modules(draft, architecture, loaded.heads["embed"], loaded.weights)
+        loaded.tokenizer.export(
             draft, max_length=architecture.max_length, token_types=architecture.token_types > 1
         )
-        (draft / "README.md").write_text(model_card(snapshot, fit, out.resolve().name), encoding="utf-8")
-        if changed := _changes(snapshot, read_directory(draft, out.name, on_host=True)):
+        (draft / "README.md").write_text(model_card(loaded, fit, out.resolve().name), encoding="utf-8")
+        if changed := _changes(loaded, read_directory(draft, out.name, on_host=True)):
             raise UserError(f"{out} was not written, as it would not load back the same: {changed[0]}.")
     log.info(f"Wrote {out}, a {fit.family.name}{fit.task}; it loads back the same.")
-    if (head := main_head(snapshot)) in FINE_TUNED and head not in fit.heads:
+    if (head := main_head(loaded)) in FINE_TUNED and head not in fit.heads:
         log.warning(f"transformers will load it without the {head} head, which only mlm reads.")
 
 
@@ -62,8 +62,8 @@ def tokenizers_agree(before: Tokenizer, after: Tokenizer) -> bool:
     return _behaviour(before) == _behaviour(after)
 
 
-def _write_weights(snapshot: Snapshot, fit: Fit, file: Path, out: Path) -> None:
-    tensors, contents = _arrange(snapshot, fit)
+def _write_weights(loaded: LoadedModel, fit: Fit, file: Path, out: Path) -> None:
+    tensors, contents = _arrange(loaded, fit)
     try:
         safetensors.numpy.save_file(tensors, file, metadata={"format": "pt", **contents.to_metadata()})
     except safetensors.SafetensorError as error:
@@ -71,16 +71,16 @@ def _write_weights(snapshot: Snapshot, fit: Fit, file: Path, out: Path) -> None:
     shutil.copymode(file.with_name(CONFIG), file)  # safetensors makes a file that only its owner can read.
 
 
-def _arrange(snapshot: Snapshot, fit: Fit) -> tuple[dict[str, np.ndarray], Contents]:
+def _arrange(loaded: LoadedModel, fit: Fit) -> tuple[dict[str, np.ndarray], Contents]:
     """Every tensor under the name that transformers expects, or set aside where there is no such place."""
-    family, weights = fit.family, snapshot.weights
+    family, weights = fit.family, loaded.weights
 
     def shapes(*beginnings: str) -> dict[str, tuple[int, ...]]:
         return {name: weights[name].shape for name in weights if name.startswith(beginnings)}
 
     def convert(heads: list[str], *beginnings: str) -> dict[str, np.ndarray]:
         layouts = {head: family.heads[head] for head in heads}
-        links = links_of(family, snapshot.architecture, layouts, shapes(*beginnings))
+        links = links_of(family, loaded.architecture, layouts, shapes(*beginnings))
         return {name: link.join(weights) for name, link in links}
 
     tensors, placed = convert([], "encoder.", "decoder."), []
@@ -95,22 +95,22 @@ def _arrange(snapshot: Snapshot, fit: Fit) -> tuple[dict[str, np.ndarray], Conte
     if fit.task == "Model" and set(placed) <= {"pooler"}:
         tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
 
-    elsewhere = {*placed, *{"embed"}.intersection(snapshot.current_heads)}
-    aside = {head: spec for head, spec in snapshot.heads.items() if head not in elsewhere}
+    elsewhere = {*placed, *{"embed"}.intersection(loaded.current_heads)}
+    aside = {head: spec for head, spec in loaded.heads.items() if head not in elsewhere}
     for name, shape in shapes(*(f"heads.{head}." for head in aside)).items():
         tensors[ASIDE + name] = Link((name,), shape).join(weights)
     # Transformers would load a stray tensor into a module of that name, whatever its size.
     taken = {part for head in placed for part in family.heads[head].parts}
-    for name, tensor in snapshot.unused.items():
+    for name, tensor in loaded.unused.items():
         clashes = name in tensors or family.prefix + name in tensors or belongs(name, taken)
         tensors[ASIDE + name if clashes else name] = np.asarray(tensor, order="C")
-    usage = {head: usage_of(snapshot.heads[head]) for head in placed}
+    usage = {head: usage_of(loaded.heads[head]) for head in placed}
     if "embed" in elsewhere:
-        usage["embed"] = usage_of(snapshot.heads["embed"])
-    return tensors, Contents(placed, aside, snapshot.last_run, usage)
+        usage["embed"] = usage_of(loaded.heads["embed"])
+    return tensors, Contents(placed, aside, loaded.last_run, usage)
 
 
-def _changes(before: Snapshot, after: Snapshot) -> list[str]:
+def _changes(before: LoadedModel, after: LoadedModel) -> list[str]:
     changed = differences(before.architecture, after.architecture)
     for head in sorted(before.heads.keys() | after.heads.keys()):
         if head in before.heads and head in after.heads:

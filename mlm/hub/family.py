@@ -7,8 +7,6 @@ from mlm.errors import UserError
 from mlm.hub.settings import Config, Options, read_options
 from mlm.models.architecture import Architecture, HeadSpec
 
-TOKEN_TABLE = "encoder.embeddings.tokens.embedding"
-
 
 @dataclasses.dataclass(frozen=True)
 class HeadLayout:

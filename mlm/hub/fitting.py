@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from mlm.errors import UserError
 from mlm.hub.families import FAMILIES
 from mlm.hub.family import Family
+from mlm.hub.loaded_model import LoadedModel
 from mlm.hub.settings import Config, numbered_labels, write_options
-from mlm.hub.snapshot import Snapshot
 from mlm.models.architecture import USAGE, Architecture, HeadSpec
 
 Described = TypeVar("Described", Architecture, HeadSpec)
@@ -27,9 +27,9 @@ class Fit:
     at_odds: list[str]
 
 
-def choose_family(snapshot: Snapshot) -> Fit:
+def choose_family(loaded: LoadedModel) -> Fit:
     """The closest family, which must fit exactly."""
-    closest = closest_family(snapshot)
+    closest = closest_family(loaded)
     if closest.at_odds:
         raise UserError(
             f"no transformers model has this architecture. The closest, {closest.family.model_type}, differs "
@@ -38,18 +38,18 @@ def choose_family(snapshot: Snapshot) -> Fit:
     return closest
 
 
-def closest_family(snapshot: Snapshot) -> Fit:
+def closest_family(loaded: LoadedModel) -> Fit:
     """The model's own family if it has one and still fits, or else the first that differs least."""
-    own = snapshot.origin.get("config", {}).get("model_type")
-    fits = [_fit(snapshot, FAMILIES[name]) for name in sorted(FAMILIES, key=lambda name: name != own)]
-    return min(fits, key=lambda fit: (len(fit.at_odds), main_head(snapshot) not in fit.heads))
+    own = loaded.origin.get("config", {}).get("model_type")
+    fits = [_fit(loaded, FAMILIES[name]) for name in sorted(FAMILIES, key=lambda name: name != own)]
+    return min(fits, key=lambda fit: (len(fit.at_odds), main_head(loaded) not in fit.heads))
 
 
-def _fit(snapshot: Snapshot, family: Family) -> Fit:
-    architecture, inherited = snapshot.architecture, snapshot.origin.get("config", {})
+def _fit(loaded: LoadedModel, family: Family) -> Fit:
+    architecture, inherited = loaded.architecture, loaded.origin.get("config", {})
     if inherited.get("model_type") != family.model_type:
         inherited = {}
-    base = inherited | _token_ids(snapshot)
+    base = inherited | _token_ids(loaded)
     written = {"model_type": family.model_type, "dtype": "float32", **family.constants}
     written |= write_options(family.options, architecture, architecture)
     try:
@@ -60,9 +60,9 @@ def _fit(snapshot: Snapshot, family: Family) -> Fit:
     if (pad := (base | written)["pad_token_id"]) not in (base["pad_token_id"], inherited.get("pad_token_id")):
         at_odds.append(f"the padding id, {base['pad_token_id']} (it needs {pad})")
 
-    main, heads = main_head(snapshot), []
-    for name in sorted(snapshot.heads, key=lambda name: (name != main, name not in _TASK_HEADS, name)):
-        spec, problems = snapshot.heads[name], [f"having no {name} head"]
+    main, heads = main_head(loaded), []
+    for name in sorted(loaded.heads, key=lambda name: (name != main, name not in _TASK_HEADS, name)):
+        spec, problems = loaded.heads[name], [f"having no {name} head"]
         if layout := family.heads.get(name):
             entries = write_options(layout.options, spec, architecture) | written
             problems = differences(spec, layout.read(base | entries, architecture), f"the {name} head's ")
@@ -76,14 +76,14 @@ def _fit(snapshot: Snapshot, family: Family) -> Fit:
     return Fit(family, base | written | {"architectures": [family.name + task]}, task, heads, at_odds)
 
 
-def main_head(snapshot: Snapshot) -> str:
+def main_head(loaded: LoadedModel) -> str:
     """The head that picks the transformers class. After a run, an imported task head is out of date."""
     order = [*_TASK_HEADS, "masked_lm", "next_sentence"]
-    return next((name for name in order if name in snapshot.current_heads), "")
+    return next((name for name in order if name in loaded.current_heads), "")
 
 
-def _token_ids(snapshot: Snapshot) -> dict[str, int | None]:
-    special = snapshot.tokenizer.special
+def _token_ids(loaded: LoadedModel) -> dict[str, int | None]:
+    special = loaded.tokenizer.special
     ids = {
         "pad": special.pad,
         "bos": special.start,
@@ -91,7 +91,7 @@ def _token_ids(snapshot: Snapshot) -> dict[str, int | None]:
         "eos": special.end,
         "sep": special.end,
     }
-    if snapshot.architecture.decoder_layers:
+    if loaded.architecture.decoder_layers:
         ids["decoder_start"] = special.pad
     return {f"{role}_token_id": token_id for role, token_id in ids.items()}
 

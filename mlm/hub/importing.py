@@ -18,14 +18,14 @@ from mlm.hub import download
 from mlm.hub.contents import ASIDE, Contents
 from mlm.hub.cross_encoder import read_cross_encoder
 from mlm.hub.families import FAMILIES
-from mlm.hub.family import TOKEN_TABLE, Family, belongs
+from mlm.hub.family import Family, belongs
 from mlm.hub.links import Link, links_of
+from mlm.hub.loaded_model import LoadedModel
 from mlm.hub.sentence_modules import dense_links, read_modules
 from mlm.hub.settings import Config, blaming, demand
-from mlm.hub.snapshot import Snapshot
 from mlm.hub.tensors import Tensors, open_tensors
 from mlm.models.architecture import Architecture, HeadSpec
-from mlm.models.model import Blueprint, Weights
+from mlm.models.model import TOKEN_TABLE, ModelDef, Weights
 from mlm.text.tokenizers import load_tokenizer
 
 _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
@@ -36,7 +36,7 @@ _NOT_INHERITED = re.compile(
 )
 
 
-def import_model(source: str, *, on_host: bool = False) -> Snapshot:
+def import_model(source: str, *, on_host: bool = False) -> LoadedModel:
     """Loads a Hugging Face directory or a hub name, and says what it holds.
 
     `on_host` leaves the weights as NumPy arrays, for a caller that will spread them over devices.
@@ -44,22 +44,22 @@ def import_model(source: str, *, on_host: bool = False) -> Snapshot:
     directory, is_whole = download.fetch(source, check_config=read_config)
     from_hub = download.is_hub_name(source)
     name = source.partition("@")[0] if from_hub else directory.resolve().name
-    snapshot = read_directory(directory, name, on_host=on_host)
+    loaded = read_directory(directory, name, on_host=on_host)
     if not is_whole:
-        snapshot = dataclasses.replace(snapshot, partial_copy=directory)
+        loaded = dataclasses.replace(loaded, partial_copy=directory)
     if from_hub:
-        snapshot.origin["commit"] = directory.name
-    size = sum(weight.size for weight in snapshot.weights.values())
+        loaded.origin["commit"] = directory.name
+    size = sum(weight.size for weight in loaded.weights.values())
     log.info(
-        f"Loaded {name}: {snapshot.origin['config']['model_type']}, {size / 1e6:,.1f}M weights, "
-        f"heads: {', '.join(snapshot.heads) or 'none'}."
+        f"Loaded {name}: {loaded.origin['config']['model_type']}, {size / 1e6:,.1f}M weights, "
+        f"heads: {', '.join(loaded.heads) or 'none'}."
     )
-    if snapshot.unused:
-        log.info(f"Unused, but kept for export: {_some(snapshot.unused)}.")
-    return snapshot
+    if loaded.unused:
+        log.info(f"Unused, but kept for export: {_some(loaded.unused)}.")
+    return loaded
 
 
-def read_directory(directory: Path, source: str, *, on_host: bool = False) -> Snapshot:
+def read_directory(directory: Path, source: str, *, on_host: bool = False) -> LoadedModel:
     """As `import_model`, but silent. `source` is recorded as the model's origin."""
     family, config, architecture = read_config(directory / download.CONFIG)
     stored, metadata = open_tensors(directory)
@@ -75,7 +75,7 @@ def read_directory(directory: Path, source: str, *, on_host: bool = False) -> Sn
         heads["classify"] = read_cross_encoder(directory / download.CONFIG, config, heads["classify"])
     heads = _settle_copies(family, architecture, heads, tensors) | contents.aside
 
-    shapes = Blueprint.of(architecture, heads).shapes
+    shapes = ModelDef.of(architecture, heads).shapes
     aside = {name for name in shapes if name.startswith(tuple(f"heads.{head}." for head in contents.aside))}
     links = links_of(
         family, architecture, layouts, {name: shapes[name] for name in shapes if name not in aside}
@@ -92,7 +92,7 @@ def read_directory(directory: Path, source: str, *, on_host: bool = False) -> Sn
         heads["embed"] = dataclasses.replace(spec, reading=contents.usage.get("embed", {}).get("reading", ()))
         weights |= _convert(dense_links(architecture, heads["embed"]), dense, directory, on_host)
     inherited = {key: value for key, value in config.items() if not _NOT_INHERITED.fullmatch(key)}
-    return Snapshot(
+    return LoadedModel(
         architecture=architecture,
         heads=heads,
         weights=weights,

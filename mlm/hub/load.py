@@ -15,9 +15,9 @@ from mlm.files import absolute, is_remote, on_disk, reading, user_path
 from mlm.hub.contents import LastRun
 from mlm.hub.download import CONFIG, is_hub_name, locate
 from mlm.hub.importing import import_model, read_config
-from mlm.hub.snapshot import ONNX_MANIFEST, Snapshot
+from mlm.hub.loaded_model import ONNX_MANIFEST, LoadedModel
 from mlm.models.architecture import Architecture, HeadSpec
-from mlm.models.model import Blueprint
+from mlm.models.model import ModelDef
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
 from mlm.workdir.directory import Record, Workdir, shortfall
 
@@ -27,7 +27,7 @@ _TASK_HEADS = {"text_to_text": "generate", "clip_text": "embed"}  # Other tasks 
 _READING = ("column", "pair_column", "label_column", "negative_column", "label_kind", "labels")
 
 
-def load_snapshot(source: str, *, on_host: bool = False) -> Snapshot:
+def load_model(source: str, *, on_host: bool = False) -> LoadedModel:
     """`source` is a work directory, one of its `checkpoints/STEP`, a Hugging Face directory or a hub name.
 
     `on_host` leaves the weights as NumPy arrays, for a caller that will spread them over devices.
@@ -44,10 +44,10 @@ def load_snapshot(source: str, *, on_host: bool = False) -> Snapshot:
     return _read_run(workdir, step, on_host)
 
 
-def load_to_use(source: str) -> Snapshot:
-    """As `load_snapshot`, but `source` may also be an ONNX export, which can be run and not trained."""
+def load_to_use(source: str) -> LoadedModel:
+    """As `load_model`, but `source` may also be an ONNX export, which can be run and not trained."""
     if (export := _find_onnx(source)) is None:
-        return load_snapshot(source)
+        return load_model(source)
     from mlm.hub.onnx.directory import read_export
 
     with on_disk(export) as local:
@@ -75,10 +75,10 @@ def find_tokenizer(source: str) -> Tokenizer:
         return load_tokenizer(local)
 
 
-def tensors_to_carry(snapshot: Snapshot, trained: set[str]) -> dict[str, np.ndarray]:
-    """What a run must store beside its checkpoints for `load_snapshot` to give back all of `snapshot`."""
-    untrained = {name: array for name, array in snapshot.weights.items() if name not in trained}
-    unused = {_UNUSED + name: array for name, array in snapshot.unused.items()}
+def tensors_to_carry(loaded: LoadedModel, trained: set[str]) -> dict[str, np.ndarray]:
+    """What a run must store beside its checkpoints for `load_model` to give back all of `loaded`."""
+    untrained = {name: array for name, array in loaded.weights.items() if name not in trained}
+    unused = {_UNUSED + name: array for name, array in loaded.unused.items()}
     return {name: np.array(array, order="C") for name, array in (untrained | unused).items()}
 
 
@@ -118,12 +118,12 @@ def _find_run(source: str) -> tuple[Workdir | None, int | None]:
     return None, None
 
 
-def _read_run(workdir: Workdir, named_step: int | None, on_host: bool) -> Snapshot:
+def _read_run(workdir: Workdir, named_step: int | None, on_host: bool) -> LoadedModel:
     from mlm.workdir.checkpoints import restore  # Orbax is slow to import, and hub models do without.
 
     record, carried = workdir.record(), workdir.carried()
     here = None if on_host else jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    shapes = Blueprint.of(record.architecture, record.heads).shapes
+    shapes = ModelDef.of(record.architecture, record.heads).shapes
     trained = {
         name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=here)
         for name, shape in shapes.items()
@@ -138,7 +138,7 @@ def _read_run(workdir: Workdir, named_step: int | None, on_host: bool) -> Snapsh
     weights |= {name: place(carried[name]) for name in shapes.keys() - trained.keys()}
     tokenizer = workdir.tokenizer()
     record.architecture.check_vocabulary(tokenizer.size)
-    figures = workdir.figures(step)
+    metrics = workdir.metrics_at(step)
     tokens_seen = step * record.config["train"]["batch"] * record.config["data"]["length"]
     history = {
         "config": record.config,
@@ -146,10 +146,10 @@ def _read_run(workdir: Workdir, named_step: int | None, on_host: bool) -> Snapsh
         "steps": record.steps,
         "tokens_seen": tokens_seen,
         "data": {key: record.data[key] for key in ("documents", "tokens")},
-        "metrics": figures if shortfall(figures) is not None else {},
+        "metrics": metrics if shortfall(metrics) is not None else {},
         "caveat": record.caveat,
     }
-    return Snapshot(
+    return LoadedModel(
         architecture=record.architecture,
         heads=_heads_with_reading(record),
         weights=weights,

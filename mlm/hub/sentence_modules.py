@@ -17,7 +17,7 @@ from mlm.hub.links import Link
 from mlm.hub.settings import Config, blaming, demand, refuse
 from mlm.hub.tensors import SAFETENSORS, TORCH_FILE, Tensors, open_tensors
 from mlm.models.architecture import Architecture, HeadSpec
-from mlm.models.model import Blueprint, Weights
+from mlm.models.model import ModelDef, Weights
 from mlm.text.tokenizers import Tokenizer
 
 MODULES, MODEL_SETTINGS = "modules.json", "config_sentence_transformers.json"
@@ -68,7 +68,7 @@ def read_modules(
 
 
 def dense_links(architecture: Architecture, spec: HeadSpec) -> list[tuple[str, Link]]:
-    shapes = Blueprint.of(architecture, {"embed": spec}).shapes
+    shapes = ModelDef.of(architecture, {"embed": spec}).shapes
     return [
         ("linear.bias" if name.endswith(".bias") else "linear.weight", Link((name,), shape))
         for name, shape in shapes.items()

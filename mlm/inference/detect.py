@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from mlm.errors import UserError
-from mlm.hub.snapshot import Snapshot
-from mlm.inference.shapes import framed_row
-from mlm.models.model import Blueprint, Weights
+from mlm.hub.loaded_model import LoadedModel
+from mlm.models.model import ModelDef, Weights
+from mlm.pipeline.buckets import framed_row
 from mlm.pipeline.items import Item
 from mlm.pipeline.packing import FRAME
 from mlm.text.tokenizers import Encoding
@@ -32,20 +32,20 @@ class Detection:
 
 
 class Detector:
-    def __init__(self, snapshot: Snapshot, length: int) -> None:
+    def __init__(self, loaded: LoadedModel, length: int) -> None:
         """`length` is the most tokens that the model is shown at once; a longer text is cut evenly."""
-        if "replaced" not in snapshot.heads:
+        if "replaced" not in loaded.heads:
             raise UserError(
                 "predict needs a model that was trained to detect replaced tokens, such as ELECTRA's "
-                f"discriminator (this one's heads: {', '.join(snapshot.heads) or 'none'})."
+                f"discriminator (this one's heads: {', '.join(loaded.heads) or 'none'})."
             )
-        snapshot.warn_if_stale("replaced")
-        self._tokenizer, self._length = snapshot.tokenizer, length
-        blueprint = Blueprint.of(snapshot.architecture, {"replaced": snapshot.heads["replaced"]})
-        self._weights, self._session = snapshot.weights, snapshot.session("replaced")
+        loaded.warn_if_stale("replaced")
+        self._tokenizer, self._length = loaded.tokenizer, length
+        model_def = ModelDef.of(loaded.architecture, {"replaced": loaded.heads["replaced"]})
+        self._weights, self._session = loaded.weights, loaded.session("replaced")
 
         def probabilities(weights: Weights, tokens: Array, segments: Array) -> Array:
-            model = blueprint.bind(weights)
+            model = model_def.bind(weights)
             return jax.nn.sigmoid(model.logits("replaced", model.encoder(tokens, segments), segments))
 
         self._probabilities = jax.jit(probabilities)

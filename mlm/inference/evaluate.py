@@ -10,8 +10,8 @@ import scipy.special
 from mlm.config import default_config, override
 from mlm.config.checks import check
 from mlm.errors import UserError
-from mlm.hub.snapshot import Snapshot
-from mlm.models.model import Blueprint, Weights
+from mlm.hub.loaded_model import LoadedModel
+from mlm.models.model import ModelDef, Weights
 from mlm.objectives import make_objective
 from mlm.objectives.base import Batch, Term
 from mlm.objectives.evaluation import Evaluation, HeldOut, log_frequencies_of
@@ -19,7 +19,7 @@ from mlm.pipeline.batches import EvaluationRows
 from mlm.pipeline.items import Item
 from mlm.runtime.mesh import Mesh
 from mlm.text.corpus import Corpus
-from mlm.text.prepare import prepare
+from mlm.text.store.prepare import prepare
 
 if TYPE_CHECKING:
     from mlm.hub.onnx.session import Session
@@ -29,38 +29,36 @@ _TOKENS_PER_DEVICE = 4_096
 _OBJECTIVE_OF_HEAD = {"masked_lm": "masked_lm", "generator": "replaced_tokens", "generate": "span_corruption"}
 
 
-def evaluate(snapshot: Snapshot, corpus: Corpus, length: int) -> dict[str, float]:
+def evaluate(loaded: LoadedModel, corpus: Corpus, length: int) -> dict[str, float]:
     """Measures on all of `corpus` in float32, with the model's own masking if it was trained here.
 
     The next-sentence and boundary losses are left out, so that masked language models can be compared.
     """
-    heads = [head for head in (*snapshot.current_heads, *snapshot.heads) if head in _OBJECTIVE_OF_HEAD]
+    heads = [head for head in (*loaded.current_heads, *loaded.heads) if head in _OBJECTIVE_OF_HEAD]
     if not heads:
-        known = ", ".join(snapshot.heads) or "none"
+        known = ", ".join(loaded.heads) or "none"
         raise UserError(f"this model has no trained masked-LM head to measure (its heads: {known}).")
     config = default_config()
     config.objective = _OBJECTIVE_OF_HEAD[heads[0]]
-    snapshot.warn_if_stale(heads[0])
-    override(config, snapshot.last_run.settings if snapshot.last_run else {})
+    loaded.warn_if_stale(heads[0])
+    override(config, loaded.last_run.settings if loaded.last_run else {})
     config.loss.next_sentence = config.loss.span_boundary = 0.0
     config.data.length = length
     check(config)
-    snapshot.architecture.check_length(length, "length")
-    objective = make_objective(config, snapshot.tokenizer)
-    store, mesh = prepare(corpus, snapshot.tokenizer), Mesh(jax.local_devices())
-    session = snapshot.session(heads[0])
+    loaded.architecture.check_length(length, "length")
+    objective = make_objective(config, loaded.tokenizer)
+    store, mesh = prepare(corpus, loaded.tokenizer), Mesh(jax.local_devices())
+    session = loaded.session(heads[0])
     measure = (functools.partial(_EvaluationOfExport, session) if session else Evaluation)(
-        objective.knowing(
-            log_frequencies_of(store.counts, snapshot.tokenizer, snapshot.architecture.vocab_size)
-        ),
-        Blueprint.of(snapshot.architecture, snapshot.heads),
+        objective.knowing(log_frequencies_of(store.counts, loaded.tokenizer, loaded.architecture.vocab_size)),
+        ModelDef.of(loaded.architecture, loaded.heads),
         [HeldOut(EvaluationRows.spread_over(objective.rows(store, length, corpus.source)))],
         mesh,
         mesh.size * max(1, _TOKENS_PER_DEVICE // length),
     )
-    if not (figures := measure(snapshot.weights)):
+    if not (metrics := measure(loaded.weights)):
         raise UserError(f"{corpus.source} has {store.report.tokens} tokens, too few for any to be chosen.")
-    return {"examples": store.report.documents, "tokens": store.report.tokens} | figures
+    return {"examples": store.report.documents, "tokens": store.report.tokens} | metrics
 
 
 class _EvaluationOfExport(Evaluation):

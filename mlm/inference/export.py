@@ -7,53 +7,51 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mlm.errors import UserError
+from mlm.hub.loaded_model import LoadedModel
 from mlm.hub.onnx.agreement import Inputs
 from mlm.hub.onnx.exporting import export_onnx
-from mlm.hub.snapshot import Snapshot
-from mlm.inference.tasks.opening import head_for, task_of
-from mlm.models.model import Blueprint
-from mlm.objectives.tasks import TASKS
-from mlm.objectives.tasks.embed import MEAN_POOLED
-from mlm.text.tasks import (
-    Reading,
-    read_captions,
-    read_documents,
-    read_labelled,
-    read_pairs,
-    read_questions,
-    read_tagged,
-)
-from mlm.text.tasks.inputs import PIPE, not_empty
+from mlm.inference.opening import head_for, task_of
+from mlm.models.model import ModelDef
+from mlm.tasks.answer.data import read_questions
+from mlm.tasks.classify.data import read_labelled
+from mlm.tasks.clip_text.data import read_captions
+from mlm.tasks.embed.data import read_pairs
+from mlm.tasks.embed.objective import MEAN_POOLED
+from mlm.tasks.embed.retrieval import read_documents
+from mlm.tasks.shipped import TASKS
+from mlm.tasks.tag.data import read_tagged
+from mlm.text.readers.examples import Reading
+from mlm.text.readers.inputs import PIPE, not_empty
 
-MOST_INPUTS = 1_000
+MAX_INPUTS = 1_000
 
 
 def export_for_task(
-    snapshot: Snapshot, task: str, out: Path, *, int8: bool, data: str, reading: Reading
+    loaded: LoadedModel, task: str, out: Path, *, int8: bool, data: str, reading: Reading
 ) -> None:
     """Exports the head for `task`, or else the one that the model was last trained with."""
-    task = task or task_of(snapshot)
+    task = task or task_of(loaded)
     if task == "text_to_text":
         raise UserError(
             "this model writes text a token at a time, a loop that the ONNX export does not hold; "
             "use --format=hf, or --task=embed for its encoder's vectors."
         )
-    pretraining = [head for head in ("replaced", "masked_lm") if head in snapshot.current_heads]
+    pretraining = [head for head in ("replaced", "masked_lm") if head in loaded.current_heads]
     if pretraining and not task:
-        heads = {pretraining[0]: snapshot.heads[pretraining[0]], "embed": MEAN_POOLED}
+        heads = {pretraining[0]: loaded.heads[pretraining[0]], "embed": MEAN_POOLED}
     else:
-        spec = head_for(snapshot, task or "embed")
+        spec = head_for(loaded, task or "embed")
         heads = {TASKS[task or "embed"].head: spec}
     outputs = list(heads)
-    if outputs[0] == "masked_lm" and "mask_decoder" in snapshot.heads:
-        heads["mask_decoder"] = snapshot.heads["mask_decoder"]
-    if outputs[0] == "embed" and "temperature" in snapshot.current_heads:
-        heads["temperature"] = snapshot.heads["temperature"]
+    if outputs[0] == "masked_lm" and "mask_decoder" in loaded.heads:
+        heads["mask_decoder"] = loaded.heads["mask_decoder"]
+    if outputs[0] == "embed" and "temperature" in loaded.current_heads:
+        heads["temperature"] = loaded.heads["temperature"]
     narrowed = dataclasses.replace(
-        snapshot,
+        loaded,
         heads=heads,
-        weights={name: snapshot.weights[name] for name in Blueprint.of(snapshot.architecture, heads).shapes},
-        last_run=snapshot.last_run and dataclasses.replace(snapshot.last_run, heads=list(heads)),
+        weights={name: loaded.weights[name] for name in ModelDef.of(loaded.architecture, heads).shapes},
+        last_run=loaded.last_run and dataclasses.replace(loaded.last_run, heads=list(heads)),
     )
     kind = "clip_text" if "temperature" in heads else outputs[0]
     reading = dataclasses.replace(reading, remembered=dict(heads[outputs[0]].reading))
@@ -63,7 +61,7 @@ def export_for_task(
 
 def _read_inputs(data: str, reading: Reading, kind: str, pair: bool | None) -> Inputs:
     def first(inputs: Iterator[Sequence[str]]) -> Inputs:
-        return list(itertools.islice(not_empty(inputs, data), MOST_INPUTS))
+        return list(itertools.islice(not_empty(inputs, data), MAX_INPUTS))
 
     if kind == "classify":
         return first(each.texts for each in read_labelled(data, reading, labelled=False, pair=pair))

@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array
 
 from mlm.errors import UserError
-from mlm.hub.snapshot import Snapshot
-from mlm.inference.shapes import bucket, framed_row
-from mlm.inference.tasks.base import softmax
-from mlm.models.model import Blueprint, Weights
+from mlm.hub.loaded_model import LoadedModel
+from mlm.models.model import ModelDef, Weights
+from mlm.pipeline.buckets import bucket, framed_row
 from mlm.pipeline.items import Item
 from mlm.pipeline.packing import FRAME
+from mlm.tasks.predictor import softmax
 from mlm.text.tokenizers import MASK, Tokenizer
 from mlm.text.tokenizers.spelling import begins_word
 
@@ -26,20 +26,20 @@ class Candidate:
 
 
 class Filler:
-    def __init__(self, snapshot: Snapshot, length: int) -> None:
+    def __init__(self, loaded: LoadedModel, length: int) -> None:
         """`length` is the most tokens that the model is shown at once."""
-        if "masked_lm" not in snapshot.heads or snapshot.tokenizer.special.mask is None:
+        if "masked_lm" not in loaded.heads or loaded.tokenizer.special.mask is None:
             raise UserError(
                 "this model has no trained masked-LM head, so its guesses would be noise "
-                f"(its heads: {', '.join(snapshot.heads) or 'none'})."
+                f"(its heads: {', '.join(loaded.heads) or 'none'})."
             )
-        snapshot.warn_if_stale("masked_lm")
-        self._tokenizer, self._weights, self._length = snapshot.tokenizer, snapshot.weights, length
-        self._session = snapshot.session("masked_lm")
-        blueprint = Blueprint.of(snapshot.architecture, snapshot.heads)
+        loaded.warn_if_stale("masked_lm")
+        self._tokenizer, self._weights, self._length = loaded.tokenizer, loaded.weights, length
+        self._session = loaded.session("masked_lm")
+        model_def = ModelDef.of(loaded.architecture, loaded.heads)
 
         def probabilities(weights: Weights, tokens: Array, segments: Array, at: Array) -> Array:
-            model = blueprint.bind(weights)
+            model = model_def.bind(weights)
             return jax.nn.softmax(model.logits("masked_lm", model.at_masks(tokens, segments, at)))
 
         self._probabilities = jax.jit(probabilities)

@@ -7,15 +7,15 @@ import numpy as np
 from jax import Array
 
 from mlm.errors import UserError
-from mlm.hub.snapshot import Snapshot
+from mlm.hub.loaded_model import LoadedModel
 from mlm.inference.fill import Candidate, joined
-from mlm.inference.shapes import bucket
-from mlm.models.model import Blueprint, Weights
+from mlm.models.model import ModelDef, Weights
+from mlm.pipeline.buckets import bucket
 from mlm.text.tokenizers import MASK
 
 LONGEST_SPAN = 8
-MOST_CANDIDATES = 100
-MOST_TOKENS = 2_048
+MAX_CANDIDATES = 100
+MAX_TOKENS = 2_048
 
 _BLANK = re.compile(rf"{re.escape(MASK)}|<extra_id_\d+>")
 _STAND_IN = "the"
@@ -24,19 +24,19 @@ _STAND_IN = "the"
 class SpanFiller:
     """Takes the likeliest first tokens of a span and ends each greedily. A score is a whole span's chance."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._tokenizer, self._weights = snapshot.tokenizer, snapshot.weights
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._tokenizer, self._weights = loaded.tokenizer, loaded.weights
         self._is_text = np.pad(
-            self._tokenizer.is_text, (0, snapshot.architecture.vocab_size - self._tokenizer.size)
+            self._tokenizer.is_text, (0, loaded.architecture.vocab_size - self._tokenizer.size)
         )
         self._ends = np.append(self._tokenizer.sentinels, self._tokenizer.special.end)
-        blueprint = Blueprint.of(snapshot.architecture, snapshot.heads)
+        model_def = ModelDef.of(loaded.architecture, loaded.heads)
 
         def encode(weights: Weights, tokens: Array) -> Array:
-            return blueprint.bind(weights).encoder(tokens[None])
+            return model_def.bind(weights).encoder(tokens[None])
 
         def next_token(weights: Weights, encoded: Array, written: Array, last: Array) -> Array:
-            model = blueprint.bind(weights)
+            model = model_def.bind(weights)
             assert model.decoder is not None
             hidden = model.decoder(written, model.token_table, encoded.repeat(len(written), axis=0))
             return jax.nn.softmax(model.logits("generate", hidden[:, last]))
@@ -45,8 +45,8 @@ class SpanFiller:
 
     def __call__(self, text: str, top: int = 5) -> list[list[Candidate]]:
         """The `top` candidates for each mask, given the best for those before it."""
-        if not 1 <= top <= MOST_CANDIDATES:
-            raise UserError(f"top={top} must be from 1 to {MOST_CANDIDATES}.")
+        if not 1 <= top <= MAX_CANDIDATES:
+            raise UserError(f"top={top} must be from 1 to {MAX_CANDIDATES}.")
         blanks = list(_BLANK.finditer(text))
         if not blanks:
             raise UserError(f"the text has no blank to fill; mark one with {MASK}.")
@@ -75,10 +75,10 @@ class SpanFiller:
             places.append(len(plain))
             plain += _STAND_IN
         encoding = self._tokenizer.encode(plain[: places.pop()])
-        if len(blanks) > len(sentinels) or len(encoding.ids) > MOST_TOKENS:
+        if len(blanks) > len(sentinels) or len(encoding.ids) > MAX_TOKENS:
             raise UserError(
                 f"the text has {len(blanks):,} blanks and {len(encoding.ids):,} tokens, and this model takes "
-                f"{len(sentinels)} and {MOST_TOKENS:,}; split it."
+                f"{len(sentinels)} and {MAX_TOKENS:,}; split it."
             )
         ids, (starts, ends) = np.array(encoding.ids), np.array(encoding.offsets).T
         for start, sentinel in zip(places, sentinels, strict=False):

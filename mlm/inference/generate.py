@@ -14,12 +14,12 @@ import numpy as np
 from jax import Array
 
 from mlm.errors import UserError
-from mlm.hub.snapshot import Snapshot
-from mlm.inference.shapes import SHORTEST_BUCKET, bucket
+from mlm.hub.loaded_model import LoadedModel
 from mlm.models.compute import EXACT, Compute
 from mlm.models.decoder import Cache
 from mlm.models.layers import select
-from mlm.models.model import Blueprint, Model, Weights
+from mlm.models.model import Model, ModelDef, Weights
+from mlm.pipeline.buckets import SHORTEST_BUCKET, bucket
 
 HEAD = "generate"
 MAX_BEAMS = 32
@@ -33,18 +33,18 @@ BATCH_POSITIONS = 8192  # Of inputs and of all beams together: it bounds the cac
 class Generator:
     """Writes a text for each input. Searches choose just as transformers' `generate` does by default."""
 
-    def __init__(self, snapshot: Snapshot, compute: Compute = EXACT) -> None:
-        architecture, special = snapshot.architecture, snapshot.tokenizer.special
-        if not architecture.decoder_layers or HEAD not in snapshot.heads:
+    def __init__(self, loaded: LoadedModel, compute: Compute = EXACT) -> None:
+        architecture, special = loaded.architecture, loaded.tokenizer.special
+        if not architecture.decoder_layers or HEAD not in loaded.heads:
             missing = f"trained `{HEAD}` head" if architecture.decoder_layers else "decoder"
             raise UserError(
                 f"this model cannot generate text, since it has no {missing}; use one such as T5."
             )
-        blueprint = Blueprint.of(architecture, {HEAD: snapshot.heads[HEAD]}, compute)
-        self._tokenizer, self._vocab_size = snapshot.tokenizer, architecture.vocab_size
+        model_def = ModelDef.of(architecture, {HEAD: loaded.heads[HEAD]}, compute)
+        self._tokenizer, self._vocab_size = loaded.tokenizer, architecture.vocab_size
         self._longest_input = max(architecture.max_length, MAX_INPUT_TOKENS)
-        self._weights = {name: jnp.asarray(snapshot.weights[name]) for name in blueprint.shapes}
-        search = functools.partial(_search, blueprint, special.pad, special.end)
+        self._weights = {name: jnp.asarray(loaded.weights[name]) for name in model_def.shapes}
+        search = functools.partial(_search, model_def, special.pad, special.end)
         self._search = jax.jit(search, static_argnames=("beams", "room"))
 
     def __call__(
@@ -123,7 +123,7 @@ def _batches(
 
 
 def _search(
-    blueprint: Blueprint,
+    model_def: ModelDef,
     pad: int,
     end: int,
     weights: Weights,
@@ -136,7 +136,7 @@ def _search(
     room: int,
 ) -> Array:
     """Returns [B, S] ids. Whatever follows a row's end token, or its first `max_tokens`, means nothing."""
-    model = blueprint.bind(weights)
+    model = model_def.bind(weights)
     assert model.decoder is not None
     cache = model.decoder.start(model.encoder(tokens, segments), segments, length=room, continuations=beams)
     # Each step reads the token before its position. At 0 that wraps round to a pad, from which T5 starts.

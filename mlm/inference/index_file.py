@@ -11,7 +11,7 @@ import xxhash
 
 from mlm import files
 from mlm.errors import UserError
-from mlm.text.tasks import Document
+from mlm.text.readers.examples import Document
 
 FORMAT_VERSION = 1
 

@@ -12,21 +12,23 @@ import numpy as np
 
 from mlm.errors import UserError, suggest
 from mlm.files import user_path
-from mlm.hub.snapshot import Snapshot
+from mlm.hub.loaded_model import LoadedModel
 from mlm.inference.detect import Detector
 from mlm.inference.fill import Candidate, Filler
 from mlm.inference.fill_spans import SpanFiller
 from mlm.inference.generate import Generator
+from mlm.inference.minimal_pairs import read_minimal_pairs
 from mlm.inference.module import changed_snapshot, module_of
+from mlm.inference.opening import Use, open_predictor, refuse_skipped_prefix, task_of
 from mlm.inference.score import PairResults, Score, Scorer
-from mlm.inference.tasks import Embedder, Predictor
-from mlm.inference.tasks.base import CHUNK
-from mlm.inference.tasks.opening import Use, open_predictor, refuse_skipped_prefix, task_of
 from mlm.models.model import Model
-from mlm.objectives.tasks import TASKS
+from mlm.tasks.classify.data import read_rewrites
+from mlm.tasks.embed.predict import Embedder
+from mlm.tasks.embed.retrieval import is_collection, read_collection, read_documents
+from mlm.tasks.predictor import CHUNK, Predictor
+from mlm.tasks.shipped import TASKS
 from mlm.text.corpus import Corpus
-from mlm.text.tasks import Collection, Reading, is_collection, read_collection, read_documents, read_rewrites
-from mlm.text.tasks.minimal_pairs import read_minimal_pairs
+from mlm.text.readers.examples import Collection, Reading
 
 if TYPE_CHECKING:
     from mlm.inference.search import Index
@@ -39,16 +41,16 @@ _EVALUATION_LENGTH = 512
 class Pretrained:
     """A model with its tokenizer."""
 
-    def __init__(self, snapshot: Snapshot, precision: str = "float32") -> None:
-        if snapshot.is_onnx and precision not in ("float32", "auto"):
+    def __init__(self, loaded: LoadedModel, precision: str = "float32") -> None:
+        if loaded.is_onnx and precision not in ("float32", "auto"):
             raise UserError(
                 f"precision={precision} does not apply to an ONNX export, whose precision was chosen when it "
                 "was written; leave it out, or export with --int8."
             )
-        self.precision, self._loaded = precision, _Loaded(snapshot, precision)
-        self.task = task_of(snapshot)
+        self.precision, self._loaded = precision, _Loaded(loaded, precision)
+        self.task = task_of(loaded)
         """`classify`, `tag`, `answer`, `text_to_text` or `embed`; empty if it is only pretrained."""
-        self.tokenizer, self.architecture = snapshot.tokenizer, snapshot.architecture
+        self.tokenizer, self.architecture = loaded.tokenizer, loaded.architecture
 
     @functools.cached_property
     def model(self) -> Model:
@@ -57,16 +59,16 @@ class Pretrained:
         Changes to its weights hold for every other method from then on.
         """
         self._refuse_onnx("has no Flax module")
-        return module_of(self.snapshot)
+        return module_of(self.loaded)
 
     @property
-    def snapshot(self) -> Snapshot:
-        return self._current().snapshot
+    def loaded(self) -> LoadedModel:
+        return self._current().loaded
 
     @property
     def metrics(self) -> dict[str, float]:
         """The line of `metrics.jsonl` for this checkpoint; empty for an imported or a changed model."""
-        return self.snapshot.history.get("metrics", {})
+        return self.loaded.history.get("metrics", {})
 
     def fill(self, text: str, top: int = 5) -> list[list[Candidate]]:
         """For each `[MASK]` in `text`, the `top` candidates, likeliest first."""
@@ -186,10 +188,10 @@ class Pretrained:
         if not name:
             from mlm.inference.evaluate import evaluate
 
-            run = self.snapshot.last_run
+            run = self.loaded.last_run
             usual = run.length if run else min(self.architecture.max_length, _EVALUATION_LENGTH)
             return evaluate(
-                self.snapshot, _corpus(source, options), usual if use.length is None else use.length
+                self.loaded, _corpus(source, options), usual if use.length is None else use.length
             )
         predictor = self._predictor(dataclasses.replace(use, task=name), reading)
         examples: Any
@@ -199,9 +201,9 @@ class Pretrained:
             examples = list(predictor.task.read(source, predictor.task.reading, spec=predictor.task.spec))
         if not (count := len(examples.queries if isinstance(examples, Collection) else examples)):
             raise UserError(f"{source} holds no examples.")
-        figures = predictor.measure(examples)
+        metrics = predictor.measure(examples)
         predictor.task.report()
-        return {"examples": count} | figures
+        return {"examples": count} | metrics
 
     def export(
         self,
@@ -229,24 +231,24 @@ class Pretrained:
             from mlm.inference.export import export_for_task
 
             if TASKS.get(task or self.task, TASKS["embed"]).head == "embed":
-                refuse_skipped_prefix(self.snapshot.heads.get("embed"))
+                refuse_skipped_prefix(self.loaded.heads.get("embed"))
             reading = Reading(column=column, pair_column=pair_column, encoding=encoding)
             source = os.fspath(data or "")
-            export_for_task(self.snapshot, task, user_path(out), int8=int8, data=source, reading=reading)
+            export_for_task(self.loaded, task, user_path(out), int8=int8, data=source, reading=reading)
         elif int8 or task:
             raise UserError(f"{'--int8' if int8 else '--task'} needs --format=onnx.")
         else:
             from mlm.hub.exporting import export_hf
 
-            export_hf(self.snapshot, user_path(out))
+            export_hf(self.loaded, user_path(out))
 
     def _refuse_onnx(self, lack: str) -> None:
-        if self.snapshot.is_onnx:
+        if self.loaded.is_onnx:
             raise UserError(f"an ONNX export {lack}; name the model that it was exported from.")
 
     def _current(self) -> "_Loaded":
         """Starts afresh if the weights of `model` have been changed since the last call."""
-        if "model" in vars(self) and (changed := changed_snapshot(self._loaded.snapshot, self.model)):
+        if "model" in vars(self) and (changed := changed_snapshot(self._loaded.loaded, self.model)):
             self._loaded = _Loaded(changed, self.precision)
         return self._loaded
 
@@ -258,15 +260,15 @@ class Pretrained:
         return self._current().predictor(use, reading)
 
     def _detects(self, options: dict[str, Any]) -> bool:
-        return "replaced" in self.snapshot.heads and not (self.task or options.get("task"))
+        return "replaced" in self.loaded.heads and not (self.task or options.get("task"))
 
     def _task_for(self, source: str, reading: Reading) -> str:
         """T5 has one head for pretraining and for tasks, so the file decides unless it was tuned here."""
-        if "temperature" in self.snapshot.current_heads and not is_collection(source):
+        if "temperature" in self.loaded.current_heads and not is_collection(source):
             return "clip_text"
         if not self.task:
             return "embed" if is_collection(source) else ""
-        if self.task != "text_to_text" or self.snapshot.heads["generate"].length or reading.label_column:
+        if self.task != "text_to_text" or self.loaded.heads["generate"].length or reading.label_column:
             return self.task
         with contextlib.suppress(UserError):
             if not reading.column and next(read_rewrites(source, reading, labelled=True), None):
@@ -277,34 +279,34 @@ class Pretrained:
 class _Loaded:
     """One set of weights and all that has been built on it, each part when it is first needed."""
 
-    def __init__(self, snapshot: Snapshot, precision: str) -> None:
-        self.snapshot, self._precision = snapshot, precision
-        opener = functools.partial(open_predictor, snapshot, precision=precision)
+    def __init__(self, loaded: LoadedModel, precision: str) -> None:
+        self.loaded, self._precision = loaded, precision
+        opener = functools.partial(open_predictor, loaded, precision=precision)
         self.predictor = functools.lru_cache(maxsize=4)(opener)
 
     @functools.cached_property
     def filler(self) -> Filler | SpanFiller:
-        if "generate" in self.snapshot.heads and len(self.snapshot.tokenizer.sentinels):
-            return SpanFiller(self.snapshot)
-        if "replaced" in self.snapshot.heads and self.snapshot.is_onnx:
+        if "generate" in self.loaded.heads and len(self.loaded.tokenizer.sentinels):
+            return SpanFiller(self.loaded)
+        if "replaced" in self.loaded.heads and self.loaded.is_onnx:
             raise UserError("this export only detects replaced tokens; to fill, export with --generator.")
-        return Filler(self.snapshot.for_masks(), self.snapshot.known_length)
+        return Filler(self.loaded.for_masks(), self.loaded.known_length)
 
     @functools.cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.snapshot, self._precision)
+        return Scorer(self.loaded, self._precision)
 
     @functools.cached_property
     def detector(self) -> Detector:
-        return Detector(self.snapshot, self.snapshot.known_length)
+        return Detector(self.loaded, self.loaded.known_length)
 
     @functools.cached_property
     def writer(self) -> Generator:
-        return Generator(self.snapshot)
+        return Generator(self.loaded)
 
     @functools.cached_property
     def generator(self) -> Pretrained:
-        return Pretrained(self.snapshot.generator())
+        return Pretrained(self.loaded.generator())
 
 
 def _split(options: dict[str, Any]) -> tuple[Use, Reading]:

@@ -14,18 +14,18 @@ from mlm.config import default_config
 from mlm.config.checks import check
 from mlm.console import Progress
 from mlm.errors import UserError
-from mlm.hub.snapshot import Snapshot
-from mlm.inference.shapes import bucket
-from mlm.inference.tasks.base import CHUNK, as_texts, chunks
-from mlm.models.model import Blueprint, Weights
+from mlm.hub.loaded_model import LoadedModel
+from mlm.inference.minimal_pairs import MinimalPair
+from mlm.models.model import ModelDef, Weights
 from mlm.objectives.base import Batch
+from mlm.pipeline.buckets import bucket
 from mlm.pipeline.items import Item, Pool, Shape, lay_out
 from mlm.pipeline.packing import FRAME
 from mlm.runtime.choices import choose_precision
 from mlm.runtime.mesh import Mesh
-from mlm.text.tasks.minimal_pairs import MinimalPair
+from mlm.tasks.predictor import CHUNK, as_texts, chunks
 
-MOST_PAIRS = 1_000_000  # They are all read first, so that a faulty one shows before the slow part.
+MAX_PAIRS = 1_000_000  # They are all read first, so that a faulty one shows before the slow part.
 
 _COPIES_AT_ONCE = 4_096
 _SHORTEST_ROW = 128
@@ -62,19 +62,19 @@ class PairResults(Accuracy):
 class Scorer:
     """Makes a copy of a sentence for each of its tokens, with that token masked, and packs the copies."""
 
-    def __init__(self, snapshot: Snapshot, precision: str = "float32") -> None:
-        _check_head(snapshot)
+    def __init__(self, loaded: LoadedModel, precision: str = "float32") -> None:
+        _check_head(loaded)
         config = default_config()
         config.compute.precision = precision
         check(config)
-        self._tokenizer, self._length = snapshot.tokenizer, snapshot.known_length
+        self._tokenizer, self._length = loaded.tokenizer, loaded.known_length
         self._mesh = Mesh(jax.local_devices())
-        heads = {name: snapshot.heads[name] for name in snapshot.heads.keys() & {"masked_lm", "mask_decoder"}}
-        blueprint = Blueprint.of(snapshot.architecture, heads, choose_precision(precision, self._mesh.device))
-        self._weights = self._mesh.replicate({name: snapshot.weights[name] for name in blueprint.shapes})
+        heads = {name: loaded.heads[name] for name in loaded.heads.keys() & {"masked_lm", "mask_decoder"}}
+        model_def = ModelDef.of(loaded.architecture, heads, choose_precision(precision, self._mesh.device))
+        self._weights = self._mesh.replicate({name: loaded.weights[name] for name in model_def.shapes})
 
         def log_probabilities(weights: Weights, rows: Batch) -> Array:
-            model = blueprint.bind(weights)
+            model = model_def.bind(weights)
             states = model.at_masks(rows["tokens"], rows["segments"], rows["first"] + rows["offset"])
             return -model.score("masked_lm", states, rows["target"]).losses
 
@@ -103,9 +103,9 @@ class Scorer:
     def pairs(self, pairs: Iterable[Sequence[str]], *, within_word: bool = False) -> PairResults:
         """How often the good sentence scores higher. Two that the tokenizer cannot tell apart are a miss."""
         wanted = "a good sentence, a bad one and optionally a phenomenon"
-        held = [MinimalPair(*as_texts(p, (2, 3), wanted)) for p in itertools.islice(pairs, MOST_PAIRS + 1)]
-        if not 0 < len(held) <= MOST_PAIRS:
-            raise UserError(f"give from 1 to {MOST_PAIRS:,} minimal pairs at a time.")
+        held = [MinimalPair(*as_texts(p, (2, 3), wanted)) for p in itertools.islice(pairs, MAX_PAIRS + 1)]
+        if not 0 < len(held) <= MAX_PAIRS:
+            raise UserError(f"give from 1 to {MAX_PAIRS:,} minimal pairs at a time.")
         scores = self.sentences((text for pair in held for text in pair[:2]), within_word=within_word)
         outcomes = collections.defaultdict(list)
         with Progress("Scoring", len(held), unit="pairs") as progress:
@@ -156,10 +156,10 @@ class Scorer:
         return Shape(self._mesh.size * max(1, each // length), length, -(-length // _TOKENS_A_SLOT))
 
 
-def _check_head(snapshot: Snapshot) -> None:
-    if "masked_lm" not in snapshot.heads or snapshot.tokenizer.special.mask is None:
+def _check_head(loaded: LoadedModel) -> None:
+    if "masked_lm" not in loaded.heads or loaded.tokenizer.special.mask is None:
         raise UserError(
             "a score is made of the probabilities of masked tokens, and this model has no trained masked-LM "
-            f"head to give them (its heads: {', '.join(snapshot.heads) or 'none'}); choose one that has."
+            f"head to give them (its heads: {', '.join(loaded.heads) or 'none'}); choose one that has."
         )
-    snapshot.warn_if_stale("masked_lm")
+    loaded.warn_if_stale("masked_lm")

@@ -13,18 +13,20 @@ from mlm import files
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.inference.index_file import IndexFile, Provenance, write_index
-from mlm.inference.metrics.labels import positive_class
-from mlm.inference.tasks.base import chunks
-from mlm.inference.vectors import comparable, nearest, with_count
+from mlm.tasks.classify.metrics import positive_class
+from mlm.tasks.embed.retrieval import read_documents
+from mlm.tasks.embed.vectors import comparable, nearest, with_count
+from mlm.tasks.fingerprint import fingerprint
+from mlm.tasks.predictor import chunks
 from mlm.text.cache import cached, discard
 from mlm.text.digests import digest_of
-from mlm.text.tasks import Document, Reading, fingerprint, read_documents
-from mlm.text.tasks.inputs import PIPE, not_empty
+from mlm.text.readers.examples import Document, Reading
+from mlm.text.readers.inputs import PIPE, not_empty
 
 if TYPE_CHECKING:
     from mlm.inference.pretrained import Pretrained
 
-MOST_HITS = 10_000
+MAX_HITS = 10_000
 CANDIDATES = 50
 QUERIES_IN_A_BLOCK = 256  # They share one pass over the vectors.
 
@@ -45,7 +47,7 @@ class Index:
         """Opens an index that `model` has made. It holds the texts, so the corpus is no longer needed."""
         self._file = path if isinstance(path, IndexFile) else IndexFile(_local(path))
         self.path, self._model = self._file.path, model
-        if self._file.provenance.model != model.snapshot.fingerprint:
+        if self._file.provenance.model != model.loaded.fingerprint:
             raise UserError(
                 f"{self.path} was made by another model; use that one, or add --data to make it anew."
             )
@@ -67,7 +69,7 @@ class Index:
         if data == PIPE:
             raise UserError("the corpus cannot come from standard input; save it to a file.")
         corpus = fingerprint(data, reading)
-        wanted = Provenance(model.snapshot.fingerprint, corpus, size, model.embedder.similarity)
+        wanted = Provenance(model.loaded.fingerprint, corpus, size, model.embedder.similarity)
         file = _local(path) if path else _place_in_cache(data, wanted)
 
         def current() -> IndexFile:
@@ -126,10 +128,10 @@ class Index:
 def check_request(top: int, candidates: int, reranker: "Pretrained | None") -> None:
     """Refuses what `Index.search` would, for a caller that has yet to spend time on an index."""
     for name, count in {"top": top, "candidates": candidates}.items():
-        if not 1 <= count <= MOST_HITS:
-            raise UserError(f"--{name}={count} must be from 1 to {MOST_HITS:,}.")
+        if not 1 <= count <= MAX_HITS:
+            raise UserError(f"--{name}={count} must be from 1 to {MAX_HITS:,}.")
     if reranker is not None:
-        head = reranker.snapshot.heads.get("classify")
+        head = reranker.loaded.heads.get("classify")
         if head is None or head.outputs > 2 or head.pair is False:
             raise UserError(
                 "a reranker gives a pair of texts a number or one of two classes, as "
@@ -138,7 +140,7 @@ def check_request(top: int, candidates: int, reranker: "Pretrained | None") -> N
 
 
 def _reranked(reranker: "Pretrained", query: str, hits: list[Hit]) -> list[Hit]:
-    labels = reranker.snapshot.heads["classify"].labels
+    labels = reranker.loaded.heads["classify"].labels
     predictions = reranker.predict([(query, hit.text) for hit in hits], task="classify")
     scores = (
         each.scores[labels[positive_class(labels)]] if len(labels) == 2 else each.score

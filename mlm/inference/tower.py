@@ -10,11 +10,11 @@ from jax import Array
 
 from mlm.console import root_logger_kept
 from mlm.errors import UserError
-from mlm.hub.load import load_snapshot
-from mlm.inference.shapes import bucket
-from mlm.models.model import Blueprint
-from mlm.objectives.tasks.embed import MEAN_POOLED
+from mlm.hub.load import load_model
+from mlm.models.model import ModelDef
+from mlm.pipeline.buckets import bucket
 from mlm.pipeline.framing import Framer
+from mlm.tasks.embed.objective import MEAN_POOLED
 
 _SHORTEST_ROW = 16
 
@@ -28,22 +28,22 @@ class TextTower(nnx.Module):
     def __init__(self, model: str | os.PathLike[str]) -> None:
         """`model` is as for `mlm.load`. One that was not trained to embed gives the mean of its states."""
         with root_logger_kept():
-            snapshot = load_snapshot(os.fspath(model))
-        snapshot.check_pooling_is_known()
+            loaded = load_model(os.fspath(model))
+        loaded.check_pooling_is_known()
         heads = {"embed": MEAN_POOLED} | {
-            name: snapshot.heads[name] for name in ("embed", "temperature") if name in snapshot.heads
+            name: loaded.heads[name] for name in ("embed", "temperature") if name in loaded.heads
         }
         if heads["embed"].skips_prefix:
             raise UserError(
                 f"{model} leaves its prefixes out of pooling (include_prompt=false), which a mask alone "
                 "cannot express; embed with mlm.load instead."
             )
-        whole = Blueprint.of(snapshot.architecture, heads).bind(snapshot.weights)
+        whole = ModelDef.of(loaded.architecture, heads).bind(loaded.weights)
         self.encoder, self.head = whole.encoder, whole.heads["embed"]
         self.temperature = whole.heads["temperature"] if "temperature" in heads else None
-        self.tokenizer = snapshot.tokenizer
-        self.length = snapshot.usual_length("embed", heads["embed"])
-        self.width: int = heads["embed"].outputs or heads["embed"].dense_width or snapshot.architecture.width
+        self.tokenizer = loaded.tokenizer
+        self.length = loaded.usual_length("embed", heads["embed"])
+        self.width: int = heads["embed"].outputs or heads["embed"].dense_width or loaded.architecture.width
 
     def __call__(self, tokens: Array, mask: Array, *, dropout_key: Array | None = None) -> Array:
         """From `tokens` and `mask` [B, L], as `tokenize` gives them, to [B, width]. A key adds dropout."""

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mlm.models import kernels
 from mlm.models.dropout import Dropout
-from mlm.models.layers import Parts, select
+from mlm.models.kernels import attention as kernels
+from mlm.models.layers import LayerFactory, select
 from mlm.models.positions import by_offset, rotate
 
 
@@ -24,7 +24,7 @@ class Context:
 class Projections(nnx.Module):
     """The four matrices of an attention layer."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         arch = self.architecture = parts.architecture
         self.compute = parts.compute
         inner, bias = arch.heads * arch.head_width, arch.attention_bias
@@ -43,7 +43,7 @@ class Projections(nnx.Module):
 
 
 class SelfAttention(Projections):
-    def __init__(self, parts: Parts, window: int) -> None:
+    def __init__(self, parts: LayerFactory, window: int) -> None:
         super().__init__(parts)
         arch = parts.architecture
         self.window = window
@@ -56,19 +56,21 @@ class SelfAttention(Projections):
             self.distance_key = parts.linear(arch.width, inner, bias=bias and arch.key_bias)
 
     def __call__(
-        self, x: Array, context: Context, at: Array | None = None, asking: Array | None = None
+        self, x: Array, context: Context, at: Array | None = None, query_states: Array | None = None
     ) -> Array:
         """Maps [B, L, D] to the same, or with `at` [B, T] to those positions alone.
 
-        The queries come from `x` too, unless other states are `asking` from those positions.
+        The queries come from `x` too, unless other states are `query_states` from those positions.
         """
         arch = self.architecture
         drop = context.dropout.for_attention(arch.attention_dropout, arch.heads)
         # Fused kernels and local layers count on a query at every position, so they select afterwards.
-        selects_late = asking is None and (self.window or self.compute.attention != "plain")
+        selects_late = query_states is None and (self.window or self.compute.attention != "plain")
         early, late = (None, at) if selects_late else (at, None)
 
-        query, key = self._queries_and_keys(select(x, early) if asking is None else asking, x, early)
+        query, key = self._queries_and_keys(
+            select(x, early) if query_states is None else query_states, x, early
+        )
         mixed = kernels.attend(
             query,
             key,
@@ -91,9 +93,9 @@ class SelfAttention(Projections):
         visible, places = kernels.same_document(context.segments, context.segments), jnp.arange(x.shape[1])
         return scores, visible & (abs(places[:, None] - places) <= self.window) if self.window else visible
 
-    def _queries_and_keys(self, asking: Array, x: Array, at: Array | None) -> tuple[Array, Array]:
+    def _queries_and_keys(self, query_states: Array, x: Array, at: Array | None) -> tuple[Array, Array]:
         arch, length = self.architecture, x.shape[1]
-        query, key = self.split_heads(self.query(asking)) * self.scale, self.split_heads(self.key(x))
+        query, key = self.split_heads(self.query(query_states)) * self.scale, self.split_heads(self.key(x))
         if arch.relative_positions != "rotary":
             return query, key
         base = arch.rotary_base_of(self.window)

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mlm.models import kernels
 from mlm.models.attention import Projections
 from mlm.models.blocks import Blocks
 from mlm.models.dropout import Dropout, other_keys
-from mlm.models.layers import FeedForward, Parts
+from mlm.models.kernels import attention as kernels
+from mlm.models.layers import FeedForward, LayerFactory
 from mlm.models.positions import BucketBias
 
 
@@ -82,7 +82,7 @@ class Attention(Projections):
 
 
 class Block(nnx.Module):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         arch = self.architecture = parts.architecture
         self.attention_norm = parts.norm(arch.width)
         self.attention = Attention(parts)
@@ -109,7 +109,7 @@ class Block(nnx.Module):
 class Decoder(nnx.Module):
     """It has no token table of its own: like a head, it is handed the encoder's."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         arch = self.architecture = parts.architecture
         self.compute = parts.compute
         self.relative = BucketBias(parts, causal=True)

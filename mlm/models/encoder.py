@@ -11,13 +11,13 @@ from mlm.errors import UserError
 from mlm.models.attention import Context, SelfAttention
 from mlm.models.blocks import Blocks, Layer
 from mlm.models.dropout import Dropout
-from mlm.models.kernels import same_document
-from mlm.models.layers import ACTIVATION, FeedForward, Parts, select
+from mlm.models.kernels.attention import same_document
+from mlm.models.layers import ACTIVATION, FeedForward, LayerFactory, select
 from mlm.models.positions import BucketBias, DistanceTable, positions_in_documents
 
 
 class Embeddings(nnx.Module):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         arch = self.architecture = parts.architecture
         width, position_rows = arch.embedding_width, arch.position_offset + arch.max_length
         self.tokens = parts.table(arch.vocab_size, width, fan_in=1)
@@ -40,7 +40,7 @@ class Embeddings(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, parts: Parts, index: int) -> None:
+    def __init__(self, parts: LayerFactory, index: int) -> None:
         arch = self.architecture = parts.architecture
         just_normalised = index == 0 and arch.norm_place == "pre" and arch.embedding_norm
         self.attention_norm = None if just_normalised else parts.norm(arch.width)
@@ -71,16 +71,16 @@ class Block(nnx.Module):
 class Convolution(nnx.Module):
     """Adds each token's neighbours in its own document to the first layer's output (He et al. 2021)."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         arch = self.architecture = parts.architecture
         self.taps = parts.linear(arch.convolution_width * arch.width, arch.width, bias=True)
         self.norm = parts.norm(arch.width)
 
     def __call__(self, embedded: Array, x: Array, context: Context) -> Array:
         arch, length = self.architecture, x.shape[1]
-        reach = arch.convolution_width // 2
-        padded = jnp.pad(embedded, [(0, 0), (reach, reach), (0, 0)])
-        segments = jnp.pad(context.segments, [(0, 0), (reach, reach)])
+        subset = arch.convolution_width // 2
+        padded = jnp.pad(embedded, [(0, 0), (subset, subset), (0, 0)])
+        segments = jnp.pad(context.segments, [(0, 0), (subset, subset)])
         neighbours = [
             padded[:, tap : tap + length] * (segments[:, tap : tap + length] == context.segments)[..., None]
             for tap in range(arch.convolution_width)
@@ -90,7 +90,7 @@ class Convolution(nnx.Module):
 
 
 class Encoder(nnx.Module):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         arch = parts.architecture
         relative = {"buckets": BucketBias, "disentangled": DistanceTable}.get(arch.relative_positions)
         self.embeddings = Embeddings(parts)

@@ -6,12 +6,12 @@ from flax import nnx
 from jax import Array
 
 from mlm.models.architecture import HeadSpec
-from mlm.models.layers import ACTIVATION, Parts
+from mlm.models.layers import ACTIVATION, LayerFactory
 from mlm.models.output_loss import Scores, score_targets
 
 
 class Head(nnx.Module):
-    def __init__(self, parts: Parts, spec: HeadSpec) -> None:
+    def __init__(self, parts: LayerFactory, spec: HeadSpec) -> None:
         self.spec, self.compute = spec, parts.compute
         width = parts.architecture.width
         inner = spec.dense_width or width

@@ -54,7 +54,7 @@ def draw_normal(key: Array, shape: tuple[int, ...], std: float) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Parts:
+class LayerFactory:
     """Makes layers that follow one architecture, so that options need not be passed one by one."""
 
     architecture: Architecture
@@ -90,7 +90,7 @@ class Parts:
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         arch = parts.architecture
         self.activation = arch.activation
         self.up = parts.linear(arch.width, arch.ffn_width, bias=arch.ffn_bias)

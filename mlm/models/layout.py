@@ -46,7 +46,7 @@ class Layout:
 
     @property
     def dealing_axis(self) -> str | None:
-        """For `dealt_out`. The compiler cannot move two axes at once, so with `tensor` it has its own way."""
+        """For `map_sharded`. The compiler cannot move two axes at once, so `tensor` has its own way."""
         if self.tensor > 1 or self.devices == 1:
             return None
         return SHARD_AXIS if self.shards > 1 else DATA_AXIS
@@ -112,7 +112,7 @@ def by_row(x: Array) -> Array:
     return x if layout.devices == layout.data else jax.lax.with_sharding_constraint(x, BY_ROW)
 
 
-def dealt_out(function: Callable[[Array], Array], stack: Array) -> Array:
+def map_sharded(function: Callable[[Array], Array], stack: Array) -> Array:
     """Applies `function` to a stack of matrices, of which the devices each take some whole ones."""
     if (axis := current_layout().dealing_axis) is None:
         return function(stack)

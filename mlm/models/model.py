@@ -15,11 +15,13 @@ from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.compute import EXACT, Compute
 from mlm.models.decoder import Decoder
 from mlm.models.encoder import Encoder
-from mlm.models.layers import Draw, Parts, draw_normal
+from mlm.models.layers import Draw, LayerFactory, draw_normal
 from mlm.models.layout import gathered
 from mlm.models.output_loss import Scores
 from mlm.models.pretraining_heads import make_head
 from mlm.models.stacking import is_stack, members, stack
+
+TOKEN_TABLE = "encoder.embeddings.tokens.embedding"
 
 Weights = dict[str, Array]
 """Arrays by dotted name, such as `encoder.blocks.0.ffn.up.kernel`."""
@@ -35,7 +37,7 @@ class Model(nnx.Module):
         rngs: nnx.Rngs,
         draw: Draw = draw_normal,
     ) -> None:
-        parts = Parts(architecture, compute, rngs, draw)
+        parts = LayerFactory(architecture, compute, rngs, draw)
         self.architecture = architecture
         self.encoder = Encoder(parts)
         self.decoder = Decoder(parts) if architecture.decoder_layers else None
@@ -90,7 +92,7 @@ class _Undrawn:
     dtype = jnp.float32
 
 
-class Blueprint:
+class ModelDef:
     """A model's structure without its numbers, so that pure functions can take weights as an argument."""
 
     def __init__(
@@ -111,14 +113,14 @@ class Blueprint:
     @classmethod
     def of(
         cls, architecture: Architecture, heads: Mapping[str, HeadSpec], compute: Compute = EXACT
-    ) -> "Blueprint":
+    ) -> "ModelDef":
         return cls._of(architecture, tuple(heads.items()), compute)
 
     @classmethod
     @functools.lru_cache(maxsize=8)  # A base model takes half a second to lay out, on loading and on use.
     def _of(
         cls, architecture: Architecture, heads: tuple[tuple[str, HeadSpec], ...], compute: Compute
-    ) -> "Blueprint":
+    ) -> "ModelDef":
         return cls(architecture, dict(heads), compute)
 
     def initialise(self, key: jax.Array, shardings: Mapping[str, Sharding] | None = None) -> Weights:

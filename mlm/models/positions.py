@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from mlm.models.layers import Parts
+from mlm.models.layers import LayerFactory
 
 
 def positions_in_documents(segments: Array) -> Array:
@@ -72,7 +72,7 @@ def log_buckets(distances: np.ndarray, buckets: int, furthest: int) -> np.ndarra
 class BucketBias(nnx.Module):
     """A learned attention bias per head and distance bucket, shared by a stack's layers."""
 
-    def __init__(self, parts: Parts, *, causal: bool = False) -> None:
+    def __init__(self, parts: LayerFactory, *, causal: bool = False) -> None:
         arch = parts.architecture
         self.buckets, self.furthest, self.causal = arch.relative_buckets, arch.relative_distance, causal
         self.table = parts.table(arch.relative_buckets, arch.heads)
@@ -89,7 +89,7 @@ class BucketBias(nnx.Module):
 class DistanceTable(nnx.Module):
     """The vectors of disentangled attention, one per distance, shared by all layers."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LayerFactory) -> None:
         arch = parts.architecture
         self.buckets, self.furthest = arch.relative_buckets, arch.relative_distance
         self.span = self.buckets or self.furthest

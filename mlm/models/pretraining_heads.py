@@ -10,7 +10,7 @@ from mlm.models.architecture import HeadSpec, generator_architecture
 from mlm.models.dropout import other_keys
 from mlm.models.encoder import Embeddings, Encoder
 from mlm.models.heads import Head
-from mlm.models.layers import ACTIVATION, Parts, select
+from mlm.models.layers import ACTIVATION, LayerFactory, select
 from mlm.models.positions import positions_in_documents
 from mlm.models.temperature import Temperature
 
@@ -20,7 +20,7 @@ OFFSET_WIDTH = 200
 class SpanBoundary(Head):
     """Predicts a token from the two states just outside its span (Joshi et al. 2020, section 3.2)."""
 
-    def __init__(self, parts: Parts, spec: HeadSpec) -> None:
+    def __init__(self, parts: LayerFactory, spec: HeadSpec) -> None:
         super().__init__(parts, spec)
         width = parts.architecture.width
         self.offsets = parts.table(spec.positions, OFFSET_WIDTH)
@@ -36,7 +36,7 @@ class SpanBoundary(Head):
 class DetectorHead(Head):
     """DeBERTa v3's head for replaced tokens, which sees each state added to its document's first."""
 
-    def __init__(self, parts: Parts, spec: HeadSpec) -> None:
+    def __init__(self, parts: LayerFactory, spec: HeadSpec) -> None:
         super().__init__(parts, spec)
         self.input_norm = parts.norm(parts.architecture.width)
 
@@ -49,7 +49,7 @@ class DetectorHead(Head):
 class MaskDecoder(Head):
     """Holds the absolute positions of DeBERTa's enhanced mask decoder, which `Encoder` carries out."""
 
-    def __init__(self, parts: Parts, spec: HeadSpec) -> None:
+    def __init__(self, parts: LayerFactory, spec: HeadSpec) -> None:
         super().__init__(parts, spec)
         self.positions = parts.table(spec.positions, parts.architecture.width)
 
@@ -57,7 +57,7 @@ class MaskDecoder(Head):
 class GeneratorHead(Head):
     """A small masked language model that proposes replacements (Clark et al. 2020, section 3.2)."""
 
-    def __init__(self, parts: Parts, spec: HeadSpec, embeddings: Embeddings) -> None:
+    def __init__(self, parts: LayerFactory, spec: HeadSpec, embeddings: Embeddings) -> None:
         """`embeddings` are the discriminator's, and are shared unless the spec gives it its own."""
         parts = dataclasses.replace(parts, architecture=generator_architecture(parts.architecture, spec))
         super().__init__(parts, spec)
@@ -81,7 +81,7 @@ class GeneratorHead(Head):
         return self(self.states(tokens, segments, at, dropout_keys), self.token_table)
 
 
-def make_head(parts: Parts, spec: HeadSpec, encoder: Encoder) -> nnx.Module:
+def make_head(parts: LayerFactory, spec: HeadSpec, encoder: Encoder) -> nnx.Module:
     if spec.kind == "generator":
         return GeneratorHead(parts, spec, encoder.embeddings)
     if spec.kind == "temperature":

@@ -17,7 +17,7 @@ from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Model, Weights
 from mlm.pipeline.packing import PackedRows
-from mlm.text.store import TokenStore
+from mlm.text.store.token_store import TokenStore
 from mlm.text.tokenizers import Tokenizer
 
 Batch = dict[str, Array]
@@ -79,12 +79,12 @@ class Objective(abc.ABC):
         """Values for new weights that are better than random ones."""
         return {}
 
-    def warnings(self, figures: Mapping[str, float]) -> list[str]:
+    def warnings(self, metrics: Mapping[str, float]) -> list[str]:
         """Signs of collapse in held-out figures from the second half of a run."""
         return [
             f"{name} is no better than its baseline; it needs more steps or text, or a lower learning rate."
             for name in self.loss_weights
-            if name != "loss" and figures.get(name, 0) >= figures.get(BASELINE + name, 0) > 0
+            if name != "loss" and metrics.get(name, 0) >= metrics.get(BASELINE + name, 0) > 0
         ]
 
     def knowing(self, log_frequencies: np.ndarray) -> Self:

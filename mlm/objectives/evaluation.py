@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mlm.console import Progress
-from mlm.models.model import Blueprint, Weights
+from mlm.models.model import ModelDef, Weights
 from mlm.objectives.base import BASELINE, Batch, Objective, Term, row_keys
 from mlm.pipeline.batches import EvaluationRows
 from mlm.runtime.mesh import Mesh
@@ -39,13 +39,13 @@ class HeldOut:
 
 class Evaluation:
     def __init__(
-        self, objective: Objective, blueprint: Blueprint, sources: Sequence[HeldOut], mesh: Mesh, batch: int
+        self, objective: Objective, model_def: ModelDef, sources: Sequence[HeldOut], mesh: Mesh, batch: int
     ) -> None:
         self._objective, self._sources, self._mesh = objective, sources, mesh
         self._batch = min(batch, mesh.round_up(max(len(source.rows.indices) for source in sources)))
 
         def terms(weights: Weights, frozen: Weights, batch: Batch) -> dict[str, Term]:
-            return objective.holding(frozen).terms(blueprint.bind(weights), batch, None)
+            return objective.holding(frozen).terms(model_def.bind(weights), batch, None)
 
         def corrupt(indices: Array, rows: Batch, table: Array | None) -> tuple[Batch, dict[str, Term]]:
             batch = objective.corrupt_batch(held_out_keys(indices), rows)

@@ -17,7 +17,7 @@ from mlm.objectives.losses import cross_entropy
 from mlm.objectives.masks import MaskingObjective
 from mlm.pipeline.packing import PackedRows
 from mlm.pipeline.pairs import NO_PAIR, PairedRows
-from mlm.text.store import TokenStore
+from mlm.text.store.token_store import TokenStore
 from mlm.text.tokenizers import Tokenizer
 
 BOUNDARY_TARGETS = 15  # Later pieces of a span have the masked loss alone.

@@ -109,7 +109,7 @@ class ReplacedTokens(MaskingObjective):
         """Detection is set against the share replaced alone, and against always answering "original"."""
         if (share := means.get("replaced_share")) is None:
             return means
-        entropy = -sum(chance * math.log(chance) for chance in (share, 1 - share) if chance > 0)
+        entropy = -sum(rng * math.log(rng) for rng in (share, 1 - share) if rng > 0)
         return means | {BASELINE + "detection_loss": entropy, BASELINE + "detection_accuracy": 1 - share}
 
     def head_start(self) -> Weights:
@@ -117,13 +117,13 @@ class ReplacedTokens(MaskingObjective):
         odds = jnp.full(1, math.log(rate / (1 - rate)))
         return {"heads.generator.bias": self.frequency_bias(), "heads.replaced.bias": odds}
 
-    def warnings(self, figures: Mapping[str, float]) -> list[str]:
-        signs = super().warnings(figures)
-        if figures.get("detection_recall") == 0:
+    def warnings(self, metrics: Mapping[str, float]) -> list[str]:
+        signs = super().warnings(metrics)
+        if metrics.get("detection_recall") == 0:
             signs.append(
                 'the encoder answers "original" for every token; it needs more steps, or has collapsed.'
             )
-        if figures.get("replaced_share", 1) < FEWEST_REPLACED * self.rate_at(None):
+        if metrics.get("replaced_share", 1) < FEWEST_REPLACED * self.rate_at(None):
             signs.append(
                 "the generator restores nearly every token, which leaves little to detect; it may know the "
                 "text by heart. Add text, or lower generator.width_share."

@@ -14,7 +14,7 @@ from mlm.models.model import Model
 from mlm.models.output_loss import Scores
 from mlm.objectives.base import Batch, Objective, Term, refuse_further_losses
 from mlm.pipeline.packing import PackedRows
-from mlm.text.store import TokenStore
+from mlm.text.store.token_store import TokenStore
 from mlm.text.tokenizers import Tokenizer
 
 SENTINELS = 100

@@ -9,7 +9,7 @@ import numpy as np
 from mlm.errors import UserError
 from mlm.pipeline.packing import PackedRows, Rows, runs_of
 
-MOST_HELD_OUT = 0.05
+MAX_HELD_OUT = 0.05
 MIN_HELD_OUT_TOKENS = 1_000  # About 150 of them are predicted.
 HELD_OUT_STRETCHES = 16
 
@@ -129,11 +129,11 @@ class TwoPhases(Batches):
 def held_out_documents(rows: PackedRows, tokens: int) -> np.ndarray:
     """Whole documents of about so many `tokens`, in a few evenly spaced runs, which fill rows.
 
-    They are at most `MOST_HELD_OUT` of the text. Where documents are too long for that, it is the shortest
+    They are at most `MAX_HELD_OUT` of the text. Where documents are too long for that, it is the shortest
     that is worth measuring on, and none if there is only one.
     """
     offsets = np.asarray(rows.store.offsets)
-    count, room = len(offsets) - 1, int(MOST_HELD_OUT * offsets[-1])
+    count, room = len(offsets) - 1, int(MAX_HELD_OUT * offsets[-1])
     if count == 1:
         return np.zeros(0, int)
     wanted = min(tokens, room)
@@ -146,7 +146,7 @@ def held_out_documents(rows: PackedRows, tokens: int) -> np.ndarray:
         if (size := offsets[stop] - offsets[first]) <= room:
             runs.append(np.arange(first, stop))
             room -= size
-    if runs and int(MOST_HELD_OUT * offsets[-1]) - room >= min(wanted // 2, MIN_HELD_OUT_TOKENS):
+    if runs and int(MAX_HELD_OUT * offsets[-1]) - room >= min(wanted // 2, MIN_HELD_OUT_TOKENS):
         return np.concatenate(runs)
     sizes = np.diff(offsets)
     worthy = np.flatnonzero((sizes >= min(wanted, MIN_HELD_OUT_TOKENS)) & (2 * sizes <= offsets[-1]))
@@ -186,7 +186,7 @@ class EvaluationRows:
                 f"data.train has {len(rows.store.tokens):,} tokens, which fill one row of {rows.length}: too "
                 "few to hold some out. Add text, or name held-out text with --config.data.valid=FILE."
             )
-        count = max(1, min(-(-tokens // rows.length), int(len(rows) * MOST_HELD_OUT)))
+        count = max(1, min(-(-tokens // rows.length), int(len(rows) * MAX_HELD_OUT)))
         stretches = np.array_split(np.arange(count), min(count, HELD_OUT_STRETCHES))
         spacing = len(rows) // len(stretches)
         middles = (spacing * number + spacing // 2 for number in range(len(stretches)))

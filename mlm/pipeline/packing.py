@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mlm.errors import UserError
-from mlm.text.store import TokenStore
+from mlm.text.store.token_store import TokenStore
 from mlm.text.tokenizers import SpecialIds
 
 FRAME = 2  # An opening and a closing token stand around each document, or part of one, in a row.

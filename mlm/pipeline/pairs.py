@@ -9,7 +9,7 @@ import numpy as np
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.pipeline.packing import PackedRows, Part, Rows
-from mlm.text.store import TokenStore
+from mlm.text.store.token_store import TokenStore
 from mlm.text.tokenizers import Tokenizer
 
 NO_PAIR, FOLLOWS, RANDOM = -1, 0, 1  # The last two are BERT's labels.
@@ -67,12 +67,12 @@ class PairedRows(PackedRows):
         log.warning(facts)
 
     def _row(self, index: int, seed: Sequence[int]) -> Rows:
-        chance = np.random.default_rng([index + 1, *seed])
+        rng = np.random.default_rng([index + 1, *seed])
         parts = list(self.parts(index))
         texts = self._texts(parts)
         label, at, types = NO_PAIR, 0, np.zeros(self.length, np.int32)
         longest = int(np.argmax([0, *map(len, texts)])) - 1
-        if parts and (pair := self._pair(parts[longest], chance)):
+        if parts and (pair := self._pair(parts[longest], rng)):
             first, second, label = pair
             texts[longest] = np.concatenate([first, [self.special.end], second])
             at = sum(len(text) + 2 for text in texts[:longest])
@@ -84,21 +84,21 @@ class PairedRows(PackedRows):
         }
         return self._frame(texts) | pair_facts
 
-    def _pair(self, part: Part, chance: np.random.Generator) -> tuple[np.ndarray, np.ndarray, int] | None:
+    def _pair(self, part: Part, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, int] | None:
         starts, stop = self._sentence_starts(part.start, part.stop), part.stop
         if not len(starts):
             return None
         if stop == self._offsets[part.document + 1]:
             # Its last sentence is broken off, or only true continuations would come to an end.
-            stop = int(chance.integers(starts[-1], stop)) + 1
-        cut = int(chance.choice(starts))
+            stop = int(rng.integers(starts[-1], stop)) + 1
+        cut = int(rng.choice(starts))
         # It is drawn under either label, and both are cut to its length, so that length is no clue.
-        other = self._stranger(part.document, stop - cut, chance)
+        other = self._stranger(part.document, stop - cut, rng)
         if not len(other):
             return None
         if len(other) < stop - cut:  # It ran into the end of its own document, which would show as well.
-            other = other[: chance.integers(len(other) // 2, len(other)) + 1]
-        label = int(chance.integers(2))
+            other = other[: rng.integers(len(other) // 2, len(other)) + 1]
+        label = int(rng.integers(2))
         second = other if label == RANDOM else self._tokens[cut : cut + len(other)]
         return self._tokens[part.start : cut], second, label
 
@@ -109,15 +109,15 @@ class PairedRows(PackedRows):
         begins = (self._stops[before] & self._opens[after]) | self._wide_stops[before]
         return start + 1 + np.flatnonzero(begins)
 
-    def _stranger(self, document: int, wanted: int, chance: np.random.Generator) -> np.ndarray:
+    def _stranger(self, document: int, wanted: int, rng: np.random.Generator) -> np.ndarray:
         """Up to `wanted` tokens from the start of a sentence in another document."""
         best = self._tokens[:0]
         for _ in range(_TRIES):
-            row = int(chance.integers(len(self)) if self._only is None else chance.choice(self._only))
+            row = int(rng.integers(len(self)) if self._only is None else rng.choice(self._only))
             part = next((part for part in self.parts(row) if part.document != document), None)
             if part is None or row in self._never or not len(starts := self._sentence_starts(*part[1:])):
                 continue
-            start = int(chance.choice(starts))
+            start = int(rng.choice(starts))
             reaches_on = row + 1 not in self._never and (self._only is None or row + 1 in self._only)
             document_end = int(self._offsets[part.document + 1])
             stop = min(start + wanted, document_end, document_end if reaches_on else part.stop)

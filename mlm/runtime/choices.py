@@ -13,7 +13,7 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.models.architecture import Architecture
 from mlm.models.compute import Compute
-from mlm.models.fused import FUSED
+from mlm.models.kernels.fused import FUSED
 from mlm.runtime.devices import Accelerator
 from mlm.runtime.kernel_trials import SCORE_BIASES, Sample, attention_seconds, kernel_fault
 

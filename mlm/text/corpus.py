@@ -10,14 +10,14 @@ from typing import Any, Self
 from mlm.console import log
 from mlm.errors import UserError, suggest
 from mlm.files import is_remote
-from mlm.text.columns import choose_column
 from mlm.text.digests import digest_of, file_digest
-from mlm.text.parts import Part, split_document
-from mlm.text.plain import LAYOUTS, guess_layout, read_plain
-from mlm.text.records import Record, read_records
-from mlm.text.sources import find_files, format_of, split_list
-from mlm.text.streams import Tally, check_encoding, size_of
-from mlm.text.tfds import Shard, find_shards, is_tfds
+from mlm.text.readers.columns import choose_column
+from mlm.text.readers.parts import Part, split_document
+from mlm.text.readers.plain import LAYOUTS, guess_layout, read_plain
+from mlm.text.readers.records import Record, read_records
+from mlm.text.readers.sources import find_files, format_of, split_list
+from mlm.text.readers.streams import ReadStats, check_encoding, size_of
+from mlm.text.readers.tfds import Shard, find_shards, is_tfds
 
 _ROWS_TO_CHOOSE_A_COLUMN = 100
 _REQUESTS_AT_ONCE = 32
@@ -78,23 +78,23 @@ class Corpus:
 
     def documents(self) -> Iterator[str]:
         """The documents in order, none empty. One of over a million characters comes in several parts."""
-        return (part.text for part in self.parts(Tally()))
+        return (part.text for part in self.parts(ReadStats()))
 
-    def parts(self, tally: Tally) -> Iterator[Part]:
+    def parts(self, stats: ReadStats) -> Iterator[Part]:
         """As `documents`, but tells which parts belong together and keeps count of what is left out."""
         for file in self.files:
-            yield from self.parts_of(file, tally)
+            yield from self.parts_of(file, stats)
 
-    def parts_of(self, file: File, tally: Tally) -> Iterator[Part]:
+    def parts_of(self, file: File, stats: ReadStats) -> Iterator[Part]:
         if isinstance(file, Shard) or format_of(file) != "text":
-            parts = self._read_column(file, tally)
+            parts = self._read_column(file, stats)
         else:
-            parts = self._read_plain(file, tally)
+            parts = self._read_plain(file, stats)
         if first := next(parts, None):
             yield first
             yield from parts
         else:
-            tally.dropped["files without text"] += 1
+            stats.dropped["files without text"] += 1
 
     def _ask_each(self, ask: Callable[[File], Any]) -> list[Any]:
         if not all(is_remote(_path(file)) for file in self.files):
@@ -102,18 +102,18 @@ class Corpus:
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:  # Each waits for a bucket's reply.
             return list(pool.map(ask, self.files))
 
-    def _read_plain(self, path: Path, tally: Tally) -> Iterator[Part]:
+    def _read_plain(self, path: Path, stats: ReadStats) -> Iterator[Part]:
         layout = self.layout
         if layout == "auto":
             layout = guess_layout(path, self.encoding)
             self._say_once(path.name, f"{LAYOUTS[layout]} (--config.data.documents={layout})")
-        return read_plain(path, layout, self.encoding, tally)
+        return read_plain(path, layout, self.encoding, stats)
 
-    def _records(self, file: File, tally: Tally, needed: Sequence[str] | None = None) -> Iterator[Record]:
+    def _records(self, file: File, stats: ReadStats, needed: Sequence[str] | None = None) -> Iterator[Record]:
         if isinstance(file, Shard):
-            return file.records(tally, needed)
+            return file.records(stats, needed)
         return read_records(
-            file, encoding=self.encoding, tally=tally, wanted=[self.column] if self.column else []
+            file, encoding=self.encoding, stats=stats, wanted=[self.column] if self.column else []
         )
 
     def _column_of(self, file: File) -> str | None:
@@ -126,16 +126,16 @@ class Corpus:
 
     def _choose_column(self, file: File) -> str | None:
         place, name = (file.source, file.source) if isinstance(file, Shard) else (file, file.name)
-        sample = itertools.islice(self._records(file, Tally()), _ROWS_TO_CHOOSE_A_COLUMN)
+        sample = itertools.islice(self._records(file, ReadStats()), _ROWS_TO_CHOOSE_A_COLUMN)
         column = choose_column(place, [record.fields for record in sample], self.column)
         if column is not None and not self.column:
             self._say_once(name, f"the text is in column {column!r} (--config.data.column)")
         return column
 
-    def _read_column(self, file: File, tally: Tally) -> Iterator[Part]:
+    def _read_column(self, file: File, stats: ReadStats) -> Iterator[Part]:
         if (column := self._column_of(file)) is None:
             return
-        for record in self._records(file, tally, [column]):
+        for record in self._records(file, stats, [column]):
             value = record.fields.get(column)
             if value is not None and not isinstance(value, str):
                 raise UserError(
@@ -143,11 +143,11 @@ class Corpus:
                     "Mend the record, or choose another column with --config.data.column=NAME."
                 )
             if value is None:
-                tally.dropped[f"records without {column!r}"] += 1
+                stats.dropped[f"records without {column!r}"] += 1
             elif not (text := value.strip()):
-                tally.dropped["empty records"] += 1
+                stats.dropped["empty records"] += 1
             elif not _is_unicode(text):
-                tally.dropped["records with half a surrogate pair"] += 1
+                stats.dropped["records with half a surrogate pair"] += 1
             else:
                 yield from split_document(text)
 

@@ -13,9 +13,9 @@ import xxhash
 from mlm.console import Progress
 from mlm.errors import UserError
 from mlm.files import cache_root, is_remote, read_json, write_json
-from mlm.text.buckets import object_stamp
 from mlm.text.cache import mark_used
-from mlm.text.streams import reading
+from mlm.text.readers.buckets import object_stamp
+from mlm.text.readers.streams import reading
 
 SMALLEST_REMEMBERED_BYTES = 1 << 20
 # File times are coarse: a file this fresh could be edited again and keep its time stamps.

@@ -11,11 +11,11 @@ from pathlib import Path
 from mlm.errors import UserError, suggest
 from mlm.text.corpus import Corpus, File
 from mlm.text.digests import digest_of
-from mlm.text.sources import bare_name
-from mlm.text.tfds import Shard
+from mlm.text.readers.sources import bare_name
+from mlm.text.readers.tfds import Shard
 from mlm.text.tokenizers.sampling import sample_passages
 
-MOST_SOURCES = 2_000
+MAX_SOURCES = 2_000
 _SHARD = re.compile(r"(?<=.)[-_.]\d+(-of-\d+)?\Z")
 
 
@@ -29,9 +29,9 @@ def split_sources(corpus: Corpus) -> dict[str, Corpus]:
     groups: dict[str, list[File]] = {}
     for file in corpus.files:
         groups.setdefault(file.subject if isinstance(file, Shard) else names[file], []).append(file)
-    if len(groups) > MOST_SOURCES:
+    if len(groups) > MAX_SOURCES:
         raise UserError(
-            f"{corpus.source} has {len(groups):,} sources, and {MOST_SOURCES:,} is the most; put the files "
+            f"{corpus.source} has {len(groups):,} sources, and {MAX_SOURCES:,} is the most; put the files "
             "of each language in one directory."
         )
     return {

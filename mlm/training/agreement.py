@@ -2,9 +2,9 @@
 
 from mlm.config import Config, flatten
 from mlm.errors import UserError
+from mlm.objectives.text_data import Texts
 from mlm.runtime.hosts import Hosts
-from mlm.training.data import Texts
-from mlm.training.setup import Setup
+from mlm.training.experiment import Setup
 from mlm.workdir.directory import Workdir
 
 _OWN = ("hosts.index", "hosts.coordinator", "data.train", "data.valid")  # The text is compared by content.

@@ -12,10 +12,10 @@ from mlm.config import Config, inherits_shape, is_demonstration, is_task, scale_
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.pipeline.batches import Batches
-from mlm.training.step import State, Step
+from mlm.training.step import TrainState, TrainStep
 
-MOST_STEPS = 2**31 - 1
-MOST_EPOCHS_BY_DEFAULT = 40  # BERT's number.
+MAX_STEPS = 2**31 - 1
+MAX_EPOCHS_BY_DEFAULT = 40  # BERT's number.
 EPOCHS_FROM_INIT = 3
 FEWEST_TASK_STEPS = 300  # A small set of examples gets more epochs, or a new head would hardly move.
 
@@ -44,15 +44,15 @@ def count_steps(
     elif train.tokens:
         steps = of_tokens(train.tokens)
     elif is_task(config) and not train.epochs:
-        steps = max(of_epochs(EPOCHS_FROM_INIT), min(FEWEST_TASK_STEPS, of_epochs(MOST_EPOCHS_BY_DEFAULT)))
+        steps = max(of_epochs(EPOCHS_FROM_INIT), min(FEWEST_TASK_STEPS, of_epochs(MAX_EPOCHS_BY_DEFAULT)))
     elif train.epochs or (inherits_shape(config) and not is_demonstration(config)):
         steps = of_epochs(train.epochs or EPOCHS_FROM_INIT)
     elif is_demonstration(config):
         steps = of_tokens(scale_of(config).tokens)
     else:
-        steps = min(of_tokens(scale_of(config).tokens), of_epochs(MOST_EPOCHS_BY_DEFAULT))
-    if steps > MOST_STEPS:
-        raise UserError(f"the budget comes to more than {MOST_STEPS:,} steps; lower it or raise train.batch.")
+        steps = min(of_tokens(scale_of(config).tokens), of_epochs(MAX_EPOCHS_BY_DEFAULT))
+    if steps > MAX_STEPS:
+        raise UserError(f"the budget comes to more than {MAX_STEPS:,} steps; lower it or raise train.batch.")
     return max(1, math.ceil(round(steps, 6)))
 
 
@@ -64,8 +64,8 @@ def stopwatch() -> Callable[[], float]:
 def steps_by_the_clock(
     seconds: float,
     spent: Callable[[], float],
-    step: Step,
-    state: State,
+    step: TrainStep,
+    state: TrainState,
     phases: Sequence[tuple[Batches, float]],
     overhead: Callable[[int], float],
     agreed: Callable[[bool], bool] = bool,
@@ -89,5 +89,5 @@ def steps_by_the_clock(
     steps = (seconds - spent()) / per_step
     if steps < 1:
         log.warning("compiling and timing have used up train.minutes; raise it, or choose a smaller size.")
-    steps = min(max(steps, 1), 2 * MOST_STEPS)
+    steps = min(max(steps, 1), 2 * MAX_STEPS)
     return max(1, int(steps - overhead(int(steps))))

@@ -16,22 +16,22 @@ from mlm.console import Progress, log
 from mlm.errors import Stopped, UserError
 from mlm.objectives import Objective
 from mlm.objectives.base import BASELINE
+from mlm.optim.optimizer import learning_rate
 from mlm.pipeline.batches import Batches
 from mlm.pipeline.packing import Rows
 from mlm.runtime.hosts import Hosts
 from mlm.runtime.mesh import Mesh
-from mlm.training.metrics import Metrics
-from mlm.training.optimizer import learning_rate
-from mlm.training.profiling import Profile
-from mlm.training.setup import Measure
-from mlm.training.step import Outcome, State, Step
-from mlm.training.stopping import Poll, StopRequest
-from mlm.training.summary import aside, headline
-from mlm.training.utilisation import Utilisation, describe_utilisation
+from mlm.runtime.profiling import Profile
+from mlm.runtime.stopping import Poll, StopRequest
+from mlm.training.costs.utilisation import Utilisation, describe_utilisation
+from mlm.training.experiment import Measure
+from mlm.training.step import Outcome, TrainState, TrainStep
 from mlm.workdir.checkpoints import Checkpoints
 from mlm.workdir.directory import shortfall
+from mlm.workdir.metrics import Metrics
+from mlm.workdir.summary import aside, headline
 
-MOST_SKIPS_IN_A_ROW = 10
+MAX_SKIPS_IN_A_ROW = 10
 SAVES_IN_A_TASK = 6  # Each is a chance to be the best.
 
 _count_tokens = jax.jit(jnp.count_nonzero)  # On the devices, since no host has all the rows.
@@ -63,9 +63,9 @@ class Window:
             for name, term in outcome.terms.items():
                 self.terms[name] += term
 
-    def figures(self, objective: Objective, utilisation: Utilisation) -> dict[str, float]:
+    def metrics(self, objective: Objective, utilisation: Utilisation) -> dict[str, float]:
         seconds = time.monotonic() - self.began
-        speed = {"tokens_per_s": self.tokens / seconds} | utilisation.figures(self.flops / seconds)
+        speed = {"tokens_per_s": self.tokens / seconds} | utilisation.metrics(self.flops / seconds)
         means = {name: x for name, x in objective.means(self.terms).items() if not name.startswith(BASELINE)}
         return means | speed | {"seconds": seconds, "gradient_norm": self.gradient_norm}
 
@@ -77,7 +77,7 @@ class Loop:
     config: Config
     steps: int
     objective: Objective
-    step: Step
+    step: TrainStep
     batches: Batches
     evaluate: Measure
     caveat: str  # With one, held-out figures are marked, and rank no checkpoint.
@@ -96,7 +96,7 @@ class Loop:
         self._baselines = self.evaluate(None)  # Always those of the held-out text.
         self._warned: set[str] = set()
 
-    def run(self, state: State, done: int) -> None:
+    def run(self, state: TrainState, done: int) -> None:
         """Takes `state`, which has had `done` updates, to the end of the budget."""
         if done == 0 and self.config.init:
             self.metrics.write(0, self._measure(state, 0))
@@ -136,7 +136,7 @@ class Loop:
         self.hosts.wait()  # A first collective gives up on a host that is still compiling.
         self._window = Window()
 
-    def _update(self, state: State, rows: Any, step: int, rate: float) -> State:
+    def _update(self, state: TrainState, rows: Any, step: int, rate: float) -> TrainState:
         self.profile.before(step, state)
         with jax.profiler.StepTraceAnnotation("step", step_num=step):
             state, outcome = self.step(state, rows, step - 1, rate, (step - 1) / max(self.steps - 1, 1))
@@ -158,8 +158,8 @@ class Loop:
             self._skipped_in_a_row = 0 if outcome.applied else self._skipped_in_a_row + 1
             if self._skipped_in_a_row == 1:
                 log.warning(f"skipped a step whose loss or gradient is not finite ({self._skipped} so far).")
-            if self._skipped_in_a_row == MOST_SKIPS_IN_A_ROW:
-                raise self._diverged(f"{MOST_SKIPS_IN_A_ROW} steps in a row were not finite")
+            if self._skipped_in_a_row == MAX_SKIPS_IN_A_ROW:
+                raise self._diverged(f"{MAX_SKIPS_IN_A_ROW} steps in a row were not finite")
 
     def _diverged(self, sign: str) -> UserError:
         return UserError(
@@ -169,43 +169,43 @@ class Loop:
 
     def _close_window(self, rate: float) -> dict[str, float]:
         self._read(leave=0)
-        figures = self._window.figures(self.objective, self.utilisation)
+        metrics = self._window.metrics(self.objective, self.utilisation)
         self._window = Window()
-        return figures | {"learning_rate": rate, "skipped_steps": self._skipped} | self._baseline()
+        return metrics | {"learning_rate": rate, "skipped_steps": self._skipped} | self._baseline()
 
     def _baseline(self) -> dict[str, float]:
         return {name: value for name, value in self._baselines.items() if name == "baseline_loss"}
 
-    def _measure(self, state: State, step: int) -> dict[str, float]:
+    def _measure(self, state: TrainState, step: int) -> dict[str, float]:
         measured = self.evaluate(state.weights)
         self._baselines = {name: value for name, value in measured.items() if name.startswith(BASELINE)}
-        figures = {f"valid_{name}": value for name, value in measured.items() if name not in self._baselines}
-        if not math.isfinite(figures.get("valid_loss", 0)):
-            raise self._diverged(f"the held-out loss is {figures['valid_loss']} at step {step:,}")
+        metrics = {f"valid_{name}": value for name, value in measured.items() if name not in self._baselines}
+        if not math.isfinite(metrics.get("valid_loss", 0)):
+            raise self._diverged(f"the held-out loss is {metrics['valid_loss']} at step {step:,}")
         if not measured and is_task(self.config):
             return {}
         note = aside(self.caveat, measured)
         if "score" in measured:
             log.info(f"Step {step:,}: held-out {headline(measured)}{note}.")
-        elif "valid_loss" not in figures:
+        elif "valid_loss" not in metrics:
             log.warning("the held-out text is too short to have a chosen token; name more with data.valid.")
         else:
             log.info(
-                f"Step {step:,}: held-out loss {figures['valid_loss']:.3f}{self._beside_baseline()}{note}."
+                f"Step {step:,}: held-out loss {metrics['valid_loss']:.3f}{self._beside_baseline()}{note}."
             )
         for sign in self.objective.warnings(measured) if 2 * step >= self.steps else []:
             if sign not in self._warned:
                 log.warning(sign)
                 self._warned.add(sign)
-        return figures | self._baselines | ({"unreliable": 1} if self.caveat else {})
+        return metrics | self._baselines | ({"unreliable": 1} if self.caveat else {})
 
-    def _save(self, state: State, step: int, rate: float, *, measure: bool) -> None:
-        figures = self._close_window(rate)
+    def _save(self, state: TrainState, step: int, rate: float, *, measure: bool) -> None:
+        metrics = self._close_window(rate)
         if measure or self._skipped_in_a_row:  # After a skip the weights are in doubt until measured.
-            figures |= self._measure(state, step)
-        self.metrics.write(step, figures)
+            metrics |= self._measure(state, step)
+        self.metrics.write(step, metrics)
         self.metrics.secure()
-        rank, line = shortfall(figures), self.metrics.lines[-1]
+        rank, line = shortfall(metrics), self.metrics.lines[-1]
         self.checkpoints.save(
             step, *self.step.to_save(state), None if self.caveat else rank, None if rank is None else line
         )

@@ -8,8 +8,8 @@ from mlm.config import Config, default_config, flatten, inherits_shape, resolve,
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.download import is_hub_name
-from mlm.hub.load import load_snapshot
-from mlm.training.data import Texts
+from mlm.hub.load import load_model
+from mlm.objectives.text_data import Texts
 from mlm.workdir.directory import Record, Workdir
 
 # These change neither the data nor, beyond rounding, the updates. The text is compared by content instead.
@@ -50,7 +50,7 @@ def init_differences(record: Record, config: Config) -> list[str]:
     try:
         if is_hub_name(now) and not record.init["on_hub"]:  # A path that is gone may read like a hub name.
             raise UserError("it is gone.")
-        fingerprint = load_snapshot(now, on_host=True).fingerprint
+        fingerprint = load_model(now, on_host=True).fingerprint
     except UserError as error:
         log.info(f"init={now} cannot be compared with what the run began from: {error}")
         return renamed

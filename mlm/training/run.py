@@ -26,35 +26,35 @@ from mlm.config import (
 from mlm.config.checks import check
 from mlm.config.sizes import DEMONSTRATION
 from mlm.console import log
+from mlm.distillation.side_by_side import measure_both
+from mlm.distillation.student import describe_inheritance
+from mlm.distillation.teacher import Teacher
 from mlm.errors import UserError
 from mlm.files import cache_root, is_remote, user_path
 from mlm.hub.download import is_hub_name, short_name
 from mlm.hub.load import tensors_to_carry
-from mlm.hub.snapshot import Snapshot
+from mlm.hub.loaded_model import LoadedModel
+from mlm.objectives.text_data import Texts
 from mlm.runtime.cluster import Cluster
 from mlm.runtime.hosts import Hosts, joined
 from mlm.runtime.mesh import Mesh
 from mlm.runtime.plugins import check_accelerator
+from mlm.runtime.profiling import Profile
+from mlm.tasks.held_out import MIN_HELD_OUT
 from mlm.training import agreement, budget
-from mlm.training.data import Texts
-from mlm.training.footprint import fitted_step
-from mlm.training.held_out_examples import MIN_HELD_OUT
+from mlm.training.costs.footprint import fitted_step
+from mlm.training.costs.out_of_memory import explain_out_of_memory
+from mlm.training.costs.utilisation import Utilisation
+from mlm.training.experiment import Measure, Setup
 from mlm.training.loop import Loop, steps_between_saves
-from mlm.training.metrics import open_metrics
-from mlm.training.out_of_memory import explain_out_of_memory
-from mlm.training.profiling import Profile
 from mlm.training.resuming import differences, init_differences, init_record, resolve_again, with_data_version
-from mlm.training.setup import Measure, Setup
 from mlm.training.setups import setup_for
-from mlm.training.side_by_side import measure_both
-from mlm.training.step import State, Step
-from mlm.training.student import describe_inheritance
-from mlm.training.summary import sum_up
-from mlm.training.teacher import Teacher
-from mlm.training.utilisation import Utilisation
+from mlm.training.step import TrainState, TrainStep
 from mlm.workdir.checkpoints import Checkpoints, restore
 from mlm.workdir.checksums import DamagedCheckpoint, verify
 from mlm.workdir.directory import Record, Workdir
+from mlm.workdir.metrics import open_metrics
+from mlm.workdir.summary import sum_up
 
 _BYTES_PER_WEIGHT = 12  # Float32, with Adam's two moments.
 
@@ -119,7 +119,7 @@ def _same_run(workdir: Workdir, config: Config, texts: Texts, teacher: Teacher |
     changed = differences(record, resolve_again(config, record), texts)
     changed += init_differences(record, config)
     taught = record.data.get("teacher", {})
-    if teacher and taught.get("fingerprint") != teacher.snapshot.fingerprint:
+    if teacher and taught.get("fingerprint") != teacher.loaded.fingerprint:
         then = (
             f", then at @{taught['commit']}" if taught.get("commit") and is_hub_name(config.teacher) else ""
         )
@@ -181,7 +181,7 @@ def _say_what_is_measured(setup: Setup) -> None:
 def _setup_again(
     workdir: Workdir, record: Record, config: Config, texts: Texts, teacher: Teacher | None
 ) -> Setup:
-    start = Snapshot(
+    start = LoadedModel(
         architecture=record.architecture, heads=record.heads, weights={}, tokenizer=workdir.tokenizer()
     )
     config = resolve_again(config, record)
@@ -203,8 +203,8 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, seed: int, steps: int |
     if config.init:
         _say_what_is_new(setup)
     elif setup.teacher:
-        log.info(describe_inheritance(start, setup.teacher.snapshot))
-    carried = tensors_to_carry(start, set(setup.blueprint.shapes))
+        log.info(describe_inheritance(start, setup.teacher.loaded))
+    carried = tensors_to_carry(start, set(setup.model_def.shapes))
     spent = budget.stopwatch()
     step, evaluate = fitted_step(setup, hosts.gather), _evaluation(setup)
     rows = setup.mesh.split_local(setup.data.batches.part(0, setup.mesh.local_rows))
@@ -271,16 +271,16 @@ def _evaluation(setup: Setup) -> Measure:
     measure = setup.evaluation()
     if not isinstance(examples := setup.texts.valid, list):
         return measure
-    return lambda weights: (figures := measure(weights)) and figures | {"examples": len(examples)}
+    return lambda weights: (metrics := measure(weights)) and metrics | {"examples": len(examples)}
 
 
 def _train(
     hosts: Hosts,
     workdir: Workdir,
     setup: Setup,
-    step: Step,
+    step: TrainStep,
     evaluate: Measure,
-    state: State,
+    state: TrainState,
     done: int,
     steps: int,
 ) -> None:
@@ -309,7 +309,9 @@ def _train(
         loop.run(state, done)
 
 
-def _count_steps(hosts: Hosts, setup: Setup, step: Step, state: State, spent: Callable[[], float]) -> int:
+def _count_steps(
+    hosts: Hosts, setup: Setup, step: TrainStep, state: TrainState, spent: Callable[[], float]
+) -> int:
     config, data = setup.config, setup.data
 
     def measuring(steps: int) -> float:

@@ -1,9 +1,9 @@
 """Which kind of set-up a config needs."""
 
 from mlm.config import Config, is_task
-from mlm.training.setup import Setup
+from mlm.distillation.teacher import Teacher
+from mlm.training.experiment import Setup
 from mlm.training.taught_task import TaughtTaskSetup
-from mlm.training.teacher import Teacher
 from mlm.training.tuning import TaskSetup
 
 

@@ -11,18 +11,18 @@ import optax
 from jax import Array
 
 from mlm.config import Config
-from mlm.models.model import Blueprint, Weights
+from mlm.models.model import ModelDef, Weights
 from mlm.models.stacking import members, stack, unstack
 from mlm.objectives.base import Batch, Objective, Term, row_keys
+from mlm.optim.embedding_subset import WHOLE_TABLE, EmbeddingSubset
+from mlm.optim.optimizer import make_optimizer, rate_factors
+from mlm.optim.stacked import layer_by_layer, map_by_name
 from mlm.pipeline.packing import Rows
 from mlm.runtime.choices import compiler_options
 from mlm.runtime.mesh import Mesh
-from mlm.training.optimizer import make_optimizer, rate_factors
-from mlm.training.reach import WHOLE_TABLE, Reach
-from mlm.training.stacked import layer_by_layer, map_by_name
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     """With `compute.scan`, its arrays are stacked as the blueprint's are."""
 
     weights: Weights
@@ -35,24 +35,24 @@ class Outcome(NamedTuple):
     applied: Array  # False if the loss or a gradient was not finite, and the state was left as it was.
 
 
-class Step:
+class TrainStep:
     """Calling it dispatches an update and returns at once. The state that is passed in is used up."""
 
     def __init__(
         self,
         config: Config,
         objective: Objective,
-        blueprint: Blueprint,
+        model_def: ModelDef,
         mesh: Mesh,
         micro_batches: int = 1,
-        reach: Reach = WHOLE_TABLE,
+        subset: EmbeddingSubset = WHOLE_TABLE,
     ) -> None:
-        self._objective, self._blueprint, self._mesh = objective, blueprint, mesh
+        self._objective, self._model_def, self._mesh = objective, model_def, mesh
         self._seed, self._clip, self._micro_batches = config.seed, config.optimizer.clip, micro_batches
-        self._reach = reach
-        self._optimizer = layer_by_layer(make_optimizer(config.optimizer, blueprint.compute))
-        self._rates = rate_factors(blueprint.shapes, blueprint.architecture.layers, config)
-        self._shardings = mesh.shardings(self._outline(blueprint.stacked_shapes))
+        self._subset = subset
+        self._optimizer = layer_by_layer(make_optimizer(config.optimizer, model_def.compute))
+        self._rates = rate_factors(model_def.shapes, model_def.architecture.layers, config)
+        self._shardings = mesh.shardings(self._outline(model_def.stacked_shapes))
         self.program = jax.jit(
             self._update,
             donate_argnums=0,
@@ -60,24 +60,26 @@ class Step:
             compiler_options=compiler_options(mesh.device),
         )
 
-    def start(self, weights: Weights) -> State:
+    def start(self, weights: Weights) -> TrainState:
         weights = self._mesh.place(self._stacked(self._mesh.place(weights)))
-        return State(weights, jax.jit(self._new_moments, out_shardings=self._shardings.optimizer)(weights))
+        return TrainState(
+            weights, jax.jit(self._new_moments, out_shardings=self._shardings.optimizer)(weights)
+        )
 
-    def to_save(self, state: State) -> State:
+    def to_save(self, state: TrainState) -> TrainState:
         """With each layer's arrays apart, so that a checkpoint is the same under every setting."""
         return self._mesh.place(map_by_name(unstack, state))
 
-    def restored(self, read: Callable[[str, Any], Any]) -> State:
+    def restored(self, read: Callable[[str, Any], Any]) -> TrainState:
         """The state that `to_save` gave. `read(item, like)` fetches one of its two items into shards."""
-        saved = self._with_shardings(self._outline(self._blueprint.shapes))
+        saved = self._with_shardings(self._outline(self._model_def.shapes))
         # An item at a time, since stacking makes a copy.
         items = (map_by_name(self._stacked, read(item, like)) for item, like in saved._asdict().items())
-        return self._mesh.place(State(*items))
+        return self._mesh.place(TrainState(*items))
 
-    def abstract_state(self) -> State:
+    def abstract_state(self) -> TrainState:
         """The shapes and shardings of a state, with no memory behind them."""
-        return self._with_shardings(self._outline(self._blueprint.stacked_shapes))
+        return self._with_shardings(self._outline(self._model_def.stacked_shapes))
 
     def compile(self, rows: Mapping[str, Any]) -> jax.stages.Compiled:
         """Compiles now what the first call would. Only the shapes of the whole batch's `rows` are read."""
@@ -96,22 +98,22 @@ class Step:
         return self.program.trace(self.abstract_state(), self._objective.frozen, batch, *scalars)
 
     def __call__(
-        self, state: State, rows: Rows | Batch, step: int, learning_rate: float, progress: float = 0.0
-    ) -> tuple[State, Outcome]:
+        self, state: TrainState, rows: Rows | Batch, step: int, learning_rate: float, progress: float = 0.0
+    ) -> tuple[TrainState, Outcome]:
         """`progress` is the share of the run that is done, for a masking rate that follows it."""
         with self._mesh.active():
             scalars = self._mesh.replicate(self._scalars(step, learning_rate, progress))
             return self.program(state, self._objective.frozen, self._mesh.split(rows), *scalars)
 
-    def _outline(self, shapes: Mapping[str, tuple[int, ...]]) -> State:
+    def _outline(self, shapes: Mapping[str, tuple[int, ...]]) -> TrainState:
         weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
-        return State(cast(Weights, weights), jax.eval_shape(self._new_moments, weights))
+        return TrainState(cast(Weights, weights), jax.eval_shape(self._new_moments, weights))
 
-    def _with_shardings(self, outline: State) -> State:
+    def _with_shardings(self, outline: TrainState) -> TrainState:
         return jax.tree.map(lambda x, where: x.update(sharding=where), outline, self._mesh.shardings(outline))
 
     def _stacked(self, arrays: Weights) -> Weights:
-        return stack(arrays, [name for name in self._blueprint.stacked_shapes if members(name)[0] in arrays])
+        return stack(arrays, [name for name in self._model_def.stacked_shapes if members(name)[0] in arrays])
 
     def _trained(self, weights: Weights) -> Weights:
         return {name: x for name, x in weights.items() if members(name)[0] in self._rates}
@@ -121,19 +123,21 @@ class Step:
         return shares.reshape(-1, *[1] * (update.ndim - 1))
 
     def _new_moments(self, weights: Weights) -> Any:
-        return self._optimizer.init(self._trained(self._reach.narrowed(weights)))
+        return self._optimizer.init(self._trained(self._subset.narrowed(weights)))
 
     def _scalars(self, step: int, learning_rate: float, progress: float) -> tuple[np.generic, ...]:
         return np.int32(self._seed), np.int32(step), np.float32(learning_rate), np.float32(progress)
 
-    def _update(self, state: State, frozen: Weights, rows: Batch, *scalars: Array) -> tuple[State, Outcome]:
-        narrow = state._replace(weights=self._reach.narrowed(state.weights))
-        narrow, outcome = self._update_reached(narrow, frozen, self._reach.renumbered(rows), *scalars)
-        return narrow._replace(weights=self._reach.widened(narrow.weights, state.weights)), outcome
+    def _update(
+        self, state: TrainState, frozen: Weights, rows: Batch, *scalars: Array
+    ) -> tuple[TrainState, Outcome]:
+        narrow = state._replace(weights=self._subset.narrowed(state.weights))
+        narrow, outcome = self._update_reached(narrow, frozen, self._subset.renumbered(rows), *scalars)
+        return narrow._replace(weights=self._subset.widened(narrow.weights, state.weights)), outcome
 
     def _update_reached(
-        self, state: State, frozen: Weights, rows: Batch, *scalars: Array
-    ) -> tuple[State, Outcome]:
+        self, state: TrainState, frozen: Weights, rows: Batch, *scalars: Array
+    ) -> tuple[TrainState, Outcome]:
         seed, step, learning_rate, progress = scalars
         numbers = jax.lax.with_sharding_constraint(jnp.arange(len(rows["tokens"])), self._mesh.by_row)
         corruption_keys, dropout_keys = row_keys(seed, step, numbers)
@@ -145,7 +149,7 @@ class Step:
             gradients = optax.tree.scale(jnp.minimum(1, self._clip / norm), gradients)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, self._trained(state.weights))
         moved = {n: state.weights[n] + learning_rate * self._rate(n, x) * x for n, x in updates.items()}
-        updated = State(state.weights | moved, optimizer)
+        updated = TrainState(state.weights | moved, optimizer)
         finite = jnp.isfinite(norm + sum(terms[name].total for name in self._objective.loss_weights))
         return optax.tree.where(finite, updated, state), Outcome(terms, norm, finite)
 
@@ -153,7 +157,7 @@ class Step:
         self, weights: Weights, frozen: Weights, batch: Batch, keys: Array
     ) -> tuple[Weights, dict[str, Term]]:
         def terms_of(trained: Weights, part: tuple[Batch, Array]) -> dict[str, Term]:
-            return self._objective.holding(frozen).terms(self._blueprint.bind(weights | trained), *part)
+            return self._objective.holding(frozen).terms(self._model_def.bind(weights | trained), *part)
 
         def loss(trained: Weights, part: Any, whole: dict[str, Term] | None) -> tuple[Array, Any]:
             terms = terms_of(trained, part)

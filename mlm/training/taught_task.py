@@ -6,18 +6,18 @@ import itertools
 from typing import Any, cast
 
 from mlm.config import Config
+from mlm.distillation.tasks import TaskDistillation
+from mlm.distillation.teacher import Teacher
+from mlm.distillation.unlabelled import read_for_student
 from mlm.errors import UserError
 from mlm.hub.contents import usage_of
 from mlm.models.architecture import Architecture, HeadSpec
-from mlm.objectives.distillation import TaskDistillation
-from mlm.objectives.tasks.base import all_alike
+from mlm.optim.embedding_subset import WHOLE_TABLE, EmbeddingSubset
 from mlm.pipeline.items import Item
-from mlm.training.examples import Examples
-from mlm.training.reach import WHOLE_TABLE, Reach
-from mlm.training.start import forget_head
-from mlm.training.teacher import Teacher
+from mlm.tasks.base import all_alike
+from mlm.tasks.dataset import Examples
+from mlm.training.init import forget_head
 from mlm.training.tuning import TaskSetup
-from mlm.training.unlabelled import read_for_student
 
 
 class TaughtTaskSetup(TaskSetup):
@@ -60,7 +60,7 @@ class TaughtTaskSetup(TaskSetup):
         return are_pairs
 
     def _embedding_head(self, had: HeadSpec | None, theirs: HeadSpec) -> HeadSpec:
-        own, size = self.start.architecture, _vector_size(theirs, self.teacher.snapshot.architecture)
+        own, size = self.start.architecture, _vector_size(theirs, self.teacher.loaded.architecture)
         if had and _vector_size(had, own) == size:
             return dataclasses.replace(had, unit_length=theirs.unit_length)
         forget_head(self.start, "embed")
@@ -83,12 +83,12 @@ class TaughtTaskSetup(TaskSetup):
 
     @property
     def _readers(self) -> list[Architecture]:
-        return [self.start.architecture, self.teacher.snapshot.architecture]
+        return [self.start.architecture, self.teacher.loaded.architecture]
 
-    def _reach(self) -> Reach:
+    def _subset(self) -> EmbeddingSubset:
         return WHOLE_TABLE  # The teacher needs the ids as they are.
 
-    def teachers_figures(self) -> dict[str, float]:
+    def teachers_metrics(self) -> dict[str, float]:
         objective = self.objective
         return self._evaluation(objective.tasks[1], objective.teacher)(dict(objective.frozen))
 

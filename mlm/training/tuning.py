@@ -11,22 +11,23 @@ from mlm.config import Config
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.task_heads import projection_head, task_head
-from mlm.inference.tasks import Runner, predictor_for
 from mlm.models.architecture import USAGE, Architecture, HeadSpec
-from mlm.models.model import Blueprint, Weights
+from mlm.models.model import ModelDef, Weights
 from mlm.objectives import Objective
 from mlm.objectives.span_corruption import writing_head
-from mlm.objectives.tasks import Task
-from mlm.objectives.tasks.embed import MEAN_POOLED
+from mlm.optim.embedding_subset import WHOLE_TABLE, EmbeddingSubset
 from mlm.pipeline.items import Item
 from mlm.pipeline.packing import Rows
 from mlm.pipeline.task_batches import TaskBatches
 from mlm.runtime.choices import length_unit
-from mlm.text.tasks import Collection, Reading
-from mlm.training.examples import Examples, TaskData
-from mlm.training.reach import WHOLE_TABLE, Reach
-from mlm.training.setup import Measure, Setup
-from mlm.training.step import Step
+from mlm.tasks.base import Task
+from mlm.tasks.dataset import Examples, TaskData
+from mlm.tasks.embed.objective import MEAN_POOLED
+from mlm.tasks.runner import Runner
+from mlm.tasks.shipped import predictor_for
+from mlm.text.readers.examples import Collection, Reading
+from mlm.training.experiment import Measure, Setup
+from mlm.training.step import TrainStep
 
 _UNNUMBERED = (("labels", ""),)  # The classes were sorted, so their order says nothing of a file's numbers.
 
@@ -168,33 +169,33 @@ class TaskSetup(Setup):
         fit = self.memory.most_rows(self.sample_rows(self.config.data.length), range(1, rows + 1))
         return -(-batch // -(-shape.rows // (fit * self.mesh.size)))
 
-    def step(self) -> Step:
+    def step(self) -> TrainStep:
         rows = -(-self.data.batches.shape.rows // self.mesh.size)
         parts = min(self.parts, rows)
         self.data.batches.row_multiple = parts * self.mesh.size
         if isinstance(objective := self.objective, Task) and not objective.adds_up:
             objective = copy.copy(objective)  # The estimate of memory traces the original, on one part.
             objective.parts, parts = parts, 1
-        return Step(self.config, objective, self.blueprint, self.mesh, parts, self._reach())
+        return TrainStep(self.config, objective, self.model_def, self.mesh, parts, self._subset())
 
-    def _reach(self) -> Reach:
+    def _subset(self) -> EmbeddingSubset:
         if self.config.train.freeze_body or "generate" in self.heads:  # A decoder reads the table too.
             return WHOLE_TABLE
-        return Reach(self.data.token_ids)
+        return EmbeddingSubset(self.data.token_ids)
 
     def evaluation(self) -> Measure:
-        return self._evaluation(self.task, self.blueprint)
+        return self._evaluation(self.task, self.model_def)
 
-    def _evaluation(self, task: Task[Any], blueprint: Blueprint) -> Measure:
-        runner = Runner(task, blueprint, self.mesh)
+    def _evaluation(self, task: Task[Any], model_def: ModelDef) -> Measure:
+        runner = Runner(task, model_def, self.mesh)
         predictor: Any = predictor_for(task, runner)  # An embedder measures on a `Collection` too.
 
         def measure(weights: Weights | None) -> dict[str, float]:
             if weights is None:
                 return {}
             with runner.using(weights):
-                figures = predictor.measure(self.texts.valid)
-            return figures | {"score": predictor.score(figures)}
+                metrics = predictor.measure(self.texts.valid)
+            return metrics | {"score": predictor.score(metrics)}
 
         return measure
 

@@ -52,11 +52,11 @@ class Checkpoints:
         weights: Weights,
         optimizer: Any,
         valid_loss: float | None = None,
-        figures: Mapping[str, float] | None = None,
+        metrics: Mapping[str, float] | None = None,
     ) -> None:
         """Returns once the arrays are copied, so the next step may overwrite them.
 
-        `valid_loss` ranks the checkpoint, lowest first. `figures` are its line of `metrics.jsonl`.
+        `valid_loss` ranks the checkpoint, lowest first. `metrics` are its line of `metrics.jsonl`.
         """
         items = ocp.args.Composite(
             weights=ocp.args.StandardSave(weights), optimizer=ocp.args.StandardSave(optimizer)
@@ -65,7 +65,7 @@ class Checkpoints:
         self.wait()  # The save before still needs its own step.
         self._step = step
         with self._saving():
-            self._manager.save(step, args=items, metrics=rank | {"figures": figures or {}})
+            self._manager.save(step, args=items, metrics=rank | {"figures": metrics or {}})
 
     def check(self) -> None:
         """Raises at once if a background save has failed."""

@@ -90,7 +90,7 @@ class Workdir:
 
         def rank(step: int) -> float:
             saved = self._saved_metrics(step).get("valid_loss")
-            known = shortfall(self.figures(step)) if saved is None else saved
+            known = shortfall(self.metrics_at(step)) if saved is None else saved
             return math.inf if known is None else known
 
         return sorted(steps, key=rank)
@@ -129,10 +129,10 @@ class Workdir:
                 checkpoint.rename(target)
         log.info(f"The damaged checkpoint is kept as {target}.")
 
-    def figures(self, step: int) -> dict[str, Any]:
+    def metrics_at(self, step: int) -> dict[str, Any]:
         """A checkpoint's line of metrics: its own copy, or else that in `metrics.jsonl`, or nothing."""
-        if figures := self._saved_metrics(step).get("figures"):
-            return figures
+        if metrics := self._saved_metrics(step).get("figures"):
+            return metrics
         return next((line for line in reversed(self.metrics_until(step)) if line["step"] == step), {})
 
     @contextlib.contextmanager

@@ -6,7 +6,7 @@ from absl.testing import absltest, parameterized
 
 from mlm import cli
 from mlm.cli.train import BLANKS
-from mlm.training import data
+from mlm.objectives import text_data as data
 from tests import toy_run
 from tests.toy_run import command
 
@@ -71,18 +71,18 @@ class VerbsTest(parameterized.TestCase):
         self.assertRegex(unquoted, r"^the cow \[MASK\] on red clay \.\n +moos \d+\.\d%, ")
 
     def test_eval_repeats_the_held_out_loss_of_training_from_a_file_of_any_format(self):
-        figures = self.json_of("eval", model(), f"--data={toy_run.texts()[1]}")
+        metrics = self.json_of("eval", model(), f"--data={toy_run.texts()[1]}")
         last = toy_run.metrics(toy_run.learnt()[0])[-1]
-        self.assertEqual(figures["examples"], 150)
-        self.assertAlmostEqual(figures["loss"], last["valid_loss"], places=4)
-        self.assertAlmostEqual(figures["accuracy"], last["valid_accuracy"], places=4)
+        self.assertEqual(metrics["examples"], 150)
+        self.assertAlmostEqual(metrics["loss"], last["valid_loss"], places=4)
+        self.assertAlmostEqual(metrics["accuracy"], last["valid_accuracy"], places=4)
 
         table = toy_run.scratch() / "valid.csv"
         table.write_text("a,b\n" + "".join(f"no use,{line}\n" for line in toy_run.sentences(150, seed=1)))
         refused = command("eval", model(), f"--data={table}")
         self.assertEqual(refused.status, 2)
         cure = refused.err.split()[-1].replace("NAME.", "b")
-        self.assertIn(f"{figures['loss']:.4f}", command("eval", model(), f"--data={table}", cure).out)
+        self.assertIn(f"{metrics['loss']:.4f}", command("eval", model(), f"--data={table}", cure).out)
 
     def test_with_no_corpus_it_demonstrates_and_suggests_commands_that_work(self):
         flags = toy_run.flags({"data.train": None, "data.valid": None, "train.steps": 2})

@@ -73,8 +73,8 @@ class ActivationTest(parameterized.TestCase):
         np.testing.assert_allclose(scores(out), expected, atol=1e-5)
         rows = "".join(f"{a},{b},{score}\n" for (a, b), score in zip(PAIRS, expected, strict=True))
         (file := toy_run.scratch() / "scored.csv").write_text(f"sentence1,sentence2,score\n{rows}")
-        figures = mlm.load(out).evaluate(file)
-        np.testing.assert_allclose([figures["pearson"], figures["loss"]], [1, 0], atol=1e-7)
+        metrics = mlm.load(out).evaluate(file)
+        np.testing.assert_allclose([metrics["pearson"], metrics["loss"]], [1, 0], atol=1e-7)
 
     def test_a_student_keeps_it_and_fine_tuning_on_the_logits_drops_it(self):
         directory, config = with_entries({OLD_ENTRY: SIGMOID}), mlm.load_config("classify")
@@ -87,12 +87,12 @@ class ActivationTest(parameterized.TestCase):
         self.assertEqual(TaskSetup.of(config).heads["classify"].score_activation, "")
         config.teacher, config.model.dropout, config.model.attention_dropout = config.init, 0.0, 0.0
         setup = TaughtTaskSetup.of(config)  # The student is the teacher, whose scores are the labels.
-        figures = teachers.figures(setup, setup.first_weights(), setup.data.batches[0])[1]
-        self.assertAlmostEqual(figures["label_loss"], 0, places=6)
+        metrics = teachers.metrics(setup, setup.first_weights(), setup.data.batches[0])[1]
+        self.assertAlmostEqual(metrics["label_loss"], 0, places=6)
 
     def test_the_fingerprint_is_that_of_the_logits(self):
-        squashed = mlm.load(with_entries({OLD_ENTRY: SIGMOID})).snapshot
-        self.assertEqual(squashed.fingerprint, task_models.loaded("number").snapshot.fingerprint)
+        squashed = mlm.load(with_entries({OLD_ENTRY: SIGMOID})).loaded
+        self.assertEqual(squashed.fingerprint, task_models.loaded("number").loaded.fingerprint)
 
     @parameterized.parameters("this.Sigmoid", "torch.nn.Softmax", "torch.nn.Softsign")
     def test_any_other_is_refused_and_not_imported(self, name):

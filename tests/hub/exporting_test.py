@@ -13,9 +13,9 @@ from mlm.errors import UserError
 from mlm.hub.contents import LastRun
 from mlm.hub.exporting import export_hf
 from mlm.hub.importing import import_model
-from mlm.hub.snapshot import Snapshot
+from mlm.hub.loaded_model import LoadedModel
 from mlm.models.architecture import Architecture, HeadSpec, masked_lm_head
-from mlm.models.model import Blueprint
+from mlm.models.model import ModelDef
 from mlm.text.tokenizers import load_tokenizer
 from tests.hub.references import (
     LABELS,
@@ -60,7 +60,7 @@ HISTORY = {
 
 
 def random_weights(architecture, heads):
-    random, shapes = np.random.default_rng(0), Blueprint.of(architecture, heads).shapes
+    random, shapes = np.random.default_rng(0), ModelDef.of(architecture, heads).shapes
     return {
         name: random.normal(name.endswith("scale"), 0.3, shape).astype(np.float32)
         for name, shape in shapes.items()
@@ -77,25 +77,25 @@ class ExportCase(parameterized.TestCase):
         heads = {"masked_lm": masked_lm_head(architecture, tied=tied)}
         write_vocabulary(self.source, pad_id)
         weights, tokenizer = random_weights(architecture, heads), load_tokenizer(self.source)
-        return Snapshot(
+        return LoadedModel(
             architecture=architecture, heads=heads, weights=weights, tokenizer=tokenizer, history=HISTORY
         )
 
-    def assert_transformers_agrees(self, snapshot):
+    def assert_transformers_agrees(self, loaded):
         model, documents = peer.load_strictly(auto_class("masked_lm"), self.out), random_documents()
-        inputs, blueprint = (
+        inputs, model_def = (
             peer.peer_inputs(model, documents),
-            Blueprint.of(snapshot.architecture, snapshot.heads),
+            ModelDef.of(loaded.architecture, loaded.heads),
         )
 
         @jax.jit
         def run(weights, tokens, mask):
-            ours = blueprint.bind(weights)
+            ours = model_def.bind(weights)
             return ours.logits("masked_lm", ours.encoder(tokens, mask))
 
         tokens, mask = (value.numpy() for value in inputs.values())
         theirs = model(**inputs).logits.detach().numpy()
-        np.testing.assert_allclose(run(snapshot.weights, tokens, mask)[mask > 0], theirs[mask > 0], atol=1e-4)
+        np.testing.assert_allclose(run(loaded.weights, tokens, mask)[mask > 0], theirs[mask > 0], atol=1e-4)
         return model
 
 
@@ -112,8 +112,8 @@ class RoundTripTest(ExportCase):
     )
     def test_transformers_gets_back_what_it_saved(self, variant, head):
         original = save_reference(self.source, variant, head)
-        snapshot = import_model(str(self.source))
-        export_hf(snapshot, self.out)
+        loaded = import_model(str(self.source))
+        export_hf(loaded, self.out)
 
         model, inputs = (
             peer.load_strictly(auto_class(head), self.out),
@@ -127,7 +127,7 @@ class RoundTripTest(ExportCase):
         ids = transformers.AutoTokenizer.from_pretrained(self.out)(
             "Ab, c", add_special_tokens=False
         ).input_ids
-        self.assertEqual(ids, snapshot.tokenizer.encode("Ab, c").ids)
+        self.assertEqual(ids, loaded.tokenizer.encode("Ab, c").ids)
 
     @parameterized.parameters(
         (
@@ -143,12 +143,10 @@ class RoundTripTest(ExportCase):
         ("deberta-v2", OLD_BLOCK),
     )
     def test_a_model_from_nothing_becomes_the_family_that_expresses_it(self, model_type, options):
-        snapshot = self.from_nothing(**options)
-        export_hf(snapshot, self.out)
-        config = self.assert_transformers_agrees(snapshot).config
-        self.assertEqual(
-            (config.model_type, config.pad_token_id), (model_type, snapshot.tokenizer.special.pad)
-        )
+        loaded = self.from_nothing(**options)
+        export_hf(loaded, self.out)
+        config = self.assert_transformers_agrees(loaded).config
+        self.assertEqual((config.model_type, config.pad_token_id), (model_type, loaded.tokenizer.special.pad))
 
     @parameterized.parameters(("modernbert", False), ("bert", True))
     def test_further_training_loses_no_tensor(self, variant, keeps_its_names):
@@ -165,7 +163,7 @@ class RoundTripTest(ExportCase):
         stale = np.ones((VOCABULARY, 16), np.float32)
         unused = {"cls.predictions.decoder.weight": stale, "decoder.weight": stale, "count": np.array(3)}
         weights = random_weights(architecture, heads)
-        snapshot = dataclasses.replace(
+        loaded = dataclasses.replace(
             imported,
             architecture=architecture,
             heads=heads,
@@ -174,9 +172,9 @@ class RoundTripTest(ExportCase):
             history=HISTORY,
             last_run=LastRun(["masked_lm"], 16, 16, {}),
         )
-        export_hf(snapshot, self.out)
+        export_hf(loaded, self.out)
 
-        again, config = import_model(str(self.out)), self.assert_transformers_agrees(snapshot).config
+        again, config = import_model(str(self.out)), self.assert_transformers_agrees(loaded).config
         self.assertEqual((again.heads, again.heads["classify"].labels), (heads, LABELS))
         np.testing.assert_equal(jax.device_get(again.weights), weights)
         np.testing.assert_equal(again.unused, unused)
@@ -197,8 +195,8 @@ class RoundTripTest(ExportCase):
         np.testing.assert_array_equal(pooler, weights["heads.classify.dense.bias"])
 
     def test_the_card_tells_the_recipe_and_keeps_paths_and_markup_out(self):
-        snapshot = dataclasses.replace(self.from_nothing(), origin={"source": "x\n---\n<b>[a](b)"})
-        export_hf(snapshot, self.out)
+        loaded = dataclasses.replace(self.from_nothing(), origin={"source": "x\n---\n<b>[a](b)"})
+        export_hf(loaded, self.out)
         card = (self.out / "README.md").read_text()
         self.assertContainsInOrder(
             ["fill-mask", "AutoModelForMaskedLM", "30%", "1,200", "123,456", "2.500"], card
@@ -209,9 +207,9 @@ class RoundTripTest(ExportCase):
 
 
 class RefusalsTest(ExportCase):
-    def assert_refused(self, snapshot, pattern):
+    def assert_refused(self, loaded, pattern):
         with self.assertRaisesRegex(UserError, pattern):
-            export_hf(snapshot, self.out)
+            export_hf(loaded, self.out)
         self.assertEmpty(list(self.out.parent.iterdir()))
 
     @parameterized.parameters(
@@ -226,14 +224,14 @@ class RefusalsTest(ExportCase):
         self.assert_refused(self.from_nothing(**options), message)
 
     def test_a_full_disk(self):
-        snapshot = self.from_nothing()
+        loaded = self.from_nothing()
         full = safetensors.SafetensorError("No space left on device")
         with mock.patch.object(safetensors.numpy, "save_file", side_effect=full):
-            self.assert_refused(snapshot, "cannot write .*out: No space left")
+            self.assert_refused(loaded, "cannot write .*out: No space left")
         with mock.patch.object(
             Path, "write_text", side_effect=OSError(errno.ENOSPC, "No space left on device")
         ):
-            self.assert_refused(snapshot, "cannot write .*: No space left")
+            self.assert_refused(loaded, "cannot write .*: No space left")
 
     def test_weights_that_do_not_read_back(self):
         save = safetensors.numpy.save_file
@@ -245,13 +243,13 @@ class RefusalsTest(ExportCase):
             self.assert_refused(self.from_nothing(), "heads.masked_lm.bias differs")
 
     def test_a_directory_in_use_is_left_alone_and_an_empty_one_is_filled(self):
-        snapshot = self.from_nothing()
+        loaded = self.from_nothing()
         self.out.mkdir()
-        export_hf(snapshot, self.out)
+        export_hf(loaded, self.out)
         edit_config(self.out, mine=True)
         for out in (self.out, self.out / "config.json"):
             with self.assertRaisesRegex(UserError, "already exists"):
-                export_hf(snapshot, out)
+                export_hf(loaded, out)
         self.assertTrue(json.loads((self.out / "config.json").read_text())["mine"])
 
 

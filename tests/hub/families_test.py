@@ -8,8 +8,8 @@ from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.hub.importing import import_model
-from mlm.models import kernels
-from mlm.models.model import Blueprint
+from mlm.models.kernels import attention as kernels
+from mlm.models.model import ModelDef
 from tests.hub.references import LABELS, VARIANTS, random_documents, save_reference, torch
 
 from tests.hub import peer  # isort: skip  Only after the check that PyTorch is there.
@@ -37,7 +37,7 @@ class FamiliesTest(parameterized.TestCase):
         # Rows of 36 lie above three of one ModernBERT's windows and below three of the other's, and their
         # first document reaches past the last bucket of DeBERTa and T5.
         model, documents = save_reference(self.directory, variant, head), random_documents()
-        snapshot = import_model(str(self.directory))
+        loaded = import_model(str(self.directory))
         if head == "generate":
             targets = random_documents((17, 6, 2), seed=1)
         elif head == "replaced":
@@ -47,27 +47,27 @@ class FamiliesTest(parameterized.TestCase):
                 np.where(np.arange(len(row)) % 3, peer.IGNORED, row) for row in random_documents(seed=1)
             ]
 
-        gaps = peer.compare(snapshot, model, documents, targets)
+        gaps = peer.compare(loaded, model, documents, targets)
 
-        self.assertEqual((list(snapshot.heads), snapshot.unused), ([head], {}))
+        self.assertEqual((list(loaded.heads), loaded.unused), ([head], {}))
         for name, gap in vars(gaps).items():
             self.assertLess(gap, TOLERANCE, name)
 
     @named([*FINE_TUNED, ("modernbert_wide", "classify"), ("bert", "next_sentence")])
     def test_a_task_head_gives_the_same_logits_from_the_same_states(self, variant, head):
         model = save_reference(self.directory, variant, head)
-        snapshot, inputs = import_model(str(self.directory)), peer.peer_inputs(model, random_documents())
+        loaded, inputs = import_model(str(self.directory)), peer.peer_inputs(model, random_documents())
         with torch.no_grad():
             hidden, theirs = model.base_model(**inputs).last_hidden_state, model(**inputs)
         expected = (
             torch.stack([theirs.start_logits, theirs.end_logits], -1) if head == "answer" else theirs.logits
         )
 
-        ours = Blueprint.of(snapshot.architecture, snapshot.heads).bind(snapshot.weights)
+        ours = ModelDef.of(loaded.architecture, loaded.heads).bind(loaded.weights)
         logits = ours.logits(head, hidden.numpy(), inputs["attention_mask"].numpy())
 
-        self.assertEqual((list(snapshot.heads), snapshot.unused), ([head], {}))
-        self.assertEqual(snapshot.heads[head].labels, LABELS if head in ("classify", "tag") else ())
+        self.assertEqual((list(loaded.heads), loaded.unused), ([head], {}))
+        self.assertEqual(loaded.heads[head].labels, LABELS if head in ("classify", "tag") else ())
         np.testing.assert_allclose(logits, expected, atol=TOLERANCE)
 
     @mock.patch.object(kernels, "LONGEST_WHOLE", 4096)  # XLA counts only one turn of a loop over blocks.
@@ -76,9 +76,9 @@ class FamiliesTest(parameterized.TestCase):
         architecture = import_model(str(self.directory)).architecture
 
         def operations(layers, length):
-            blueprint = Blueprint.of(dataclasses.replace(architecture, layers=layers), {})
-            weights = {name: np.zeros(shape, np.float32) for name, shape in blueprint.shapes.items()}
-            encode = jax.jit(lambda weights, tokens: blueprint.bind(weights).encoder(tokens))
+            model_def = ModelDef.of(dataclasses.replace(architecture, layers=layers), {})
+            weights = {name: np.zeros(shape, np.float32) for name, shape in model_def.shapes.items()}
+            encode = jax.jit(lambda weights, tokens: model_def.bind(weights).encoder(tokens))
             return encode.lower(weights, np.zeros((1, length), np.int32)).cost_analysis()["flops"]
 
         # The first layer is global and the second local.
@@ -96,23 +96,23 @@ class FamiliesTest(parameterized.TestCase):
             max_position_embeddings=514,
             num_hidden_layers=1,
         )
-        snapshot, (tokens,) = import_model(str(self.directory)), random_documents([usable])
-        blueprint = Blueprint.of(snapshot.architecture, snapshot.heads)
+        loaded, (tokens,) = import_model(str(self.directory)), random_documents([usable])
+        model_def = ModelDef.of(loaded.architecture, loaded.heads)
 
         @jax.jit
         def run(weights, tokens):
-            ours = blueprint.bind(weights)
+            ours = model_def.bind(weights)
             hidden = ours.encoder(tokens[None])
             return hidden, ours.logits("pooler", hidden)
 
-        hidden, pooled = run(snapshot.weights, tokens)
+        hidden, pooled = run(loaded.weights, tokens)
         with torch.no_grad():
             expected = model(torch.tensor(tokens[None]))
-        self.assertEqual(snapshot.architecture.max_length, usable)
+        self.assertEqual(loaded.architecture.max_length, usable)
         np.testing.assert_allclose(hidden, expected.last_hidden_state, atol=TOLERANCE)
         np.testing.assert_allclose(pooled, expected.pooler_output, atol=TOLERANCE)
         with self.assertRaisesRegex(UserError, f"{usable + 1} is beyond the model's {usable}"):
-            run(snapshot.weights, np.append(tokens, tokens[0]))
+            run(loaded.weights, np.append(tokens, tokens[0]))
 
 
 if __name__ == "__main__":

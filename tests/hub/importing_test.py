@@ -40,11 +40,11 @@ class ImportCase(parameterized.TestCase):
         )
 
     def assert_loads_as(self, expected):
-        snapshot = self.load()
-        self.assertEqual((snapshot.architecture, snapshot.heads), (expected.architecture, expected.heads))
-        self.assertEmpty(snapshot.unused)
+        loaded = self.load()
+        self.assertEqual((loaded.architecture, loaded.heads), (expected.architecture, expected.heads))
+        self.assertEmpty(loaded.unused)
         np.testing.assert_equal(
-            *({name: np.asarray(w) for name, w in s.weights.items()} for s in (snapshot, expected))
+            *({name: np.asarray(w) for name, w in s.weights.items()} for s in (loaded, expected))
         )
 
     def assert_refused(self, pattern):
@@ -110,9 +110,9 @@ class FormatsTest(ImportCase):
         self.remove("cls.")
         write_tensors(self.directory, read_tensors(self.directory) | {"span.weight": np.ones(3, np.float32)})
         with self.assertLogs("mlm") as logs:
-            snapshot = self.load()
-        self.assertEqual((list(snapshot.heads), list(snapshot.unused)), (["pooler"], ["span.weight"]))
-        self.assertEqual(snapshot.origin["source"], "model")
+            loaded = self.load()
+        self.assertEqual((list(loaded.heads), list(loaded.unused)), (["pooler"], ["span.weight"]))
+        self.assertEqual(loaded.origin["source"], "model")
         self.assertRegex("\n".join(logs.output), r"heads: pooler\.\n.*Unused.*span\.weight")
 
     def test_a_classifier_of_unknown_kind_is_not_guessed_at(self):

@@ -10,7 +10,7 @@ import torch
 
 from mlm.hub.families import FAMILIES
 from mlm.hub.links import links_of
-from mlm.models.model import Blueprint
+from mlm.models.model import ModelDef
 
 IGNORED = -100
 
@@ -47,18 +47,18 @@ def peer_inputs(model, documents, types=None):
     return inputs | ({"token_type_ids": pad(types, 0)} if types else {})
 
 
-def compare(snapshot, model, documents, targets):
+def compare(loaded, model, documents, targets):
     """`targets` has a row for each document: T5's target, or the labels, IGNORED where there are none."""
-    head = next(name for name in ("generate", "masked_lm", "replaced") if name in snapshot.heads)
+    head = next(name for name in ("generate", "masked_lm", "replaced") if name in loaded.heads)
     types = None
-    if snapshot.architecture.token_types > 1:
+    if loaded.architecture.token_types > 1:
         types = [(np.arange(len(document)) > len(document) // 2).astype(int) for document in documents]
     theirs = model(
         **peer_inputs(model, documents, types), labels=pad(targets, 0 if head == "replaced" else IGNORED)
     )
     model.zero_grad()
     theirs.loss.backward()
-    (loss, logits), gradients = _our_step(snapshot, head, documents, types, targets)
+    (loss, logits), gradients = _our_step(loaded, head, documents, types, targets)
 
     logits, padded, packed, start = np.asarray(logits), 0.0, 0.0, 0
     for row, target in enumerate(targets):
@@ -66,19 +66,19 @@ def compare(snapshot, model, documents, targets):
         padded = np.maximum(padded, abs(logits[row, : len(target)] - expected).max())
         packed = np.maximum(packed, abs(logits[-1, start : start + len(target)] - expected).max())
         start += len(target)
-    gradient = _gradient_gap(snapshot, head, gradients, model)
+    gradient = _gradient_gap(loaded, head, gradients, model)
     return Gaps(float(padded), float(packed), abs(float(loss) - theirs.loss.item()), gradient)
 
 
-def _our_step(snapshot, head, documents, types, targets):
+def _our_step(loaded, head, documents, types, targets):
     """Each document counts twice, padded and packed, which leaves the mean loss as it is."""
-    blueprint, pad_id = Blueprint.of(snapshot.architecture, snapshot.heads), snapshot.tokenizer.special.pad
+    model_def, pad_id = ModelDef.of(loaded.architecture, loaded.heads), loaded.tokenizer.special.pad
     tokens, segments, labels = lay_out(documents, pad_id), segments_of(documents), lay_out(targets, IGNORED)
     at = np.argsort(labels == IGNORED, axis=1, kind="stable")[:, : (labels != IGNORED).sum(axis=1).max()]
     chosen = np.take_along_axis(labels, at, axis=1)
 
     def step(weights, tokens, segments):
-        model = blueprint.bind(weights)
+        model = model_def.bind(weights)
         options = {"types": jnp.asarray(lay_out(types, 0))} if types else {}
         hidden = model.encoder(tokens, segments, **options)
         if head == "generate":
@@ -96,10 +96,10 @@ def _our_step(snapshot, head, documents, types, targets):
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, chosen.clip(0))
         return losses.mean(where=chosen != IGNORED), model.logits(head, hidden)
 
-    return jax.jit(jax.value_and_grad(step, has_aux=True))(snapshot.weights, tokens, segments)
+    return jax.jit(jax.value_and_grad(step, has_aux=True))(loaded.weights, tokens, segments)
 
 
-def _gradient_gap(snapshot, head, gradients, model):
+def _gradient_gap(loaded, head, gradients, model):
     family = FAMILIES[model.config.model_type]
     parameters = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -109,7 +109,7 @@ def _gradient_gap(snapshot, head, gradients, model):
     parameters.setdefault("cls.predictions.decoder.bias", parameters.get("cls.predictions.bias"))
     wanted = ("encoder.", "decoder.", f"heads.{head}.")
     shapes = {name: gradient.shape for name, gradient in gradients.items() if name.startswith(wanted)}
-    links = links_of(family, snapshot.architecture, {head: family.heads[head]}, shapes)
+    links = links_of(family, loaded.architecture, {head: family.heads[head]}, shapes)
     learning = [parameter for parameter in model.parameters() if parameter.grad is not None]
     assert {id(parameters[name]) for name, _ in links} == set(map(id, learning))
     gaps = [abs(link.join(gradients) - parameters[name].grad.numpy()).max() for name, link in links]

@@ -11,7 +11,7 @@ from mlm.hub.contents import LastRun
 from mlm.hub.exporting import export_hf
 from mlm.hub.importing import import_model
 from mlm.models.architecture import HeadSpec
-from mlm.models.model import Blueprint
+from mlm.models.model import ModelDef
 from tests.hub.references import save_reference, torch
 from tests.marks import needs_module, slow
 
@@ -32,22 +32,22 @@ OLD_LAYOUT = {
 }
 
 
-def our_vectors(snapshot, texts):
-    spec, special = snapshot.heads["embed"], snapshot.tokenizer.special
+def our_vectors(loaded, texts):
+    spec, special = loaded.heads["embed"], loaded.tokenizer.special
     tokens = np.full((len(texts), spec.length), special.pad)
     for row, text in zip(tokens, texts, strict=True):
         ids = [
             special.start,
-            *snapshot.tokenizer.encode(spec.prefix + text).ids[: spec.length - 2],
+            *loaded.tokenizer.encode(spec.prefix + text).ids[: spec.length - 2],
             special.end,
         ]
         row[: len(ids)] = ids
 
     def run(weights, tokens, segments):
-        model = Blueprint.of(snapshot.architecture, snapshot.heads).bind(weights)
+        model = ModelDef.of(loaded.architecture, loaded.heads).bind(weights)
         return model.logits("embed", model.encoder(tokens, segments), segments)
 
-    return jax.jit(run)(snapshot.weights, tokens, (tokens != special.pad).astype(np.int32))
+    return jax.jit(run)(loaded.weights, tokens, (tokens != special.pad).astype(np.int32))
 
 
 class ModulesCase(parameterized.TestCase):
@@ -68,11 +68,11 @@ class ReferenceTest(ModulesCase):
         self.library = needs_module("sentence_transformers")
 
     def assert_agrees_both_ways(self, directory):
-        snapshot = import_model(str(directory))
-        export_hf(snapshot, self.out)
+        loaded = import_model(str(directory))
+        export_hf(loaded, self.out)
         for path in (directory, self.out):
             theirs = self.library.SentenceTransformer(str(path), device="cpu", local_files_only=True)
-            np.testing.assert_allclose(our_vectors(snapshot, TEXTS), theirs.encode_query(TEXTS), atol=1e-5)
+            np.testing.assert_allclose(our_vectors(loaded, TEXTS), theirs.encode_query(TEXTS), atol=1e-5)
 
     def test_the_older_layout(self):
         self.write()
@@ -98,19 +98,19 @@ class ReferenceTest(ModulesCase):
 class ModulesTest(ModulesCase):
     def test_they_become_a_head_that_survives_an_export(self):
         self.write({"config_sentence_transformers.json": {"prompts": {"query": "q: ", "document": ""}}})
-        snapshot = import_model(str(self.source))
+        loaded = import_model(str(self.source))
         expected = HeadSpec(outputs=0, pooling="max", unit_length=True, length=20, prefix="q: ")
-        self.assertEqual(snapshot.heads["embed"], expected)
-        export_hf(snapshot, self.out)
-        self.assertEqual(import_model(str(self.out)).heads, snapshot.heads)
+        self.assertEqual(loaded.heads["embed"], expected)
+        export_hf(loaded, self.out)
+        self.assertEqual(import_model(str(self.out)).heads, loaded.heads)
         self.assertIn("SentenceTransformer(path)", (self.out / "README.md").read_text())
 
     def test_a_head_that_training_left_behind_is_kept_but_not_offered(self):
         self.write()
-        snapshot = dataclasses.replace(import_model(str(self.source)), last_run=LastRun([], 16, 16, {}))
-        export_hf(snapshot, self.out)
+        loaded = dataclasses.replace(import_model(str(self.source)), last_run=LastRun([], 16, 16, {}))
+        export_hf(loaded, self.out)
         self.assertFalse((self.out / "modules.json").exists())
-        self.assertEqual(import_model(str(self.out)).heads, snapshot.heads)
+        self.assertEqual(import_model(str(self.out)).heads, loaded.heads)
 
     def test_a_pair_model_that_lists_only_its_encoder_has_no_such_head(self):
         self.write({"modules.json": OLD_LAYOUT["modules.json"][:1]})

@@ -11,8 +11,8 @@ from mlm.hub.contents import LastRun
 from mlm.hub.exporting import export_hf
 from mlm.hub.importing import import_model
 from mlm.hub.task_heads import task_head
-from mlm.models.model import Blueprint
-from mlm.objectives.tasks.embed import MEAN_POOLED
+from mlm.models.model import ModelDef
+from mlm.tasks.embed.objective import MEAN_POOLED
 from tests.hub.references import auto_class, edit_config, random_documents, save_reference, torch
 from tests.marks import slow
 
@@ -21,23 +21,23 @@ from tests.hub import peer  # isort: skip  Only after the check that PyTorch is 
 LABELS = {"classify": ("no", "yes", "perhaps", "<b>"), "tag": ("O", "B-X"), "answer": ()}
 
 
-def fine_tuned(snapshot, name, labels=None, **options):
+def fine_tuned(loaded, name, labels=None, **options):
     """As a run leaves it: the new head has moved away from any weights that it started from."""
-    spec, _ = task_head(snapshot, name, LABELS[name] if labels is None else labels)
-    heads = snapshot.heads | {name: dataclasses.replace(spec, **options)}
+    spec, _ = task_head(loaded, name, LABELS[name] if labels is None else labels)
+    heads = loaded.heads | {name: dataclasses.replace(spec, **options)}
     random = np.random.default_rng(0)
     weights = {
         key: random.normal(0, 0.3, shape).astype(np.float32)
         if key.startswith(f"heads.{name}.")
-        else snapshot.weights[key]
-        for key, shape in Blueprint.of(snapshot.architecture, heads).shapes.items()
+        else loaded.weights[key]
+        for key, shape in ModelDef.of(loaded.architecture, heads).shapes.items()
     }
     history = {
         "config": {"objective": name, "masking": {"rate": 0.15}},
         "metrics": {"valid_loss": 0.5, "valid_f1": 0.875},
     }
     return dataclasses.replace(
-        snapshot, heads=heads, weights=weights, history=history, last_run=LastRun([name], 16, 16, {})
+        loaded, heads=heads, weights=weights, history=history, last_run=LastRun([name], 16, 16, {})
     )
 
 
@@ -52,27 +52,27 @@ class TaskHeadsTest(parameterized.TestCase):
     @parameterized.parameters("classify", "tag", "answer", "embed", "generate", "aside")
     def test_an_export_remembers_how_the_data_was_read(self, name):
         usage = {"reading": (("column", "text_en"), ("labels", "b,a")), "prefix": "p: ", "length": 16}
-        snapshot = self.imported(*(("t5", "generate") if name in ("generate", "aside") else ("bert", "")))
+        loaded = self.imported(*(("t5", "generate") if name in ("generate", "aside") else ("bert", "")))
         if name in ("embed", "generate"):
-            heads = {name: dataclasses.replace(snapshot.heads.get(name, MEAN_POOLED), **usage)}
-            snapshot = dataclasses.replace(snapshot, heads=snapshot.heads | heads)
+            heads = {name: dataclasses.replace(loaded.heads.get(name, MEAN_POOLED), **usage)}
+            loaded = dataclasses.replace(loaded, heads=loaded.heads | heads)
         elif name == "aside":  # T5 has no class for it.
-            snapshot = fine_tuned(snapshot, name := "classify", **usage)
+            loaded = fine_tuned(loaded, name := "classify", **usage)
         else:
-            snapshot = fine_tuned(snapshot, name, **usage)
-        export_hf(snapshot, self.out)
-        self.assertEqual(import_model(str(self.out), on_host=True).heads[name], snapshot.heads[name])
+            loaded = fine_tuned(loaded, name, **usage)
+        export_hf(loaded, self.out)
+        self.assertEqual(import_model(str(self.out), on_host=True).heads[name], loaded.heads[name])
 
     def assert_exports_to_its_class(self, variant, earlier, name):
-        snapshot = fine_tuned(self.imported(variant, earlier), name)
-        export_hf(snapshot, self.out)
+        loaded = fine_tuned(self.imported(variant, earlier), name)
+        export_hf(loaded, self.out)
         model = peer.load_strictly(auto_class(name), self.out)
         inputs = peer.peer_inputs(model, random_documents())
         with torch.no_grad():
             hidden, theirs = model.base_model(**inputs).last_hidden_state, model(**inputs)
-        blueprint = Blueprint.of(snapshot.architecture, snapshot.heads)
-        ours = jax.jit(lambda weights, *states: blueprint.bind(weights).logits(name, *states))(
-            snapshot.weights, hidden.numpy(), inputs["attention_mask"].numpy()
+        model_def = ModelDef.of(loaded.architecture, loaded.heads)
+        ours = jax.jit(lambda weights, *states: model_def.bind(weights).logits(name, *states))(
+            loaded.weights, hidden.numpy(), inputs["attention_mask"].numpy()
         )
         logits = [theirs.start_logits, theirs.end_logits] if name == "answer" else [theirs.logits]
         np.testing.assert_allclose(ours, torch.stack(logits, -1).squeeze(-1), atol=1e-4)
@@ -124,10 +124,10 @@ class TaskHeadsTest(parameterized.TestCase):
         start = import_model(str(self.source), on_host=True)
         self.assertTrue(start.heads["classify"].multi_label)
         self.assertFalse(task_head(start, "classify", labels)[0].multi_label)
-        snapshot = fine_tuned(start, "classify", labels, multi_label=many, length=24, prefix="é: ", pair=True)
-        export_hf(snapshot, self.out)
+        loaded = fine_tuned(start, "classify", labels, multi_label=many, length=24, prefix="é: ", pair=True)
+        export_hf(loaded, self.out)
         self.assertEqual(json.loads((self.out / "config.json").read_text())["problem_type"], problem)
-        self.assertEqual(import_model(str(self.out), on_host=True).heads, snapshot.heads)
+        self.assertEqual(import_model(str(self.out), on_host=True).heads, loaded.heads)
 
     def test_several_numbers_are_not_taken_for_classes(self):
         save_reference(self.source, "bert", "classify")
@@ -136,17 +136,17 @@ class TaskHeadsTest(parameterized.TestCase):
             import_model(str(self.source))
 
     def test_a_family_without_the_head_exports_it_aside_and_says_so(self):
-        snapshot = fine_tuned(self.imported("t5", "generate"), "classify")
+        loaded = fine_tuned(self.imported("t5", "generate"), "classify")
         with self.assertLogs("mlm", "WARNING") as logs:
-            export_hf(snapshot, self.out)
+            export_hf(loaded, self.out)
         self.assertIn("without the classify head", logs.output[0])
-        self.assertEqual(import_model(str(self.out), on_host=True).heads, snapshot.heads)
+        self.assertEqual(import_model(str(self.out), on_host=True).heads, loaded.heads)
         peer.load_strictly(auto_class("encoder"), self.out)
 
     def test_how_a_model_is_to_write_survives_an_export(self):
-        snapshot = self.imported("t5", "generate")
-        heads = {"generate": dataclasses.replace(snapshot.heads["generate"], prefix="sum: ", output_length=9)}
-        export_hf(dataclasses.replace(snapshot, heads=heads), self.out)
+        loaded = self.imported("t5", "generate")
+        heads = {"generate": dataclasses.replace(loaded.heads["generate"], prefix="sum: ", output_length=9)}
+        export_hf(dataclasses.replace(loaded, heads=heads), self.out)
         self.assertEqual(import_model(str(self.out), on_host=True).heads, heads)
 
     def test_the_card_tells_the_task_and_not_the_masking(self):

@@ -19,12 +19,12 @@ from onnxruntime.quantization import quantize_dynamic
 import mlm
 from mlm.config import TASK_LENGTHS
 from mlm.errors import UserError
-from mlm.hub.load import find_architecture, load_snapshot
+from mlm.hub.load import find_architecture, load_model
 from mlm.hub.onnx import exporting, layers, quantising, session
 from mlm.inference.pretrained import Pretrained
 from mlm.models.architecture import HeadSpec
-from mlm.objectives.tasks.embed import MEAN_POOLED
 from mlm.pipeline.framing import Framer
+from mlm.tasks.embed.objective import MEAN_POOLED
 from tests import task_models, toy_run
 from tests.hub import references
 
@@ -51,18 +51,18 @@ def copy_of(kind):
 
 
 def with_head(kind, head, **changes):
-    snapshot = original(kind).snapshot
-    spec = dataclasses.replace(snapshot.heads.get(head, MEAN_POOLED), **changes)
-    return Pretrained(dataclasses.replace(snapshot, heads={head: spec}))
+    loaded = original(kind).loaded
+    spec = dataclasses.replace(loaded.heads.get(head, MEAN_POOLED), **changes)
+    return Pretrained(dataclasses.replace(loaded, heads={head: spec}))
 
 
 @functools.cache
 def with_an_outlier():
     """One unit is huge and unread, so rounding beside it wipes out the other units of its layer."""
-    snapshot = original("tag").snapshot
-    weights = {name: np.array(weight) for name, weight in snapshot.weights.items()}
+    loaded = original("tag").loaded
+    weights = {name: np.array(weight) for name, weight in loaded.weights.items()}
     weights["encoder.blocks.0.ffn.up.bias"][0], weights["encoder.blocks.0.ffn.down.kernel"][0] = 1e4, 0
-    return Pretrained(dataclasses.replace(snapshot, weights=weights))
+    return Pretrained(dataclasses.replace(loaded, weights=weights))
 
 
 def written(name, text):
@@ -92,9 +92,9 @@ class SameResultsTest(parameterized.TestCase):
         self.assert_same(*(list(model.predict(inputs)) for model in models))
 
     def test_a_pair_keeps_robertas_two_separators(self):
-        snapshot = original("single").snapshot
-        (tokenizer := copy.copy(snapshot.tokenizer)).separators = 2
-        model = Pretrained(dataclasses.replace(snapshot, tokenizer=tokenizer))
+        loaded = original("single").loaded
+        (tokenizer := copy.copy(loaded.tokenizer)).separators = 2
+        model = Pretrained(dataclasses.replace(loaded, tokenizer=tokenizer))
         model.export(out := toy_run.scratch(), format="onnx")
         self.assert_same(*(list(each.predict([("who?", "a cat")])) for each in (mlm.load(out), model)))
 
@@ -102,7 +102,7 @@ class SameResultsTest(parameterized.TestCase):
         reading = (("column", "query"), ("pair_column", "passage"), ("label_kind", "number"))
         model = with_head("number", "classify", reading=reading, prefix="is ", score_activation="sigmoid")
         model.export(out := toy_run.scratch(), format="onnx")
-        self.assertEqual(mlm.load(out).snapshot.heads, model.snapshot.heads)
+        self.assertEqual(mlm.load(out).loaded.heads, model.loaded.heads)
         self.assert_same(*(list(each.predict([("who?", "a cat")])) for each in (mlm.load(out), model)))
 
     def test_an_embedder_keeps_both_prefixes(self):
@@ -117,12 +117,12 @@ class SameResultsTest(parameterized.TestCase):
         del manifest["heads"]["classify"]["reading"]
         file.write_text(json.dumps(manifest | {"columns": {"column": "english"}}))
         model, data = mlm.load(file.parent), written("two.csv", "text,english\nun chat,a cat\n")
-        self.assertEqual(model.snapshot.heads["classify"].reading, (("column", "english"),))
+        self.assertEqual(model.loaded.heads["classify"].reading, (("column", "english"),))
         self.assert_same(list(model.predict_file(data)), list(model.predict(["a cat"])))
 
     def test_the_manifest_and_the_tower_cut_texts_where_embed_does(self):
         with mock.patch.dict(TASK_LENGTHS, embed=20):
-            model = Pretrained(original("bare").snapshot)
+            model = Pretrained(original("bare").loaded)
             model.export(out := toy_run.scratch(), format="onnx")
             self.assertEqual(model.embedder.task.framer.length, 20)
             self.assertEqual(mlm.TextTower(task_models.saved("bare")[0]).length, 20)
@@ -151,16 +151,16 @@ class SameResultsTest(parameterized.TestCase):
         self.assert_same(*(model.evaluate(text, documents="line") for model in models))
 
     def test_a_text_tower_keeps_its_projection_and_temperature(self):
-        snapshot = original("bare").snapshot
+        loaded = original("bare").loaded
         heads = {
             "embed": HeadSpec(outputs=4, pooling="mean", output_bias=False, unit_length=True),
             "temperature": HeadSpec(kind="temperature", outputs=0),
         }
-        weights = snapshot.weights | {
+        weights = loaded.weights | {
             "heads.embed.output.embedding": np.random.default_rng(0).standard_normal((4, 16), np.float32),
             "heads.temperature.log_scale": np.log(np.float32([20])),
         }
-        tower = Pretrained(dataclasses.replace(snapshot, heads=heads, weights=weights))
+        tower = Pretrained(dataclasses.replace(loaded, heads=heads, weights=weights))
         tower.export(out := toy_run.scratch(), format="onnx")
         self.assertEqual(mlm.load(out).embed(TEXTS).shape, (4, 4))
         self.assertAlmostEqual(json.loads((out / "export.json").read_text())["logit_scale"], 20, places=4)
@@ -202,13 +202,13 @@ class Int8Test(absltest.TestCase):
         self.assertContainsSubset(
             {"encoder.blocks.0.ffn.down.kernel", "encoder.embeddings.tokens.embedding.int8"}, stored
         )
-        snapshot = mlm.load(out).snapshot
-        items = Framer(snapshot.tokenizer, 48).frame_texts([[s] for s in toy_run.sentences(60, seed=1)])
+        loaded = mlm.load(out).loaded
+        items = Framer(loaded.tokenizer, 48).frame_texts([[s] for s in toy_run.sentences(60, seed=1)])
         rows, reference = session.padded(items), copy.deepcopy(task_models.saved("tag")[1])
         with references.torch.no_grad():
             reference.bert.encoder.layer[0].output.dense.weight[:, 0] = 0
             exact = reference(**{name: references.torch.tensor(row) for name, row in rows.items()}).logits
-        rounded = np.concatenate(snapshot.session("tag")(items))
+        rounded = np.concatenate(loaded.session("tag")(items))
         self.assertGreater(
             np.mean(rounded.argmax(-1) == exact.numpy()[rows[session.MASK] > 0].argmax(-1)), 0.97
         )
@@ -258,7 +258,7 @@ class RefusalTest(parameterized.TestCase):
         self.assert_nothing_is_written(original(kind), reason, **options)
 
     def test_a_model_that_no_file_holds(self):
-        with mock.patch.object(exporting, "MOST_BYTES", 1_000):
+        with mock.patch.object(exporting, "MAX_BYTES", 1_000):
             self.assert_nothing_is_written(original("single"), "GB of weights")
 
     def test_a_graph_that_differs_from_jax(self):
@@ -270,10 +270,10 @@ class RefusalTest(parameterized.TestCase):
             self.assert_nothing_is_written(with_an_outlier(), "keeps only .* 97% is needed", int8=True)
 
     def test_weights_that_are_not_numbers(self):
-        snapshot = original("single").snapshot
-        weights = snapshot.weights | {"heads.classify.bias": np.full(3, np.nan, np.float32)}
+        loaded = original("single").loaded
+        weights = loaded.weights | {"heads.classify.bias": np.full(3, np.nan, np.float32)}
         self.assert_nothing_is_written(
-            Pretrained(dataclasses.replace(snapshot, weights=weights)), "not numbers"
+            Pretrained(dataclasses.replace(loaded, weights=weights)), "not numbers"
         )
 
     def test_a_pair_column_that_is_not_there(self):
@@ -286,7 +286,7 @@ class RefusalTest(parameterized.TestCase):
 
     def test_an_export_can_only_be_run(self):
         out = exported("single")
-        for opening in (load_snapshot, find_architecture):
+        for opening in (load_model, find_architecture):
             with self.assertRaisesRegex(UserError, "is an ONNX export.*exported from"):
                 opening(str(out))
         self.assert_nothing_is_written(mlm.load(out), "cannot be exported again")

@@ -57,7 +57,7 @@ class FillTest(parameterized.TestCase):
         self.assertEqual(scores, sorted(scores, reverse=True))
 
     def test_a_model_without_the_head_neither_fills_nor_is_measured(self):
-        headless = Pretrained(dataclasses.replace(model().snapshot, heads={}))
+        headless = Pretrained(dataclasses.replace(model().loaded, heads={}))
         with self.assertRaisesRegex(mlm.UserError, "head"):
             headless.fill("the [MASK]")
         with self.assertRaisesRegex(mlm.UserError, "head"):

@@ -59,7 +59,7 @@ def reference(version):
 
 
 @functools.cache
-def snapshot(version):
+def loaded(version):
     with tempfile.TemporaryDirectory() as directory:
         reference(version).save_pretrained(directory)
         tokenizer().export(Path(directory), max_length=512, token_types=False)
@@ -68,7 +68,7 @@ def snapshot(version):
 
 @functools.cache
 def generator(version):
-    return Generator(snapshot(version))
+    return Generator(loaded(version))
 
 
 def reference_ids(version, inputs, *, beams, max_tokens, length_penalty=1.0):
@@ -126,7 +126,7 @@ class GeneratorTest(parameterized.TestCase):
         short = sorted(zip(inputs, outputs, strict=True), key=lambda pair: len(pair[1]))[:3]
         inputs, outputs = map(list, zip(*short, strict=True))
         with mock.patch.object(Decoder, "step", counted_step):
-            counted = Generator(snapshot("v1.0"))
+            counted = Generator(loaded("v1.0"))
             self.assertEqual(counted.generate_ids(inputs, beams=beams, length_penalty=0), outputs)
             jax.effects_barrier()
             self.assertBetween(len(steps), len(outputs[-1]), len(outputs[-1]) if beams == 1 else 32)
@@ -162,7 +162,7 @@ class GeneratorTest(parameterized.TestCase):
                 generator("v1.0").generate_ids([ids])
 
     def test_a_model_that_cannot_generate_is_refused(self):
-        whole = snapshot("v1.0")
+        whole = loaded("v1.0")
         encoder = dataclasses.replace(whole.architecture, decoder_layers=0)
         with self.assertRaisesRegex(UserError, "no decoder"):
             Generator(dataclasses.replace(whole, architecture=encoder))

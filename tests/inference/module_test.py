@@ -35,9 +35,9 @@ class ChangesTest(absltest.TestCase):
             self.model.index(path=index.path)
 
     def test_looking_changes_nothing(self):
-        before = self.model.snapshot
+        before = self.model.loaded
         self.model.model.eval()
-        self.assertIs(self.model.snapshot, before)
+        self.assertIs(self.model.loaded, before)
 
     def test_another_architecture_is_refused(self):
         self.model.model.heads["mine"] = nnx.Linear(2, 2, rngs=nnx.Rngs(0))

@@ -54,8 +54,8 @@ assert settings() == before
         workdir, _ = toy_run.unbroken()
         model = mlm.load(workdir / "checkpoints" / "8")
         self.assertEqual(model.metrics, toy_run.metrics(workdir)[7])
-        figures = model.evaluate(toy_run.texts()[1])
-        self.assertAlmostEqual(figures["loss"], model.metrics["valid_loss"], places=4)
+        metrics = model.evaluate(toy_run.texts()[1])
+        self.assertAlmostEqual(metrics["loss"], model.metrics["valid_loss"], places=4)
 
     def test_text_too_short_to_measure_is_refused_and_never_given_a_loss_of_zero(self):
         (text := toy_run.scratch() / "unknown.txt").write_text("QQQ\n")
@@ -63,9 +63,9 @@ assert settings() == before
             mlm.load(toy_run.unbroken()[0]).evaluate(text)
 
     def test_another_length_measures_the_same_tokens(self):
-        figures = mlm.load(toy_run.learnt()[0]).evaluate(toy_run.texts()[1], length=64)
-        self.assertEqual((figures["examples"], figures["tokens"]), (150, 150 * 7))
-        self.assertLess(figures["loss"], math.log(2))
+        metrics = mlm.load(toy_run.learnt()[0]).evaluate(toy_run.texts()[1], length=64)
+        self.assertEqual((metrics["examples"], metrics["tokens"]), (150, 150 * 7))
+        self.assertLess(metrics["loss"], math.log(2))
 
 
 if __name__ == "__main__":

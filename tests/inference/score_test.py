@@ -77,7 +77,7 @@ class SentencesTest(parameterized.TestCase):
 
     def test_a_model_without_the_head_is_refused_with_the_reason(self):
         with self.assertRaisesRegex(mlm.UserError, "no trained masked-LM head.*its heads: none"):
-            Pretrained(dataclasses.replace(model().snapshot, heads={})).score(["a"])
+            Pretrained(dataclasses.replace(model().loaded, heads={})).score(["a"])
 
     def test_one_string_is_not_taken_for_its_letters(self):
         with self.assertRaisesRegex(mlm.UserError, "brackets"):

@@ -13,12 +13,13 @@ from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.errors import UserError
-from mlm.hub.snapshot import Snapshot
+from mlm.hub.loaded_model import LoadedModel
 from mlm.inference import index_file
 from mlm.inference.pretrained import Pretrained
-from mlm.inference.tasks import Choice, Embedder, Rating
 from mlm.models.architecture import Architecture, HeadSpec
-from mlm.models.model import Blueprint
+from mlm.models.model import ModelDef
+from mlm.tasks.classify.predict import Choice, Rating
+from mlm.tasks.embed.predict import Embedder
 from mlm.text.tokenizers import load_tokenizer
 from tests.toy_run import command, scratch
 
@@ -34,10 +35,10 @@ def model(seed=0):
     sizes = dict.fromkeys(["width", "head_width", "ffn_width", "embedding_width"], 8)
     architecture = Architecture(vocab_size=64, layers=1, heads=1, max_length=32, **sizes)
     heads, random = {"embed": HeadSpec(outputs=0, pooling="mean", prefix="q ")}, np.random.default_rng(seed)
-    shapes = Blueprint.of(architecture, heads).shapes
+    shapes = ModelDef.of(architecture, heads).shapes
     weights = {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
     return Pretrained(
-        Snapshot(architecture=architecture, heads=heads, weights=weights, tokenizer=load_tokenizer(folder))
+        LoadedModel(architecture=architecture, heads=heads, weights=weights, tokenizer=load_tokenizer(folder))
     )
 
 
@@ -48,7 +49,7 @@ def reranker(labels, predict):
         assert task in heads
         return [predict(*pair) for pair in pairs]
 
-    return types.SimpleNamespace(snapshot=types.SimpleNamespace(heads=heads), predict=predict_all)
+    return types.SimpleNamespace(loaded=types.SimpleNamespace(heads=heads), predict=predict_all)
 
 
 class Case(parameterized.TestCase):
@@ -98,12 +99,10 @@ class IndexTest(Case):
         self.assertLen(next(old.search(["x", "y"])), len(TEXTS))
 
     def test_a_model_is_known_by_its_pooling_too(self):
-        snapshot = model().snapshot
-        other = dataclasses.replace(
-            snapshot, heads={"embed": HeadSpec(outputs=0, pooling="max", prefix="q ")}
-        )
-        self.assertEqual(snapshot.fingerprint, dataclasses.replace(snapshot, origin={"a": 1}).fingerprint)
-        self.assertNotEqual(snapshot.fingerprint, other.fingerprint)
+        loaded = model().loaded
+        other = dataclasses.replace(loaded, heads={"embed": HeadSpec(outputs=0, pooling="max", prefix="q ")})
+        self.assertEqual(loaded.fingerprint, dataclasses.replace(loaded, origin={"a": 1}).fingerprint)
+        self.assertNotEqual(loaded.fingerprint, other.fingerprint)
 
     def test_what_is_no_index_of_this_release_is_refused_and_left_alone(self):
         whole = model().index(self.corpus).path.read_bytes()

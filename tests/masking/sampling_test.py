@@ -6,10 +6,10 @@ from mlm.masking import sample_tokens
 
 class SamplingTest(absltest.TestCase):
     def test_samples_follow_the_softmax_over_allowed_ids(self):
-        chance = np.random.default_rng(0)
-        logits, allowed = chance.normal(0, 1.5, 37).astype(np.float32), np.arange(37) % 9 > 1
+        rng = np.random.default_rng(0)
+        logits, allowed = rng.normal(0, 1.5, 37).astype(np.float32), np.arange(37) % 9 > 1
         logits[0] = 30
-        draws = chance.random((100_000, 2), np.float32)
+        draws = rng.random((100_000, 2), np.float32)
         samples = sample_tokens(draws, np.broadcast_to(logits, (100_000, 37)), allowed)
         expected = np.exp(logits) * allowed / (np.exp(logits) * allowed).sum()
         np.testing.assert_allclose(np.bincount(samples, minlength=37) / 100_000, expected, atol=0.004)

@@ -54,11 +54,11 @@ class SentinelsTest(parameterized.TestCase):
 
     @parameterized.parameters((128, 0.15, 3.0), (64, 0.5, 1.0), (40, 0.3, 8.0), (8, 0.15, 3.0))
     def test_targets_restore_every_document_of_a_packed_row(self, inputs, rate, mean_span):
-        plan, chance, layouts = NoisePlan(inputs, rate, mean_span), np.random.default_rng(0), []
+        plan, rng, layouts = NoisePlan(inputs, rate, mean_span), np.random.default_rng(0), []
         for longest in itertools.islice(itertools.cycle([1, 2, 4, 8, 20, 100]), 300):
             layouts.append([])
             while (room := plan.raw - sum(layouts[-1]) - plan.gap * len(layouts[-1])) > 0:
-                layouts[-1].append(min(room, int(chance.integers(1, longest + 1))))
+                layouts[-1].append(min(room, int(rng.integers(1, longest + 1))))
         rows = corrupt(plan, layouts)
         for row, lengths in enumerate(layouts):
             for segment, length in enumerate(lengths, 1):

@@ -14,13 +14,13 @@ def run_lengths(rows):
     return np.array([len(list(run)) for row in rows for flag, run in itertools.groupby(row) if flag])
 
 
-def spans_as_described(chance, starts, rate):
+def spans_as_described(rng, starts, rate):
     """The paper's procedure, a step at a time."""
     chances = 0.8 ** np.arange(10)
     chosen, budget = np.zeros(len(starts), bool), math.ceil(rate * len(starts))
     while chosen.sum() < budget:
-        words = 1 + chance.choice(10, p=chances / chances.sum())
-        if chosen[place := chance.integers(len(starts))]:
+        words = 1 + rng.choice(10, p=chances / chances.sum())
+        if chosen[place := rng.integers(len(starts))]:
             continue
         while not starts[place]:
             place -= 1
@@ -38,10 +38,10 @@ class SpansTest(absltest.TestCase):
         self.assertAlmostEqual(lengths.mean(), 3.80, delta=0.03)
 
     def test_merged_spans_are_distributed_as_in_the_plain_procedure(self):
-        chance = np.random.default_rng(0)
-        starts = np.append(True, chance.random(509) < 0.7)
+        rng = np.random.default_rng(0)
+        starts = np.append(True, rng.random(509) < 0.7)
         ours = over_seeds(lambda key: masking.choose_spans(key, np.ones(510, bool), starts, 0.15), 500)
-        theirs = [spans_as_described(chance, starts, 0.15) for _ in range(500)]
+        theirs = [spans_as_described(rng, starts, 0.15) for _ in range(500)]
         np.testing.assert_array_equal(ours.sum(axis=1), 77)
         shares = [
             np.bincount(run_lengths(rows).clip(0, 15)) / len(run_lengths(rows)) for rows in (ours, theirs)

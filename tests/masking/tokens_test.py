@@ -34,8 +34,8 @@ class TokensTest(parameterized.TestCase):
         self.assertFalse(chosen[:, ~flags].any())
 
     def test_words_are_chosen_whole_and_end_at_control_tokens(self):
-        chance = np.random.default_rng(0)
-        starts, maskable = chance.random(200) < 0.6, chance.random(200) < 0.95
+        rng = np.random.default_rng(0)
+        starts, maskable = rng.random(200) < 0.6, rng.random(200) < 0.95
         chosen = over_seeds(lambda key: masking.choose_words(key, maskable, starts, 0.15), 500)
         joined = (~starts & maskable & np.roll(maskable, 1))[1:]
         np.testing.assert_array_equal(chosen[:, 1:][:, joined], chosen[:, :-1][:, joined])

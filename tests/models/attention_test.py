@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
-from mlm.models.model import Blueprint
+from mlm.models.model import ModelDef
 from mlm.runtime.kernel_trials import worst_error
 from tests.h100 import lowering_for
 from tests.marks import slow
@@ -31,20 +31,20 @@ LONG = 8_192
 RELATIVE = {"relative_buckets": 8, "relative_distance": 32}
 
 
-def gradients(blueprint, weights, tokens, segments, at):
+def gradients(model_def, weights, tokens, segments, at):
     def loss(weights):
         keys = jax.random.split(jax.random.key(0), len(tokens))
-        return jnp.sin(blueprint.bind(weights).encoder(tokens, segments, at=at, dropout_keys=keys)).sum()
+        return jnp.sin(model_def.bind(weights).encoder(tokens, segments, at=at, dropout_keys=keys)).sum()
 
     return jax.grad(loss)(weights)
 
 
 def long_row_gradients(architecture, compute):
     """Traced for one row, with three tenths of its positions chosen."""
-    blueprint = Blueprint.of(architecture, {}, compute)
-    weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in blueprint.shapes.items()}
+    model_def = ModelDef.of(architecture, {}, compute)
+    weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in model_def.shapes.items()}
     row, at = (jax.ShapeDtypeStruct((1, length), jnp.int32) for length in (LONG, LONG * 3 // 10))
-    return jax.jit(functools.partial(gradients, blueprint)).trace(weights, row, row, at)
+    return jax.jit(functools.partial(gradients, model_def)).trace(weights, row, row, at)
 
 
 class ModelTest(parameterized.TestCase):
@@ -57,8 +57,8 @@ class ModelTest(parameterized.TestCase):
     @slow
     def test_fused_layers_give_the_plain_gradients(self, kernel, options):
         architecture, random = dataclasses.replace(SMALL, **options), np.random.default_rng(0)
-        plain = Blueprint.of(architecture, {})
-        fused = Blueprint.of(architecture, {}, Compute(attention=kernel, interpret=True))
+        plain = ModelDef.of(architecture, {})
+        fused = ModelDef.of(architecture, {}, Compute(attention=kernel, interpret=True))
         weights = {name: random.normal(0, 0.3, shape).astype("f") for name, shape in plain.shapes.items()}
         batch = (
             random.integers(50, size=(1, 100)),

@@ -6,7 +6,7 @@ from absl.testing import absltest, parameterized
 
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
-from mlm.models.model import Blueprint
+from mlm.models.model import ModelDef
 from mlm.models.stacking import stack, unstack
 from tests.marks import slow
 
@@ -35,9 +35,9 @@ LOOPED = Compute(scan=True, remat=True)
 TOKENS = np.random.default_rng(0).integers(0, 20, (2, 16))
 
 
-def loss_of(blueprint):
+def loss_of(model_def):
     def loss(weights):
-        model, keys = blueprint.bind(weights), jax.random.split(jax.random.key(1), 2)
+        model, keys = model_def.bind(weights), jax.random.split(jax.random.key(1), 2)
         hidden = model.encoder(TOKENS, at=TOKENS[:, :5] % 16, dropout_keys=keys)
         if model.decoder:
             hidden = model.decoder(TOKENS[:, :6], model.token_table, hidden, dropout_keys=keys)
@@ -46,9 +46,9 @@ def loss_of(blueprint):
     return loss
 
 
-def random_weights(blueprint):
-    chance = np.random.default_rng(0)
-    return {name: chance.normal(0, 0.5, shape).astype(np.float32) for name, shape in blueprint.shapes.items()}
+def random_weights(model_def):
+    rng = np.random.default_rng(0)
+    return {name: rng.normal(0, 0.5, shape).astype(np.float32) for name, shape in model_def.shapes.items()}
 
 
 class BlocksTest(parameterized.TestCase):
@@ -56,7 +56,7 @@ class BlocksTest(parameterized.TestCase):
     @slow
     def test_a_loop_gives_the_loss_and_gradients_of_single_layers_with_the_same_dropout(self, kind):
         architecture = dataclasses.replace(SMALL, **KINDS[kind])
-        plain, looped = (Blueprint.of(architecture, {}, compute) for compute in (EXACT, LOOPED))
+        plain, looped = (ModelDef.of(architecture, {}, compute) for compute in (EXACT, LOOPED))
         self.assertEqual(looped.shapes, plain.shapes)
         self.assertLess(len(looped.stacked_shapes), len(plain.shapes))
         weights = random_weights(plain)
@@ -64,11 +64,11 @@ class BlocksTest(parameterized.TestCase):
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-5), actual, expected)
 
     def test_each_layer_can_be_taken_from_a_stack(self):
-        blueprint = Blueprint.of(dataclasses.replace(SMALL, **KINDS["local"]), {}, LOOPED)
-        weights = random_weights(blueprint)
-        stacked = stack(weights, blueprint.stacked_shapes)
+        model_def = ModelDef.of(dataclasses.replace(SMALL, **KINDS["local"]), {}, LOOPED)
+        weights = random_weights(model_def)
+        stacked = stack(weights, model_def.stacked_shapes)
         np.testing.assert_equal(jax.device_get(unstack(stacked)), weights)
-        blocks = blueprint.bind(stacked).encoder.blocks
+        blocks = model_def.bind(stacked).encoder.blocks
         self.assertEqual([block.attention.window for block in blocks], [0, 2, 0, 2, 0, 2, 0])
         for index, block in enumerate(blocks):
             np.testing.assert_array_equal(
@@ -77,8 +77,8 @@ class BlocksTest(parameterized.TestCase):
 
     def test_rematerialised_layers_keep_a_small_part_of_their_activations(self):
         def kept_bytes(compute):
-            blueprint = Blueprint.of(SMALL, {}, compute)
-            backward = jax.eval_shape(lambda w: jax.vjp(loss_of(blueprint), w)[1], random_weights(blueprint))
+            model_def = ModelDef.of(SMALL, {}, compute)
+            backward = jax.eval_shape(lambda w: jax.vjp(loss_of(model_def), w)[1], random_weights(model_def))
             return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(backward))
 
         self.assertLess(kept_bytes(Compute(remat=True)), kept_bytes(EXACT) / 4)

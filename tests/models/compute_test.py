@@ -5,7 +5,7 @@ from absl.testing import absltest, parameterized
 
 from mlm.models.architecture import Architecture, masked_lm_head
 from mlm.models.compute import EXACT, Compute
-from mlm.models.model import Blueprint
+from mlm.models.model import ModelDef
 from tests.marks import slow
 
 ON_CPUS = Compute(jnp.bfloat16, jnp.float32)
@@ -108,15 +108,15 @@ class ModelTest(parameterized.TestCase):
         heads, random = {"masked_lm": masked_lm_head(architecture)}, np.random.default_rng(0)
         segments = np.array([[1] * 9 + [2] * 4 + [0] * 3, [0] * 16])
         tokens = random.integers(200, size=segments.shape)
-        exact, narrow = (Blueprint.of(architecture, heads, each) for each in (EXACT, compute))
+        exact, narrow = (ModelDef.of(architecture, heads, each) for each in (EXACT, compute))
         weights = {
             name: random.normal(0, 0.3 * (ffn_size if ".ffn." in name else 1), shape).astype("f")
             for name, shape in exact.shapes.items()
         }
 
-        def gradients(blueprint):
+        def gradients(model_def):
             def loss(weights):
-                model = blueprint.bind(weights)
+                model = model_def.bind(weights)
                 return (
                     loss_size
                     * model.score("masked_lm", model.encoder(tokens, segments), tokens).losses.mean()

@@ -10,7 +10,7 @@ from mlm.errors import UserError
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.compute import EXACT, Compute
 from mlm.models.dropout import Dropout
-from mlm.models.model import Blueprint
+from mlm.models.model import ModelDef
 
 T5 = Architecture(
     vocab_size=40,
@@ -34,21 +34,21 @@ HEADS = {"generate": HeadSpec(outputs=40, tied=True, output_bias=False, input_sc
 
 
 @functools.cache
-def blueprint(compute=EXACT):
-    return Blueprint.of(T5, HEADS, compute)
+def model_def(compute=EXACT):
+    return ModelDef.of(T5, HEADS, compute)
 
 
 def random_weights():
     rng = np.random.default_rng(0)
     return {
         name: rng.normal(name.endswith("scale"), 0.3, shape).astype(np.float32)
-        for name, shape in blueprint().shapes.items()
+        for name, shape in model_def().shapes.items()
     }
 
 
 @jax.jit
 def forced_logits(weights, inputs, input_segments, targets, segments):
-    model = blueprint().bind(weights)
+    model = model_def().bind(weights)
     encoded = model.encoder(inputs, input_segments)
     hidden = model.decoder(
         targets, model.token_table, encoded, segments=segments, input_segments=input_segments
@@ -58,7 +58,7 @@ def forced_logits(weights, inputs, input_segments, targets, segments):
 
 @functools.partial(jax.jit, static_argnames="compute")
 def cached_logits(weights, inputs, input_segments, tokens_SBN, parents_SBN, compute=EXACT):
-    model = blueprint(compute).bind(weights)
+    model = model_def(compute).bind(weights)
 
     def step(cache, chosen):
         tokens, parents = chosen
@@ -134,7 +134,7 @@ class DecoderTest(parameterized.TestCase):
     def test_dropout_follows_each_rows_key_and_differs_from_the_encoders(self):
         # With all branches silent, a stack's output is zero just where its embeddings were dropped.
         silent = {name: array * ("kernel" not in name) for name, array in self.weights.items()}
-        model = Blueprint.of(dataclasses.replace(T5, decoder_layers=1), HEADS).bind(silent)
+        model = ModelDef.of(dataclasses.replace(T5, decoder_layers=1), HEADS).bind(silent)
 
         @jax.jit
         def kept(seeds):
@@ -149,7 +149,7 @@ class DecoderTest(parameterized.TestCase):
         self.assertAlmostEqual((encoder == decoder).mean(), 0.8**2 + 0.2**2, delta=0.07)
 
     def test_one_token_table_serves_both_stacks_and_the_head(self):
-        tables = [name for name, shape in blueprint().shapes.items() if T5.vocab_size in shape]
+        tables = [name for name, shape in model_def().shapes.items() if T5.vocab_size in shape]
         self.assertEqual(tables, ["encoder.embeddings.tokens.embedding"])
 
     @parameterized.parameters(

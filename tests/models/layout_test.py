@@ -7,7 +7,7 @@ import mlm
 from mlm.config import architecture_of, resolve
 from mlm.models.architecture import masked_lm_head
 from mlm.models.layout import Layout
-from mlm.models.model import Blueprint
+from mlm.models.model import ModelDef
 
 MIXED = Layout(2, 2, 2)
 
@@ -18,7 +18,7 @@ class LayoutTest(parameterized.TestCase):
         config = mlm.load_config(name)
         config.model.layers = 2
         architecture = architecture_of(resolve(config), 30_522, 0)
-        shapes = Blueprint.of(architecture, {"masked_lm": masked_lm_head(architecture, tied=False)}).shapes
+        shapes = ModelDef.of(architecture, {"masked_lm": masked_lm_head(architecture, tied=False)}).shapes
         stored = sum(layout.share(name, shape) for name, shape in shapes.items())
         self.assertBetween(stored / sum(map(math.prod, shapes.values())), 1 / 8, 1 / 7.3)
 

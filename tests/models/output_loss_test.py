@@ -28,14 +28,14 @@ class OutputLossTest(parameterized.TestCase):
     )
     def test_values_and_gradients_are_those_of_optax(self, case, sure, chunked):
         """Where the model is `sure` and right, gradients are tiny differences, and must be as exact."""
-        (compute, tolerance), chance = case, np.random.default_rng(0)
+        (compute, tolerance), rng = case, np.random.default_rng(0)
         if chunked:
             self.enter_context(mock.patch.multiple(output_loss, _LARGEST_WHOLE=128, _CHUNK=128))
         shapes = (40, 16), (301, 16), (301,)
         x, matrix, bias = (
-            chance.normal(0, 0.5, shape).astype(jnp.bfloat16).astype(np.float32) for shape in shapes
+            rng.normal(0, 0.5, shape).astype(jnp.bfloat16).astype(np.float32) for shape in shapes
         )
-        targets, weights = chance.integers(1 if sure else 301, size=40), chance.random(40, np.float32)
+        targets, weights = rng.integers(1 if sure else 301, size=40), rng.random(40, np.float32)
         bias[0] += 12 * sure
 
         def ours(*arguments):
@@ -87,7 +87,7 @@ class OutputLossTest(parameterized.TestCase):
 
         def lowered():
             def loss(weights):
-                terms = setup.objective.terms(setup.blueprint.bind(weights), batch, None)
+                terms = setup.objective.terms(setup.model_def.bind(weights), batch, None)
                 return terms["generator_loss"].total + terms["detection_loss"].total
 
             return jax.jit(jax.value_and_grad(loss)).lower(weights)

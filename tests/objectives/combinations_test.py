@@ -31,7 +31,7 @@ class CombinationsTest(parameterized.TestCase):
     def test_parts_combine(self, name, changes):
         setup = recipes.new_setup(name, changes | {"tokenizer.size": None})
         batch = jax.device_put(recipes.corrupt(setup.objective, setup.data.batches[0]))
-        terms = jax.jit(lambda w: setup.objective.terms(setup.blueprint.bind(w), batch, None))(
+        terms = jax.jit(lambda w: setup.objective.terms(setup.model_def.bind(w), batch, None))(
             setup.first_weights()
         )
         means = setup.objective.means(jax.device_get(terms))
@@ -57,15 +57,15 @@ class CombinationsTest(parameterized.TestCase):
     def test_a_run_from_another_recipe_exports_what_it_trained_and_remembers_that(self):
         start = recipes.trained("bert")[0]
         setup = recipes.new_setup("electra", {"init": start})
-        snapshot = dataclasses.replace(
+        loaded = dataclasses.replace(
             setup.start,
             heads=setup.start.heads | setup.heads,
             weights=setup.start.weights | setup.first_weights(),
             last_run=dataclasses.replace(setup.start.last_run, heads=list(setup.heads)),
         )
-        export_hf(snapshot, out := toy_run.scratch())
+        export_hf(loaded, out := toy_run.scratch())
         self.assertIn("ElectraForPreTraining", (out / "config.json").read_text())
-        again = mlm.load(out).snapshot
+        again = mlm.load(out).loaded
         self.assertCountEqual(again.current_heads, ["generator", "replaced"])
         self.assertLess(again.for_masks().architecture.width, again.architecture.width)
 
@@ -136,7 +136,7 @@ class CombinationsTest(parameterized.TestCase):
             result = toy_run.command(*flags)
         self.assertEqual(result.status, 0, result.err)
         self.assertBetween(toy_run.metrics(file.parent / "run")[-1]["valid_loss"], 0.01, 0.69)
-        self.assertEqual(list(mlm.load(file.parent / "run").snapshot.heads), ["moved"])
+        self.assertEqual(list(mlm.load(file.parent / "run").loaded.heads), ["moved"])
 
 
 if __name__ == "__main__":

@@ -155,9 +155,9 @@ class CommandsTest(parameterized.TestCase):
         self.assertRegex(blanks[1][0].text, r"\AKamo \[MASK\] ritu .*\.\Z")
         for blank in blanks:
             self.assertEqual(blank, sorted(blank, key=lambda candidate: -candidate.score))
-        figures = model.evaluate(recipes.corpus())
-        self.assertEqual(figures, model.evaluate(recipes.corpus()))
-        self.assertIn("target_loss" if name == "t5" else "detection_loss", figures)
+        metrics = model.evaluate(recipes.corpus())
+        self.assertEqual(metrics, model.evaluate(recipes.corpus()))
+        self.assertIn("target_loss" if name == "t5" else "detection_loss", metrics)
 
     def test_predict_judges_every_token_of_every_text_in_order(self):
         workdir, lines = recipes.trained("electra")[0], ["Kamo.", "", "Kamo.", "Zenpa lo kamo. " * 20 + "Tu."]

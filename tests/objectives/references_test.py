@@ -24,7 +24,7 @@ class Case:
     def __init__(self, name):
         self.workdir, self.objective = recipes.trained(name)[0], recipes.setup(name).objective
         self.ours = mlm.load(self.workdir)
-        self.weights = jax.device_get(self.ours.snapshot.weights)
+        self.weights = jax.device_get(self.ours.loaded.weights)
         self.batch = recipes.corrupt(self.objective, recipes.setup(name).data.rows.take([-1, *range(7)]))
         terms = jax.jit(lambda: self.objective.terms(self.ours.model, jax.device_put(self.batch), None))()
         self.means = self.objective.means(jax.device_get(terms))
@@ -226,7 +226,7 @@ class ReferencesTest(parameterized.TestCase):
         case = case_of(name)
         case.ours.export(out := toy_run.scratch())
         self.assertEqual(toy_run.weight_bytes(out), toy_run.weight_bytes(case.workdir))
-        again, before = mlm.load(out).snapshot, case.ours.snapshot
+        again, before = mlm.load(out).loaded, case.ours.loaded
         self.assertEqual((again.heads, again.last_run), (before.heads, before.last_run))
 
 

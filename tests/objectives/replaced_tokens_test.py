@@ -17,7 +17,7 @@ class ReplacedTokensTest(parameterized.TestCase):
         weights, batch = setup.first_weights(), recipes.corrupt(setup.objective, setup.data.batches[0])
 
         def loss(weights, shares):
-            terms = setup.objective.terms(setup.blueprint.bind(weights), jax.device_put(batch), None)
+            terms = setup.objective.terms(setup.model_def.bind(weights), jax.device_put(batch), None)
             return shares @ jnp.array([terms[term].total for term in setup.objective.loss_weights])
 
         gradients = jax.jit(jax.grad(loss))
@@ -37,7 +37,7 @@ class ReplacedTokensTest(parameterized.TestCase):
         batch = jax.device_put(recipes.corrupt(setup.objective, setup.data.batches[0]))
         favourite = int(np.bincount(batch["targets"][batch["counted"]]).argmax())
         certain = jnp.zeros(setup.start.architecture.vocab_size).at[favourite].set(1e3)
-        model = setup.blueprint.bind(setup.first_weights() | {"heads.generator.bias": certain})
+        model = setup.model_def.bind(setup.first_weights() | {"heads.generator.bias": certain})
         terms = jax.jit(lambda: setup.objective.terms(model, batch, None))()
         missed = (batch["chosen"] & (batch["tokens"] != favourite)).sum()
         self.assertLess(missed, batch["chosen"].sum())
@@ -46,10 +46,10 @@ class ReplacedTokensTest(parameterized.TestCase):
     def test_collapse_is_named(self):
         objective = recipes.setup("electra").objective
         sums = {"replaced_share": (1, 8), "detection_loss": (0.38, 1), "detection_recall": (0, 5)}
-        figures = objective.means(sums)
-        self.assertAlmostEqual(figures["baseline_detection_loss"], math.log(8) / 8 + 7 / 8 * math.log(8 / 7))
-        self.assertEqual(figures["baseline_detection_accuracy"], 7 / 8)
-        no_better, always_original = objective.warnings(figures)
+        metrics = objective.means(sums)
+        self.assertAlmostEqual(metrics["baseline_detection_loss"], math.log(8) / 8 + 7 / 8 * math.log(8 / 7))
+        self.assertEqual(metrics["baseline_detection_accuracy"], 7 / 8)
+        no_better, always_original = objective.warnings(metrics)
         self.assertIn("detection_loss is no better than its baseline", no_better)
         self.assertIn('"original" for every token', always_original)
         healthy = sums | {"detection_loss": (0.3, 1), "detection_recall": (1, 5)}

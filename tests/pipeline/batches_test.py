@@ -52,13 +52,13 @@ class BatchesTest(absltest.TestCase):
         self.assertLessEqual(np.ptp(np.bincount(small)), 1)
 
     def test_any_part_of_a_batch_is_those_rows_of_the_whole(self):
-        chance = np.random.default_rng(0)
+        rng = np.random.default_rng(0)
         one = TrainingBatches([TrainingRows(rows_of(50))], batch=8, seed=0)
         sources = [TrainingRows(rows_of(40), share=0.6), TrainingRows(rows_of(10), share=0.4)]
         phases = TwoPhases(one, 20, TrainingBatches(sources, batch=6, seed=0, filler=4))
         for step in range(60):
             whole = phases[step]["tokens"]
-            places = np.sort(chance.choice(len(whole), chance.integers(1, 5), replace=False))
+            places = np.sort(rng.choice(len(whole), rng.integers(1, 5), replace=False))
             for part in (TwoPhases.part, Batches.part):
                 rows = part(phases, step, mock.Mock(return_value=places))
                 np.testing.assert_array_equal(rows["tokens"], whole[places])

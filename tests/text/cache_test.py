@@ -15,11 +15,11 @@ from absl.testing import absltest, parameterized
 from mlm.errors import UserError
 from mlm.text import cache, demo, digests
 from mlm.text.corpus import Corpus
-from mlm.text.prepare import prepare
-from mlm.text.tokenizer_cache import trained_tokenizer
+from mlm.text.store.prepare import prepare
 from mlm.text.tokenizers import TokenizerSettings
+from mlm.text.tokenizers.cache import trained_tokenizer
 from tests.inference.search_test import model
-from tests.text.prepare_test import WordHasher, sentences
+from tests.text.store.prepare_test import WordHasher, sentences
 from tests.toy_run import command
 
 KEY = "0123456789abcdef" * 2

@@ -8,7 +8,7 @@ from mlm.config import SIZES, override, resolve
 from mlm.config.sizes import DEMONSTRATION
 from mlm.errors import UserError
 from mlm.training import budget
-from mlm.training.step import Step
+from mlm.training.step import TrainStep
 from tests import toy_run
 
 
@@ -60,12 +60,12 @@ class MinutesTest(absltest.TestCase):
             clock.now += each
             return update(state)
 
-        def compile_once(*arguments, real=Step.compile):
+        def compile_once(*arguments, real=TrainStep.compile):
             clock.now += pending.pop() if pending else 0
             return real(*arguments)
 
         self.enter_context(toy_run.on_each_step(tick))
-        self.enter_context(mock.patch.object(Step, "compile", compile_once))
+        self.enter_context(mock.patch.object(TrainStep, "compile", compile_once))
         return clock
 
     def test_minutes_become_a_saved_number_of_steps_and_timing_leaves_no_trace(self):

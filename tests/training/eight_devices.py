@@ -81,7 +81,7 @@ def share_of_one_device(tree):
 
 def train(setup, save_in=None, resume_from=None):
     """Two steps. The second starts from another layout's checkpoint of the first, if one is given."""
-    step, first, figures = setup.step(), setup.first_weights(), []
+    step, first, metrics = setup.step(), setup.first_weights(), []
     seen = {"first": jax.tree.map(np.array, first), "first_share": share_of_one_device(first)}
     state = step.start(first)
     seen["collectives"] = collectives(step.compile(setup.data.batches[0]).as_text())
@@ -92,14 +92,14 @@ def train(setup, save_in=None, resume_from=None):
         if number and resume_from:
             state = step.restored(functools.partial(restore, resume_from / "1"))
         state, outcome = step(state, setup.data.batches[number], number, RATE)
-        figures.append([setup.objective.means(outcome.terms)["loss"], float(outcome.gradient_norm)])
+        metrics.append([setup.objective.means(outcome.terms)["loss"], float(outcome.gradient_norm)])
     saved = jax.device_get(step.to_save(state))
-    return seen | {"figures": figures, "share": share_of_one_device(state), "state": saved}
+    return seen | {"figures": metrics, "share": share_of_one_device(state), "state": saved}
 
 
 def evaluate(setup, batch):
     source = HeldOut(EvaluationRows(setup.data.rows, np.arange(13)))
-    return Evaluation(setup.objective, setup.blueprint, [source], setup.mesh, batch)(setup.first_weights())
+    return Evaluation(setup.objective, setup.model_def, [source], setup.mesh, batch)(setup.first_weights())
 
 
 def observe(cases):

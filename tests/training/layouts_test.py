@@ -62,15 +62,15 @@ class EightDevicesTest(parameterized.TestCase):
     @parameterized.parameters(*named("data"))
     def test_data_parallelism_only_adds_up_gradients_and_sums(self, name):
         found = {(kind, has_rows) for kind, _, has_rows in seen()[name, "data"]["collectives"]}
-        dealt_out = {("all-gather", False)} if name in WITH_MUON else set()
-        self.assertEqual(found, {("all-reduce", False)} | dealt_out)
+        map_sharded = {("all-gather", False)} if name in WITH_MUON else set()
+        self.assertEqual(found, {("all-reduce", False)} | map_sharded)
 
     @parameterized.parameters(*named("shards"), "deberta_v3")
     def test_full_sharding_gathers_weights_and_adds_up_gradients_but_moves_no_activations(self, name):
         run = seen()[name, "shards"]
         found = {(kind.replace("reduce-scatter", "all-reduce"), rows) for kind, _, rows in run["collectives"]}
-        dealt_out = {("all-to-all", False)} if name in WITH_MUON else set()
-        self.assertEqual(found, {("all-gather", False), ("all-reduce", False)} | dealt_out)
+        map_sharded = {("all-to-all", False)} if name in WITH_MUON else set()
+        self.assertEqual(found, {("all-gather", False), ("all-reduce", False)} | map_sharded)
         gathered = {shape for kind, shape, _ in run["collectives"] if kind == "all-gather"}
         self.assertContainsSubset(gathered, {x.shape for x in jax.tree.leaves(run["state"])})
 

@@ -13,7 +13,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 import mlm
 from mlm import console
 from mlm.objectives.evaluation import Evaluation
-from mlm.training import utilisation
+from mlm.training.costs import utilisation
 from tests import toy_run
 
 POISONED = "encoder.final_norm.scale"
@@ -56,8 +56,8 @@ class ReportTest(absltest.TestCase):
         (path,) = workdir.glob("tensorboard/*tfevents*")
         written = [event for event in events(path) if event.summary.value]
         for event, line in zip(written, toy_run.metrics(workdir), strict=True):
-            figures = {"step": event.step} | {value.tag: value.simple_value for value in event.summary.value}
-            self.assertEqual(figures, {name: float(np.float32(value)) for name, value in line.items()})
+            metrics = {"step": event.step} | {value.tag: value.simple_value for value in event.summary.value}
+            self.assertEqual(metrics, {name: float(np.float32(value)) for name, value in line.items()})
 
     def test_a_resumed_run_averages_its_lines_and_tells_tensorboard_where_it_began(self):
         workdir = toy_run.copy(up_to=16)
@@ -132,9 +132,7 @@ class NotFiniteTest(absltest.TestCase):
         lines = toy_run.metrics(workdir)
         self.assertEqual([line["step"] for line in lines if "loss" not in line], [10, 11, 24])
         self.assertEqual([line["skipped_steps"] for line in lines], [0] * 9 + [1] + [2] * 13 + [3])
-        self.assertTrue(
-            all(np.isfinite(x).all() for x in jax.tree.leaves(mlm.load(workdir).snapshot.weights))
-        )
+        self.assertTrue(all(np.isfinite(x).all() for x in jax.tree.leaves(mlm.load(workdir).loaded.weights)))
 
     def test_ten_bad_steps_in_a_row_stop_the_run(self):
         workdir = toy_run.copy(up_to=8)

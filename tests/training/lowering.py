@@ -16,16 +16,17 @@ import numpy as np
 
 import mlm
 from mlm.config import override
-from mlm.models import kernels, output_loss
+from mlm.models import output_loss
 from mlm.models.compute import EXACT, TENSOR_AXIS, Compute
 from mlm.models.dropout import Dropout
-from mlm.models.fused import FUSED
+from mlm.models.kernels import attention as kernels
+from mlm.models.kernels.fused import FUSED
 from mlm.models.layout import Layout
 from mlm.runtime.choices import choose_compute
 from mlm.runtime.devices import find_accelerator
 from mlm.runtime.kernel_trials import worst_error
 from mlm.runtime.mesh import Mesh
-from mlm.training.setup import Setup
+from mlm.training.experiment import Setup
 from tests import recipes
 from tests.h100 import lowering_for
 

@@ -154,9 +154,7 @@ class StoppedTest(Case):
         self.assert_like(copied := self.finished("copied"), unbroken := toy_run.unbroken()[0], steps=24)
         elsewhere = shutil.copytree(stopped()[0], toy_run.scratch() / "elsewhere")
         for run, step in [(elsewhere, "8"), (copied, "24")]:
-            ours, theirs = (
-                mlm.load(each / "checkpoints" / step).snapshot.weights for each in (run, unbroken)
-            )
+            ours, theirs = (mlm.load(each / "checkpoints" / step).loaded.weights for each in (run, unbroken))
             for name, array in theirs.items():
                 np.testing.assert_allclose(ours[name], array, atol=1e-4, err_msg=name)
 

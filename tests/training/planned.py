@@ -1,11 +1,11 @@
 """Setups of any size that need no text."""
 
 import mlm
+from mlm.analysis.dry_run import NamedMesh
+from mlm.analysis.plan import planned_setup
 from mlm.config import override
 from mlm.runtime.devices import find_accelerator
 from mlm.runtime.mesh import Mesh
-from mlm.training.plan import planned_setup
-from mlm.training.stand_ins import NamedMesh
 
 
 def named(device, count=1):

@@ -10,10 +10,10 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from mlm.config import resolve
-from mlm.training import data
-from mlm.training.data import Texts
+from mlm.objectives import text_data as data
+from mlm.objectives.text_data import Texts
+from mlm.training.experiment import Setup
 from mlm.training.resuming import differences
-from mlm.training.setup import Setup
 from mlm.workdir.checkpoints import restore
 from mlm.workdir.directory import Workdir
 from tests import toy_run

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mlm.console import Progress
-from mlm.hub.onnx.directory import OnnxSnapshot
+from mlm.hub.loaded_model import LoadedModel
+from mlm.hub.onnx.directory import OnnxModel
 from mlm.hub.onnx.session import Session
-from mlm.hub.snapshot import Snapshot
 from mlm.pipeline.framing import Framer
 from mlm.pipeline.items import Item
 from mlm.text.prose import MIN_WORDS, paragraphs
@@ -52,9 +52,9 @@ class Agreement(NamedTuple):
 class Measure:
     """What one head is given, and which of its outputs count."""
 
-    def __init__(self, snapshot: Snapshot, head: str, *, beside: bool = False) -> None:
+    def __init__(self, loaded: LoadedModel, head: str, *, beside: bool = False) -> None:
         self._min_explained = MIN_EXPLAINED_BESIDE if beside else MIN_EXPLAINED
-        self.head, self._snapshot, self._spec = head, snapshot, snapshot.heads[head]
+        self.head, self._loaded, self._spec = head, loaded, loaded.heads[head]
         self._is_multi_label = head == "classify" and self._spec.multi_label
         is_number = head == "classify" and self._spec.outputs == 1 and not self._is_multi_label
         self._unit = {
@@ -71,11 +71,11 @@ class Measure:
         return _built_in(pairs=bool(self._spec.pair) or self.head == "answer")
 
     def items(self, inputs: Inputs, max_length: int = 512) -> list[Item]:
-        length = min(self._snapshot.usual_length(self.head, self._spec), max_length)
-        items = Framer(self._snapshot.tokenizer, length).frame_texts(inputs, self._spec.prefix)
+        length = min(self._loaded.usual_length(self.head, self._spec), max_length)
+        items = Framer(self._loaded.tokenizer, length).frame_texts(inputs, self._spec.prefix)
         for item in items:  # Copying a token that it can see, or passing clean text, would be too easy.
             if self.head == "masked_lm":
-                item.tokens[_BLANKS] = self._snapshot.tokenizer.special.mask
+                item.tokens[_BLANKS] = self._loaded.tokenizer.special.mask
             elif self.head == "replaced":
                 item.tokens[_BLANKS] = np.roll(item.tokens[_BLANKS], 1)
         return items
@@ -147,7 +147,7 @@ class Sample:
 
 
 def samples(
-    measures: Sequence[Measure], own: Inputs, exact: OnnxSnapshot
+    measures: Sequence[Measure], own: Inputs, exact: OnnxModel
 ) -> tuple[list[Sample], list[Sample], Inputs]:
     """Samples to search on, samples that are held out, and inputs that are not held out.
 

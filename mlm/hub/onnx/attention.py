@@ -31,10 +31,10 @@ class Attention:
         self._bias, self._turn = functools.cache(self._make_bias), functools.cache(self._make_turn)
         self._rows = functools.cache(self._make_rows)
 
-    def __call__(self, layer: SelfAttention, x: Value, asking: Value) -> Value:
-        """What the states `asking` [B, T, D] gather from `x` [B, L, D]."""
+    def __call__(self, layer: SelfAttention, x: Value, query_states: Value) -> Value:
+        """What the states `query_states` [B, T, D] gather from `x` [B, L, D]."""
         arch = layer.architecture
-        query = self._heads(layer, layer.query, asking)
+        query = self._heads(layer, layer.query, query_states)
         key, value = self._heads(layer, layer.key, x), self._heads(layer, layer.value, x)
         if arch.relative_positions == "rotary":
             turn = arch.rotary_base_of(layer.window), arch.head_width
@@ -76,13 +76,13 @@ class Attention:
 
     def _by_distance(self, values: np.ndarray) -> Value:
         """[T, L], from `values` for query minus key around 0. The outermost hold for all that lie beyond."""
-        reach = len(values) // 2
-        return self._graph.constant(values).op("Gather", self._behind.op("Clip", -reach, reach) + reach)
+        subset = len(values) // 2
+        return self._graph.constant(values).op("Gather", self._behind.op("Clip", -subset, subset) + subset)
 
     def _make_rows(self, table: DistanceTable) -> tuple[Value, Value, Value]:
         """The start and end of the rows of `table` that this length uses, and each pair's among them."""
         for doublings in itertools.count():
-            behind = np.arange(-(reach := table.furthest << doublings), reach + 1)
+            behind = np.arange(-(subset := table.furthest << doublings), subset + 1)
             rows = table.span + (
                 log_buckets(behind, table.buckets, table.furthest) if table.buckets else behind
             )

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from mlm.hub.loaded_model import LoadedModel
 from mlm.hub.onnx.session import IDS, MASK, TYPES, Session, padded
-from mlm.hub.snapshot import Snapshot
-from mlm.models.model import Blueprint, Weights
+from mlm.models.model import ModelDef, Weights
 from mlm.pipeline.framing import Framer
 from mlm.pipeline.items import Item
 
@@ -38,12 +38,12 @@ class Gap(NamedTuple):
     relative: float  # As a share of the text's largest output, where that is above 1.
 
 
-def gap_to_jax(snapshot: Snapshot, sessions: dict[str, Session]) -> Gap:
+def gap_to_jax(loaded: LoadedModel, sessions: dict[str, Session]) -> Gap:
     """The largest difference in batches of three, two and one, which are ever shorter."""
-    framer = Framer(snapshot.tokenizer, min(_LONGEST_PROBE, snapshot.architecture.max_length))
+    framer = Framer(loaded.tokenizer, min(_LONGEST_PROBE, loaded.architecture.max_length))
     texts = [[" ".join(SENTENCES)], SENTENCES[:2], ["Yes."]]
     items, gaps = framer.frame_texts(texts), []
-    for head, expected in _in_jax(snapshot, list(sessions), items).items():
+    for head, expected in _in_jax(loaded, list(sessions), items).items():
         for first in range(len(items)):
             for row, found in zip(expected[first:], sessions[head].batch(items[first:]), strict=True):
                 gap = np.abs(row[: len(found)] - found).max()
@@ -51,16 +51,16 @@ def gap_to_jax(snapshot: Snapshot, sessions: dict[str, Session]) -> Gap:
     return Gap(*np.max(gaps, axis=0).tolist())
 
 
-def _in_jax(snapshot: Snapshot, heads: list[str], items: Sequence[Item]) -> dict[str, np.ndarray]:
-    blueprint = Blueprint.of(snapshot.architecture, snapshot.heads)
+def _in_jax(loaded: LoadedModel, heads: list[str], items: Sequence[Item]) -> dict[str, np.ndarray]:
+    model_def = ModelDef.of(loaded.architecture, loaded.heads)
 
     def outputs(weights: Weights, rows: dict[str, Array]) -> dict[str, Array]:
-        model, tokens, mask = blueprint.bind(weights), rows[IDS], rows[MASK]
-        types = rows[TYPES] if snapshot.architecture.token_types > 1 else None
+        model, tokens, mask = model_def.bind(weights), rows[IDS], rows[MASK]
+        types = rows[TYPES] if loaded.architecture.token_types > 1 else None
         states = dict.fromkeys(heads, model.encoder(tokens, mask, types=types))
         if "masked_lm" in heads and "mask_decoder" in model.heads:
             everywhere = jax.lax.broadcasted_iota(tokens.dtype, tokens.shape, 1)
             states["masked_lm"] = model.at_masks(tokens, mask, everywhere, types=types)
         return {head: model.logits(head, states[head], mask) for head in heads}
 
-    return jax.device_get(jax.jit(outputs)(snapshot.weights, padded(items)))
+    return jax.device_get(jax.jit(outputs)(loaded.weights, padded(items)))

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError, Message
 from mlm import files
 from mlm.errors import UserError
 from mlm.hub.contents import LastRun
+from mlm.hub.loaded_model import ONNX_MANIFEST, LoadedModel
 from mlm.hub.onnx.session import Session, output_names
-from mlm.hub.snapshot import ONNX_MANIFEST, Snapshot
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.temperature import LOG_SCALE, scale_of
 from mlm.text.tokenizers import TOKENIZER_FILES, load_tokenizer
@@ -24,7 +24,7 @@ GRAPH = "model.onnx"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OnnxSnapshot(Snapshot):
+class OnnxModel(LoadedModel):
     """A model whose `weights` are empty, since its graph holds them."""
 
     is_onnx: ClassVar[bool] = True
@@ -63,11 +63,11 @@ class OnnxSnapshot(Snapshot):
         return model.SerializeToString()
 
 
-def write_description(snapshot: Snapshot, head: str, directory: Path, *, int8: bool) -> None:
+def write_description(loaded: LoadedModel, head: str, directory: Path, *, int8: bool) -> None:
     """All but the graph. The first entries of the manifest are for programs that run it without mlm."""
-    arch, spec = snapshot.architecture, snapshot.heads.get(head, HeadSpec(outputs=0))
-    length = snapshot.usual_length(head, spec)
-    snapshot.tokenizer.export(directory, max_length=length, token_types=arch.token_types > 1)
+    arch, spec = loaded.architecture, loaded.heads.get(head, HeadSpec(outputs=0))
+    length = loaded.usual_length(head, spec)
+    loaded.tokenizer.export(directory, max_length=length, token_types=arch.token_types > 1)
     manifest = {
         "format_version": FORMAT_VERSION,
         "head": head,
@@ -77,17 +77,15 @@ def write_description(snapshot: Snapshot, head: str, directory: Path, *, int8: b
         "document_prefix": spec.document_prefix,
         "score_activation": spec.score_activation,
         "int8": int8,
-        "logit_scale": float(scale_of(snapshot.weights[LOG_SCALE]))
-        if LOG_SCALE in snapshot.weights
-        else None,
+        "logit_scale": float(scale_of(loaded.weights[LOG_SCALE])) if LOG_SCALE in loaded.weights else None,
         "architecture": dataclasses.asdict(arch),
-        "heads": {name: dataclasses.asdict(each) for name, each in snapshot.heads.items()},
-        "last_run": snapshot.last_run and dataclasses.asdict(snapshot.last_run),
+        "heads": {name: dataclasses.asdict(each) for name, each in loaded.heads.items()},
+        "last_run": loaded.last_run and dataclasses.asdict(loaded.last_run),
     }
     files.write_json(directory / ONNX_MANIFEST, manifest)
 
 
-def read_export(directory: Path, name: str) -> OnnxSnapshot:
+def read_export(directory: Path, name: str) -> OnnxModel:
     """Reads a local `directory`, which messages call `name`."""
     for file in (directory / each for each in (GRAPH, ONNX_MANIFEST, *TOKENIZER_FILES)):
         if file.is_symlink() and not file.resolve().is_relative_to(directory.resolve()):
@@ -97,7 +95,7 @@ def read_export(directory: Path, name: str) -> OnnxSnapshot:
     description["architecture"].check_vocabulary(tokenizer.size)
     with files.reading(directory / GRAPH):
         graph = (directory / GRAPH).read_bytes()
-    return OnnxSnapshot(**description, weights={}, tokenizer=tokenizer, graph=graph, name=f"{name}/{GRAPH}")
+    return OnnxModel(**description, weights={}, tokenizer=tokenizer, graph=graph, name=f"{name}/{GRAPH}")
 
 
 def _read_manifest(file: Path) -> dict[str, Any]:

@@ -65,8 +65,10 @@ class _Writer(Layers):
         if (key := (only_first, decoding is None)) not in self._last_states:
             block, index = self._encoder.blocks[-1], len(self._encoder.blocks) - 1
             if decoding is not None:
-                asking = self._block(block, x, x + self.look_up(decoding, self._places), self._everywhere)
-                y = self._block(block, x, asking, self._everywhere)
+                query_states = self._block(
+                    block, x, x + self.look_up(decoding, self._places), self._everywhere
+                )
+                y = self._block(block, x, query_states, self._everywhere)
             elif only_first and (index or self._encoder.convolution is None):
                 y = self._block(block, x, x.slice(1, 0, 1), self._attention_from(self.graph.constant([0])))
             else:
@@ -101,13 +103,13 @@ class _Writer(Layers):
         x = self.norm(layer.norm, x)
         return x if layer.projection is None else self.linear(layer.projection, x)
 
-    def _block(self, block: Block, x: Value, asking: Value, attend: Attention) -> Value:
+    def _block(self, block: Block, x: Value, query_states: Value, attend: Attention) -> Value:
         if self._architecture.norm_place == "pre":
             seen = self.norm(block.attention_norm, x)
-            query = seen if asking is x else self.norm(block.attention_norm, asking)
-            x = _residual(asking, attend(block.attention, seen, query))
+            query = seen if query_states is x else self.norm(block.attention_norm, query_states)
+            x = _residual(query_states, attend(block.attention, seen, query))
             return _residual(x, self.feed_forward(block.ffn, self.norm(block.ffn_norm, x)))
-        x = self.norm(block.attention_norm, _residual(asking, attend(block.attention, x, asking)))
+        x = self.norm(block.attention_norm, _residual(query_states, attend(block.attention, x, query_states)))
         return self.norm(block.ffn_norm, _residual(x, self.feed_forward(block.ffn, x)))
 
     def _convolved(self, index: int, before: Value, after: Value) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlm.console import Progress, log
 from mlm.hub.onnx.agreement import Agreement, Inputs, Measure, Sample
-from mlm.hub.onnx.directory import OnnxSnapshot
+from mlm.hub.onnx.directory import OnnxModel
 from mlm.hub.onnx.matrices import TRIED, Int8Matrices, TrialMatrices
 from mlm.hub.onnx.model import build_graph
 from mlm.hub.onnx.session import Session
@@ -28,7 +28,7 @@ class Sensitivity(NamedTuple):
 
 
 def search(
-    write: Callable[[Int8Matrices], OnnxSnapshot],
+    write: Callable[[Int8Matrices], OnnxModel],
     searched: Sequence[Sample],
     held_out: Sequence[Sample],
     sensitivities: Callable[[], list[Sensitivity]],
@@ -81,7 +81,7 @@ def measure_sensitivities(model: Model, measure: Measure, inputs: Inputs) -> lis
     return found
 
 
-def _agreements(export: OnnxSnapshot, samples: Sequence[Sample]) -> list[Agreement]:
+def _agreements(export: OnnxModel, samples: Sequence[Sample]) -> list[Agreement]:
     return [sample.agreement(export.session(sample.head)) for sample in samples]
 
 

@@ -17,7 +17,7 @@ IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
 
 _OUTPUTS = {"embed": ["sentence_embedding"], "answer": ["start_logits", "end_logits"]}
 _TOKENS_AT_ONCE = 512  # More would leave a CPU's cache.
-_MOST_PADDING = 0.2  # As a share of a batch's longest item.
+_MAX_PADDING = 0.2  # As a share of a batch's longest item.
 _ALL_CORES = 0
 _ONLY_FATAL = 4  # Other errors arrive as exceptions too.
 
@@ -109,7 +109,7 @@ def _batches(sizes: Sequence[int]) -> Iterator[list[int]]:
     batch: list[int] = []
     for number in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
         longest = sizes[batch[0]] if batch else 0
-        if (len(batch) + 1) * longest > _TOKENS_AT_ONCE or sizes[number] < (1 - _MOST_PADDING) * longest:
+        if (len(batch) + 1) * longest > _TOKENS_AT_ONCE or sizes[number] < (1 - _MAX_PADDING) * longest:
             yield batch
             batch = []
         batch.append(number)

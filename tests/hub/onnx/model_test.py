@@ -9,15 +9,15 @@ from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.hub.importing import read_directory
+from mlm.hub.loaded_model import LoadedModel
 from mlm.hub.onnx.checks import gap_to_jax
 from mlm.hub.onnx.matrices import Int8Matrices
 from mlm.hub.onnx.model import build_graph
 from mlm.hub.onnx.session import Session, padded
-from mlm.hub.snapshot import Snapshot
 from mlm.models.architecture import Architecture, HeadSpec, masked_lm_head
-from mlm.models.model import Blueprint
-from mlm.objectives.tasks.embed import MEAN_POOLED
+from mlm.models.model import ModelDef
 from mlm.pipeline.items import Item
+from mlm.tasks.embed.objective import MEAN_POOLED
 from mlm.text.tokenizers import load_tokenizer
 from tests.hub import references
 from tests.hub.references import torch
@@ -29,8 +29,8 @@ DEBERTA = dataclasses.replace(
 )
 
 
-def sessions_of(snapshot, heads, matrices=None):
-    model = Blueprint.of(snapshot.architecture, snapshot.heads).bind(snapshot.weights)
+def sessions_of(loaded, heads, matrices=None):
+    model = ModelDef.of(loaded.architecture, loaded.heads).bind(loaded.weights)
     graph = build_graph(model, heads, matrices).model.SerializeToString()
     return {head: Session(graph, head, "the graph") for head in heads}
 
@@ -70,15 +70,15 @@ class GraphTest(parameterized.TestCase):
     )
     def test_gives_what_transformers_does_at_any_shape(self, variant, head):
         model = references.save_reference(self.directory, variant, "encoder" if head == "embed" else head)
-        snapshot = read_directory(self.directory, variant, on_host=True)
-        snapshot.heads.setdefault("embed", MEAN_POOLED)
-        session = sessions_of(snapshot, [head])[head]
+        loaded = read_directory(self.directory, variant, on_host=True)
+        loaded.heads.setdefault("embed", MEAN_POOLED)
+        session = sessions_of(loaded, [head])[head]
         for lengths in [(40, 5, 9), (1,), (17, 17)]:
             items = [Item(ids, second=len(ids) // 2) for ids in references.random_documents(lengths)]
             for found, row in zip(session.batch(items), in_transformers(model, head, items), strict=True):
                 np.testing.assert_allclose(found, row[: len(found)], atol=1e-4)
 
-        rounded = sessions_of(snapshot, [head], Int8Matrices(rotated=head != "classify"))[head]
+        rounded = sessions_of(loaded, [head], Int8Matrices(rotated=head != "classify"))[head]
         items = [Item(ids) for ids in references.random_documents((40, 5, 9, 33))]
         for item, found, exact in zip(items, rounded.batch(items), session.batch(items), strict=True):
             np.testing.assert_allclose(found, rounded.batch([item])[0], atol=1e-5)  # Without neighbours.
@@ -115,15 +115,15 @@ class GraphTest(parameterized.TestCase):
     )
     def test_gives_what_jax_does(self, architecture, heads):
         references.write_vocabulary(self.directory)
-        random, shapes = np.random.default_rng(0), Blueprint.of(architecture, heads).shapes
+        random, shapes = np.random.default_rng(0), ModelDef.of(architecture, heads).shapes
         weights = {
             name: (name.endswith("scale") + 0.3 * random.standard_normal(shape)).astype(np.float32)
             for name, shape in shapes.items()
         }
-        snapshot = Snapshot(
+        loaded = LoadedModel(
             architecture=architecture, heads=heads, weights=weights, tokenizer=load_tokenizer(self.directory)
         )
-        gap = gap_to_jax(snapshot, sessions_of(snapshot, [h for h in heads if h != "mask_decoder"]))
+        gap = gap_to_jax(loaded, sessions_of(loaded, [h for h in heads if h != "mask_decoder"]))
         self.assertLess(gap.absolute, 1e-4)
 
 

@@ -52,7 +52,7 @@ class CoverageTest(parameterized.TestCase):
         self.assertFalse(workdir.exists())
 
     def test_unknown_targets_are_refused_too(self):
-        task = task_models.task_of(task_models.loaded("single").snapshot)
+        task = task_models.task_of(task_models.loaded("single").loaded)
         self.enter_context(mock.patch.object(task, "texts", tuple))
         task.check_coverage([("a b c", "d e")])
         with self.assertRaisesRegex(UserError, "100% of the letters in text 2 of"):

@@ -6,9 +6,9 @@ from absl.testing import absltest, parameterized
 from hypothesis import strategies as st
 
 from mlm.errors import UserError
-from mlm.inference.tasks.base import chunks
-from mlm.text.tasks import Document
-from mlm.text.tasks.words import split_words
+from mlm.tasks.predictor import chunks
+from mlm.tasks.tag.words import split_words
+from mlm.text.readers.examples import Document
 from mlm.text.tokenizers import KINDS, base, load_tokenizer, truncation
 from mlm.text.tokenizers.truncation import leading_ids
 from tests import toy_run

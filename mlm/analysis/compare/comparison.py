@@ -1,0 +1,180 @@
+"""A comparison from start to end."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from mlm import files
+from mlm.analysis.compare.budget import Budget
+from mlm.analysis.compare.evaluators import Evaluator, HeldOutLoss, MinimalPairs, Probe
+from mlm.analysis.compare.ranking import Standing, ranked
+from mlm.analysis.compare.variant import COSTS, Variant, directory_name
+from mlm.analysis.compare.vocabulary import shared_tokenizer
+from mlm.analysis.suite_tasks import find_tasks
+from mlm.config import Config, is_demonstration, is_task
+from mlm.config.checks import check
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.objectives.text_data import Texts
+from mlm.runtime.plugins import check_accelerator
+from mlm.workdir.directory import Workdir
+
+DEFAULT_WORKDIR = Path("runs", "compare")
+MAX_RUNS = 1_000
+PROBE_STEPS = 300
+UNEVEN = 1.1  # Of the most that a recipe spent to the least.
+
+Place = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    seeds: list[int]
+    costs: dict[
+        str, dict[str, float]
+    ]  # By recipe: a run's `steps`, and its mean `tokens`, `flops`, `minutes`.
+    rankings: dict[str, list[Standing]]  # By yardstick, best first. A recipe without the head is not in it.
+    diverged: list[str]
+
+
+def compare(
+    configs: Mapping[str, Config],
+    workdir: Place | None = None,
+    *,
+    flops: float | None = None,
+    tokens: float | None = None,
+    minutes: float | None = None,
+    seeds: int = 3,
+    pairs: Place | None = None,
+    probes: Place | None = None,
+    tasks: Sequence[str] = (),
+    probe_steps: int = PROBE_STEPS,
+) -> Comparison:
+    """Pretrains each of `configs` for so many `flops`, `tokens` or `minutes`, and ranks them by name.
+
+    Seeds count up from the first config's. The yardsticks are the held-out loss, the minimal `pairs` in some
+    files, and fine-tuning on the `tasks` in the folder `probes`. What `workdir` holds is not done again.
+    """
+    budget, root = Budget.of(flops=flops, tokens=tokens, minutes=minutes), _root(workdir)
+    _check(configs, seeds)
+    if probe_steps < 1 or (tasks and not probes):
+        raise UserError("--probe_steps must be 1 or more, and --tasks needs the folder of --probes.")
+    check_accelerator()  # Before any budget in minutes is timed on the wrong device, and saved.
+    folder = files.user_path(probes or "")
+    chosen = find_tasks(folder, tasks) if probes else []
+    of_pairs = [MinimalPairs(os.fspath(pairs))] if pairs else []
+    texts = {name: Texts.of(config) for name, config in configs.items()}
+    if len({each.valid and each.valid.fingerprint for each in texts.values()}) > 1:
+        raise UserError("the runs are measured on one text; give them all the same data.valid.")
+    variants = _enter(configs, texts, budget, root)
+
+    length, valid = min(variant.length for variant in variants), texts[variants[0].name].valid
+    assert valid is not None
+    of_tasks = [Probe(folder, task, probe_steps, length) for task in chosen]
+    evaluators = [HeldOutLoss(valid, length), *of_pairs, *of_tasks]
+    if not chosen and (headless := [variant.name for variant in variants if not variant.fills_masks]):
+        log.warning(f"without --probes, nothing ranks {', '.join(headless)}, for want of a masked-LM head.")
+    first = next(iter(configs.values())).seed
+    numbers = list(range(first, first + seeds))
+    # Every recipe has its turn before any has a second, so that a fault shows early.
+    for number, (seed, variant) in enumerate(itertools.product(numbers, variants), 1):
+        if variant.lacks(seed, evaluators) and not variant.has_diverged(numbers):
+            log.info(f"\nRun {number} of {seeds * len(variants)}: {variant.name}, seed {seed}.")
+            variant.carry_out(seed, evaluators)
+    comparison = _summary(variants, evaluators, numbers)
+    _warn_if_uneven(comparison, budget)
+    if caveat := max(variant.caveat for variant in variants):
+        log.warning(f"the held-out loss was {caveat}; name other or more text in data.valid.")
+    return comparison
+
+
+def _root(workdir: Place | None) -> Path:
+    if workdir and "://" in os.fspath(workdir):
+        raise UserError(f"--workdir={workdir}: a comparison is kept on a disk; name a directory.")
+    if Workdir(root := files.user_path(workdir or DEFAULT_WORKDIR)).has_run():
+        raise UserError(f"{root} holds a single run; choose another --workdir.")
+    return root
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error
+
+
+def _check(configs: Mapping[str, Config], seeds: int) -> None:
+    if not 1 <= seeds * len(configs) <= MAX_RUNS:
+        raise UserError(f"{len(configs):,} recipes at --seeds={seeds} must come to 1 to {MAX_RUNS:,} runs.")
+    for one, other in itertools.combinations(configs, 2):
+        if directory_name(one).casefold() == directory_name(other).casefold():
+            raise UserError(f"{one} and {other} would share a directory; name one otherwise.")
+    for name, config in configs.items():
+        with _naming(name):
+            check(config)
+            if is_task(config):
+                raise UserError("it fine-tunes, and only pretraining is compared; see `suite`.")
+            if config.hosts.count or config.hosts.detect:
+                raise UserError("a comparison runs on one host; leave the hosts settings out.")
+            if not (config.data.valid or is_demonstration(config)):
+                raise UserError(
+                    "each recipe would hold out other rows; name one text in --config.data.valid."
+                )
+
+
+def _enter(
+    configs: Mapping[str, Config], texts: Mapping[str, Texts], budget: Budget, root: Path
+) -> list[Variant]:
+    tokenizer = shared_tokenizer(configs, texts, root)
+    variants = [
+        Variant(name, config, texts[name], tokenizer=tokenizer, budget=budget, root=root)
+        for name, config in configs.items()
+    ]
+    for one, other in itertools.combinations(variants, 2):
+        if one.settings == other.settings:
+            raise UserError(
+                f"{one.name} and {other.name} are the same recipe once they share the tokenizer, the budget "
+                "and the seeds; drop one."
+            )
+    for variant in variants:
+        with _naming(variant.name):
+            variant.settle()
+        log.info(f"{variant.name} gets {variant.steps:,} steps.")
+    return variants
+
+
+def _summary(variants: Sequence[Variant], evaluators: Sequence[Evaluator], seeds: list[int]) -> Comparison:
+    sound = [variant for variant in variants if not variant.has_diverged(seeds)]
+    runs = {variant.name: [variant.metrics(seed) for seed in seeds] for variant in sound}
+    costs = {
+        variant.name: {"steps": variant.steps}
+        | {cost: statistics.fmean(run[cost] for run in runs[variant.name]) for cost in COSTS}
+        for variant in sound
+    }
+    keys = {evaluator.name: [evaluator.key] for evaluator in evaluators}
+    if len(of_probes := [each.key for each in evaluators if isinstance(each, Probe)]) > 1:
+        keys["probes"] = of_probes
+    rankings = {}
+    for evaluator, averaged in keys.items():
+        values = {
+            name: [statistics.fmean(run[key] for key in averaged) for run in own]
+            for name, own in runs.items()
+            if own[0][averaged[0]] is not None
+        }
+        rankings[evaluator] = ranked(values, lowest_first=evaluator == "loss")
+    return Comparison(seeds, costs, rankings, [variant.name for variant in variants if variant not in sound])
+
+
+def _warn_if_uneven(comparison: Comparison, budget: Budget) -> None:
+    spent = [costs[budget.kind] for costs in comparison.costs.values()]
+    if spent and max(spent) > UNEVEN * min(spent):
+        cause = "the machine's speed changed" if budget.kind == "minutes" else "steps or rows differ in size"
+        log.warning(
+            f"the recipes spent from {min(spent):.3g} to {max(spent):.3g} {budget.kind}, since {cause}; "
+            "read the ranking with that in mind."
+        )

@@ -1,0 +1,146 @@
+"""One recipe in a comparison: its settings, its steps and its runs, as they are kept on disk."""
+
+import copy
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mlm import files
+from mlm.analysis.compare.budget import Budget
+from mlm.analysis.compare.evaluators import Evaluator
+from mlm.analysis.runs import Run
+from mlm.config import BUDGETS, Config, default_config, flatten, inherits_shape, is_task
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.hub.load import find_tokenizer, load_model
+from mlm.objectives.text_data import Texts
+from mlm.text.digests import digest_of
+from mlm.training.resuming import is_free
+from mlm.training.run import run
+from mlm.training.setups import set_up
+from mlm.workdir.directory import Workdir
+
+FORMAT_VERSION = 1
+COSTS = ("tokens", "flops", "minutes")
+_DIVERGED = "diverged"
+_LONGEST_DIRECTORY = 100
+
+
+class Variant:
+    def __init__(
+        self, name: str, config: Config, texts: Texts, *, tokenizer: str, budget: Budget, root: Path
+    ) -> None:
+        self.name, self.directory = name, root / directory_name(name)
+        self._config, self._budget = copy.deepcopy(config), budget
+        self._config.train.update(dict.fromkeys(BUDGETS))
+        plain = flatten(default_config().tokenizer)  # The shared tokenizer takes the place of its own.
+        self._config.tokenizer.update(plain | {"add_words": config.tokenizer.add_words})
+        settings = flatten(self._config) | {
+            **{f"the text of data.{part}": digest for part, digest in texts.fingerprints().items()},
+            **{key: load_model(config[key]).fingerprint for key in ("init", "teacher") if config[key]},
+            "the tokenizer": find_tokenizer(tokenizer).fingerprint,
+            "the budget": budget,
+        }
+        self.settings = json.loads(
+            json.dumps({k: v for k, v in settings.items() if k not in ("name", "seed")})
+        )
+        """All that its figures depend on, but for the seed."""
+        if not inherits_shape(config):
+            self._config.tokenizer.path = tokenizer
+        self.steps = self.length = 0
+        self.fills_masks = True
+        self.caveat = ""
+
+    def settle(self) -> None:
+        """Checks the config, reads its text and counts its steps, unless an earlier call has."""
+        file = self.directory / "settings.json"
+        saved = _read(file, settings=dict, steps=int, length=int)
+        if changed := saved and [key for key in self.settings if self._has_changed(key, saved["settings"])]:
+            if any(self.directory.glob("seed-*.json")) or any(self.directory.glob("seed-*/checkpoints/*")):
+                raise UserError(
+                    f"{self.directory} holds runs that differ in {', '.join(changed)}; go back to those, or "
+                    "choose another --workdir."
+                )
+            saved = {}
+        if not saved:
+            setup = set_up(self._config)
+            if is_task(setup.config):
+                raise UserError("it fine-tunes, and only pretraining is compared; see `suite`.")
+            saved = {
+                "steps": self._budget.steps(setup),
+                "length": setup.config.data.length,
+                "fills_masks": "masked_lm" in setup.heads,
+                "caveat": setup.caveat,
+            }
+            _write(file, saved | {"settings": self.settings})
+        self.steps, self.length = saved["steps"], saved["length"]
+        self.fills_masks, self.caveat = saved.get("fills_masks", True), saved.get("caveat", "")
+
+    def metrics(self, seed: int) -> dict[str, Any]:
+        """What is known so far of one run: its `COSTS`, and figures by the yardsticks' keys."""
+        return _read(self._file(seed), figures=dict).get("figures", {})
+
+    def has_diverged(self, seeds: Sequence[int]) -> bool:
+        return any(_DIVERGED in self.metrics(seed) for seed in seeds)
+
+    def lacks(self, seed: int, evaluators: Sequence[Evaluator]) -> list[Evaluator]:
+        return [evaluator for evaluator in evaluators if evaluator.key not in self.metrics(seed)]
+
+    def carry_out(self, seed: int, evaluators: Sequence[Evaluator]) -> None:
+        """Trains or resumes one run, and keeps each figure as soon as it is measured."""
+        workdir, config = Workdir(self._file(seed).with_suffix("")), copy.deepcopy(self._config)
+        config.seed, config.train.steps = seed, self.steps
+        if workdir.saved_steps():  # The run has its own copy, and the comparison may have moved.
+            config.tokenizer.path = workdir.record().config["tokenizer"]["path"]
+        try:
+            run(config, workdir.path)
+        except UserError as error:
+            if not str(error).startswith("training has diverged"):
+                raise
+            log.warning(f"{self.name} is left out: {error}")  # In a sweep of rates, that is a result.
+            self._add(seed, {_DIVERGED: True})
+            return
+        last = Run(workdir.path).lines[-1]
+        self._add(seed, {cost: last[cost] for cost in COSTS})
+        for evaluator in self.lacks(seed, evaluators):
+            self._add(seed, {evaluator.key: evaluator.measure(workdir.path, seed)})
+
+    def _file(self, seed: int) -> Path:
+        return self.directory / f"seed-{seed}.json"
+
+    def _add(self, seed: int, metrics: dict[str, Any]) -> None:
+        _write(self._file(seed), {"figures": self.metrics(seed) | metrics})
+
+    def _has_changed(self, key: str, before: dict[str, Any]) -> bool:
+        """A setting that came with a later release is not in the file."""
+        matters = not is_free(key) or (self._budget.kind == "minutes" and key.startswith("compute."))
+        return matters and before.get(key, self.settings[key]) != self.settings[key]
+
+
+def directory_name(name: str) -> str:
+    """
+    >>> directory_name("mlm_base:tiny masking.unit=word")
+    'mlm_base-tiny-masking.unit=word'
+    """
+    plain = re.sub(r"[^\w.=+-]+", "-", name, flags=re.ASCII).strip(".-")
+    if plain and len(plain) <= _LONGEST_DIRECTORY:
+        return plain
+    return plain[:_LONGEST_DIRECTORY] + digest_of(name)[:8]
+
+
+def _read(file: Path, **kinds: type) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    if not file.exists():
+        return {}
+    match saved := files.read_json(file):
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise UserError(f"{file} was written by a later release; upgrade mlm.")
+        case dict() if all(isinstance(saved.get(key), kind) for key, kind in kinds.items()):
+            return saved
+    raise UserError(f"{file} is damaged; remove it, and it will be made again.")
+
+
+def _write(file: Path, content: dict[str, Any]) -> None:
+    files.write_json(file, {"format_version": FORMAT_VERSION} | content)

@@ -1,0 +1,149 @@
+"""Gathers what the page says about each run, and fills in the template."""
+
+import dataclasses
+import os
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jinja2
+
+from mlm import files
+from mlm.analysis.report import charts, health
+from mlm.analysis.report.examples import Example, examples
+from mlm.analysis.report.text import data_of, objective_of, statistics_of
+from mlm.analysis.runs import Run, find_runs, held_out_metrics
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.hub.load import load_model
+
+Place = str | os.PathLike[str]
+Table = Mapping[str, Mapping[str, str]]
+"""Cells by row, then by column."""
+
+# A report is known by this rule of its style sheet, so a change must keep earlier reports replaceable.
+_START = rb"\s*<!doctype html>.*body:has\(#by-step:checked\) #against-step \{"
+
+
+@dataclasses.dataclass
+class Findings:
+    warnings: list[str]
+    statistics: Table
+    examples: list[Example]
+    step: int | None  # Of the checkpoint that made the guesses.
+    gaps: list[str]  # What could not be shown, and why.
+
+
+def report(runs: Place | Sequence[Place], out: Place | None = None, *, text: bool | None = None) -> Path:
+    """Writes the page for some work directories, or folders of them; by default into the first.
+
+    The statistics and examples need each run's corpus. It is read if it is in local files; with `text`
+    true, wherever it is; and with `text` false, not at all.
+    """
+    places = [runs] if isinstance(runs, str | os.PathLike) else runs
+    found = find_runs(places)
+    path = files.user_path(out) if out else files.user_path(places[0]) / "report.html"
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise UserError(f"--out={out} must name a file that ends in .html.")
+    files.check_replaceable(path, _START, "report")
+    page = _render(found, text)
+    with files.atomically(path) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+    return path
+
+
+def _render(runs: Sequence[Run], text: bool | None) -> str:
+    groups = list(dict.fromkeys(run.group for run in runs))
+    leaders = [next(run for run in runs if run.group == group) for group in groups]
+    # Seeds read the same text, so the first speaks for the rest.
+    findings = {run.name: _findings(run, text if run in leaders else False) for run in runs}
+    settings = _transposed({run.group: {k: _spelled(v) for k, v in run.settings.items()} for run in leaders})
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html").render(
+        runs=runs,
+        groups=groups,
+        leaders=leaders,
+        findings=findings,
+        unlike=health.unlike(runs),
+        overview={run.name: _overview(run) for run in runs},
+        axes=charts.AXES,
+        charts={axis: charts.charts(runs, axis) for axis in charts.AXES},
+        statistics={
+            ": ".join(filter(None, [run.group, source])): metrics
+            for run in leaders
+            for source, metrics in findings[run.name].statistics.items()
+        },
+        metrics=_transposed({run.name: _metrics(run) for run in runs}),
+        settings=settings,
+        differences={key: row for key, row in settings.items() if len(set(row.values())) > 1},
+    )
+
+
+def _findings(run: Run, text: bool | None) -> Findings:
+    objective, data, loaded, gaps = objective_of(run), None, None, []
+    if run.is_task:
+        gaps.append("Fine-tuning masks nothing; `predict` shows what the model finds.")
+    elif objective is None:
+        gaps.append("The objective is not a shipped one, and a report does not run its code.")
+    elif text is False:
+        gaps.append("The text was left out of this report.")
+    else:
+        try:
+            data = data_of(run, objective, remote=bool(text))
+        except UserError as error:
+            gaps.append(f"The text could not be read: {error}")
+            log.warning(f"the text of {run.name} is left out: {error}")
+    if run.learns_layers_alone:
+        gaps.append("Nothing was masked: the student imitates its teacher's layers on plain text.")
+    elif data:
+        try:
+            loaded = load_model(str(run.workdir.path))
+        except UserError as error:  # A run in progress may have none yet, or delete the one being read.
+            gaps.append(f"There are no predictions: {error}")
+    if loaded and not {"masked_lm", "generator", "generate"}.intersection(loaded.current_heads):
+        loaded = None
+        gaps.append("There are no predictions: the run trained no head for them.")
+    return Findings(
+        warnings=health.warnings(run, objective, data),
+        statistics=statistics_of(run, data),
+        examples=list(examples(data, loaded)) if data and not run.learns_layers_alone else [],
+        step=loaded.history["step"] if loaded else None,
+        gaps=gaps,
+    )
+
+
+def _overview(run: Run) -> dict[str, str]:
+    arch, speeds = run.record.architecture, run.values("tokens_per_s")
+    latest = {"Held-out score": "valid_score", "Held-out loss": "valid_loss", "Baseline": "baseline_loss"}
+    totals = {charts.AXES[axis]: run.latest(axis) for axis in ("tokens", "flops", "minutes")}
+    totals |= {"Epochs": run.epochs, "Tokens/s": statistics.median(speeds) if speeds else None}
+    shares = run.values("utilisation")
+    objective = "layers" if run.learns_layers_alone else run.settings["objective"]
+    return {
+        "Objective": f"{objective}, from a teacher" if run.settings["teacher"] else objective,
+        "Model": f"{arch.layers} \N{MULTIPLICATION SIGN} {arch.width}",
+        "Steps": f"{run.step:,}" + ("" if run.is_finished else f" of {run.record.steps:,}, unfinished"),
+        **{title: charts.compact(value) for title, value in totals.items() if value},
+        **{title: f"{x:.3f}" for title, name in latest.items() if (x := run.latest(name)) is not None},
+        **({"Utilisation": f"{statistics.median(shares):.1%}"} if shares else {}),
+    }
+
+
+def _metrics(run: Run) -> dict[str, str]:
+    metrics = held_out_metrics(run.measured[-1]) if run.measured else {}
+    return {name: f"{value:,.4g}" for name, value in metrics.items()}
+
+
+def _spelled(value: object) -> str:
+    return "" if value is None else str(value)
+
+
+def _transposed(table: Table) -> Table:
+    keys = dict.fromkeys(key for row in table.values() for key in row)
+    return {key: {name: row.get(key, "") for name, row in table.items()} for key in keys}

@@ -1,0 +1,179 @@
+"""Fine-tunes one model on a folder of tasks over several seeds, keeping each run's figures as it ends."""
+
+import copy
+import dataclasses
+import os
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mlm import files
+from mlm.analysis.suite_tasks import Task, find_tasks
+from mlm.config import Config, flatten
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.hub.download import short_name
+from mlm.hub.load import load_model
+from mlm.hub.loaded_model import LoadedModel
+from mlm.tasks.fingerprint import fingerprint
+from mlm.text.readers.examples import Reading
+from mlm.training.resuming import is_free
+from mlm.training.run import run
+from mlm.workdir.directory import Workdir
+
+FORMAT_VERSION = 1
+MAX_SEEDS = 1_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """One figure over the seeds."""
+
+    mean: float
+    deviation: float | None  # The sample's standard deviation, which one seed does not have.
+    values: list[float]
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        """
+        >>> Spread.of([0.25, 0.5, 0.75])
+        Spread(mean=0.5, deviation=0.25, values=[0.25, 0.5, 0.75])
+        """
+        return cls(statistics.fmean(values), statistics.stdev(values) if values[1:] else None, list(values))
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    seeds: list[int]
+    tasks: dict[str, dict[str, Spread]]  # By task, then by figure.
+    average: Spread  # As in GLUE: a task's figures are averaged first, and then the tasks.
+
+
+def suite(
+    config: Config,
+    data: str | os.PathLike[str],
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    tasks: Sequence[str] = (),
+    seeds: int = 3,
+    keep: bool = False,
+) -> Results:
+    """Trains `config` from its `init` on each task under `data`, with seeds counted up from its own.
+
+    Runs whose figures are in `workdir` are not repeated. Only with `keep` do their checkpoints stay.
+    """
+    _check(config, seeds)
+    chosen = find_tasks(files.user_path(data), tasks)
+    root = files.user_path(workdir) if workdir else Path("runs", f"suite-from-{short_name(config.init)}")
+    settings = {key: value for key, value in flatten(config).items() if _bears_on_metrics(key)}
+    settings |= _identity(load_model(config.init))
+    numbers = list(range(config.seed, config.seed + seeds))
+    contents = {task: _contents(task) for task in chosen}
+    # Every task has its turn before any has a second, so that a faulty file shows early.
+    trials = [
+        _Trial(task, seed, root / task.name / f"seed-{seed}", settings | contents[task])
+        for seed in numbers
+        for task in chosen
+    ]
+    waiting = [trial for trial in trials if trial.metrics() is None]
+    if len(waiting) < len(trials):
+        log.info(f"{root} has {len(trials) - len(waiting)} of the {len(trials)} runs already.")
+    for number, trial in enumerate(waiting, len(trials) - len(waiting) + 1):
+        log.info(f"\nRun {number} of {len(trials)}: {trial.task.name}, seed {trial.seed}.")
+        trial.carry_out(config, keep)
+    for name, caveat in {trial.task.name: trial.caveat() for trial in trials if trial.caveat()}.items():
+        log.warning(f"the figures of {name} were {caveat}.")
+    return _summary(trials, numbers)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    task: Task
+    seed: int
+    directory: Path
+    settings: dict[str, Any]  # All that its figures depend on, but for the seed.
+
+    @property
+    def _file(self) -> Path:
+        return self.directory.with_suffix(".json")
+
+    def carry_out(self, config: Config, keep: bool) -> None:
+        config = copy.deepcopy(config)
+        config.seed, config.data.train, config.data.valid = self.seed, self.task.train, self.task.dev
+        run(config, self.directory)
+        workdir = Workdir(self.directory)
+        best = workdir.metrics_at(workdir.step_to_use())
+        metrics = {name.removeprefix("valid_"): best[name] for name in best if name.startswith("valid_")}
+        saved = {"format_version": FORMAT_VERSION, "figures": metrics, "settings": self.settings}
+        files.write_json(self._file, saved | {"caveat": workdir.record().caveat})
+        if not keep:
+            files.remove_directory(self.directory)
+
+    def caveat(self) -> str:
+        return files.read_json(self._file).get("caveat", "")
+
+    def metrics(self) -> dict[str, float] | None:
+        """Those of the finished run, which must have been this very one."""
+        if not self._file.exists():
+            return None
+        match files.read_json(self._file):
+            case {"format_version": int(version)} if version > FORMAT_VERSION:
+                raise UserError(f"{self._file} was written by a later release; upgrade mlm.")
+            case {"figures": dict(metrics), "settings": dict(before)}:
+                # A setting that came with a later release is not in the file.
+                if changed := [
+                    key for key, value in self.settings.items() if before.get(key, value) != value
+                ]:
+                    raise UserError(
+                        f"{self._file} is from a run that differs in {', '.join(changed)}; "
+                        "go back to those, or choose another --workdir."
+                    )
+                return metrics
+        raise UserError(f"{self._file} is damaged; remove it to repeat that run.")
+
+
+def _identity(model: LoadedModel) -> dict[str, Any]:
+    count = {"pretraining_tokens": model.pretraining_tokens} if model.pretraining_tokens else {}
+    return {"init": model.fingerprint} | count  # The default rate follows the count.
+
+
+def _check(config: Config, seeds: int) -> None:
+    if not 1 <= seeds <= MAX_SEEDS:
+        raise UserError(f"--seeds={seeds} must be a count from 1 to {MAX_SEEDS:,}; seed sets the first.")
+    if not config.init:
+        raise UserError("the suite needs a model to start from; set init.")
+    if config.objective != "classify":
+        raise UserError(f"the suite trains classifiers, but the config has objective={config.objective}.")
+    if config.data.train or config.data.valid:
+        raise UserError(
+            "the suite sets data.train and data.valid for each task; name their folder in --data."
+        )
+    if config.hosts.count or config.hosts.detect:
+        raise UserError("the suite runs on one host; give each host --tasks of its own instead.")
+
+
+def _bears_on_metrics(key: str) -> bool:
+    """Those that may not change when a run resumes, and those that say which checkpoint is the best."""
+    return key in ("checkpoint.every", "checkpoint.keep_best") or not (is_free(key) or key == "seed")
+
+
+def _contents(task: Task) -> dict[str, str]:
+    return {"data.train": fingerprint(task.train, Reading()), "data.valid": fingerprint(task.dev, Reading())}
+
+
+def _summary(trials: Sequence[_Trial], seeds: list[int]) -> Results:
+    tasks: dict[str, dict[str, Spread]] = {}
+    for task in dict.fromkeys(trial.task for trial in trials):
+        runs = [trial.metrics() or {} for trial in trials if trial.task == task]
+        # A model that always gives one answer has no correlation, and GLUE counts that as 0.
+        tasks[task.name] = {
+            name: Spread.of([metrics.get(name, 0.0) for metrics in runs]) for name in task.judged_by(runs[0])
+        }
+    averages = [
+        statistics.fmean(
+            statistics.fmean(each.values[index] for each in row.values()) for row in tasks.values()
+        )
+        for index in range(len(seeds))
+    ]
+    return Results(seeds, tasks, Spread.of(averages))

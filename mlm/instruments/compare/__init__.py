@@ -1,5 +1,0 @@
-"""Trains recipes at an equal budget over several seeds, and ranks them."""
-
-from mlm.instruments.compare.comparison import Comparison, compare
-
-__all__ = ["Comparison", "compare"]

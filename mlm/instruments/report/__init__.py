@@ -1,5 +1,0 @@
-"""One HTML page about some runs. It holds all that it shows, and no script."""
-
-from mlm.instruments.report.page import report
-
-__all__ = ["report"]

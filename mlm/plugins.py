@@ -1,0 +1,43 @@
+"""Turns a short shipped name, or `module:name`, into the class or function that it stands for."""
+
+import functools
+import importlib
+from typing import Any
+
+from mlm.errors import UserError, suggest
+
+SHIPPED: dict[str, dict[str, str]] = {
+    "objective": {
+        "masked_lm": "mlm.objectives.masked_lm:MaskedLM",
+        "replaced_tokens": "mlm.objectives.replaced_tokens:ReplacedTokens",
+        "span_corruption": "mlm.objectives.span_corruption:SpanCorruption",
+        "classify": "mlm.tasks.classify.objective:Classifying",
+        "tag": "mlm.tasks.tag.objective:Tagging",
+        "answer": "mlm.tasks.answer.objective:Answering",
+        "text_to_text": "mlm.tasks.text_to_text.objective:TextToText",
+        "embed": "mlm.tasks.embed.objective:Embedding",
+        "clip_text": "mlm.tasks.clip_text.objective:LockedImage",
+    },
+}
+"""For each setting that takes a plug-in, what its short names stand for."""
+
+
+def find_plugin(setting: str, name: str) -> Any:
+    """Imports what `setting=name` names. A fault inside the user's module keeps its own traceback.
+
+    >>> find_plugin("objective", "math:sqrt")(9)
+    3.0
+    """
+    module, _, attribute = SHIPPED[setting].get(name, name).partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")]):
+        raise UserError(f"{setting}={name} is not known; {suggest(name, SHIPPED[setting])}")
+    try:
+        imported = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise UserError(f"{setting}={name} cannot be imported: {error}.") from error
+    try:
+        return functools.reduce(getattr, attribute.split("."), imported)
+    except AttributeError as error:
+        raise UserError(f"{setting}={name} cannot be imported: {error}.") from error

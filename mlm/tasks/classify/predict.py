@@ -1,0 +1,97 @@
+"""Labels and numbers for texts and pairs."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlm.tasks.classify.metrics import classification, correlation, multi_label, positive_class
+from mlm.tasks.classify.objective import Classifying
+from mlm.tasks.predictor import Predictor, activate, as_texts, softmax, with_progress
+from mlm.text.readers.examples import Labelled
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    label: str
+    score: float  # Its probability.
+    scores: dict[str, float]  # That of every label.
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    labels: list[str]  # Those that are more likely than not, likeliest first.
+    scores: dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rating:
+    score: float
+
+
+class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
+    task: Classifying
+
+    @property
+    def judged_by(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("f1",) if self.task.labels.kind == "multiple" else ("accuracy", "spearman")
+
+    def example(self, given: Any) -> Labelled:
+        return unlabelled(given, self.task.spec.pair)
+
+    def predict_chunk(self, examples: Sequence[Labelled]) -> Iterable[Choice | Choices | Rating]:
+        logits, labels = self._logits(examples), self.task.labels
+        activation = self.task.spec.score_activation
+        if labels.kind == "number":
+            return map(Rating, activate(logits[:, 0], activation).tolist())
+        if labels.kind == "multiple":
+            chances = np.exp(-np.logaddexp(0, -logits))
+            return (_likely(dict(zip(labels.names, row, strict=True))) for row in chances.tolist())
+        scores = activate(logits, activation) if activation else softmax(logits)
+        return (_likeliest(dict(zip(labels.names, row, strict=True))) for row in scores.tolist())
+
+    def measure(self, examples: Sequence[Labelled]) -> dict[str, float]:
+        labels = self.task.labels
+        gold = labels.encode(examples, self.task.reading)
+        logits = np.concatenate(
+            [self._logits(list(map(self.example, some))) for some in with_progress(examples)]
+        )
+        if labels.kind == "number":
+            logits = activate(logits, self.task.spec.score_activation)
+            metrics = correlation(gold, logits[:, 0])
+        elif labels.kind == "multiple":
+            metrics = multi_label(gold > 0.5, logits > 0, labels.names)
+        else:
+            if len(labels.names) == 2:
+                labels.say(f"f1 is that of the class {labels.names[positive_class(labels.names)]!r}.")
+            likeliest = gold.argmax(axis=1) if gold.ndim > 1 else gold
+            metrics = classification(likeliest, logits.argmax(axis=1), labels.names)
+        return {"loss": float(np.mean(np.asarray(self._losses(logits, gold))))} | metrics
+
+    @functools.cached_property
+    def _losses(self) -> Any:
+        return jax.jit(self.task.losses)
+
+    def _logits(self, examples: Sequence[Labelled]) -> np.ndarray:
+        return np.stack([logits for (logits,) in self.run(self.task.encode(examples))])
+
+
+def unlabelled(given: Any, pair: bool | None) -> Labelled:
+    if isinstance(given, Labelled):
+        return given._replace(label=None)
+    if pair is None:
+        return Labelled(as_texts(given, (1, 2), "a text or a pair of texts"))
+    return Labelled(as_texts(given, (1 + pair,), "a pair of texts" if pair else "one text"))
+
+
+def _likeliest(scores: dict[str, float]) -> Choice:
+    label = max(scores, key=scores.__getitem__)
+    return Choice(label, scores[label], scores)
+
+
+def _likely(scores: dict[str, float]) -> Choices:
+    ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+    return Choices([label for label in ranked if scores[label] > 0.5], scores)

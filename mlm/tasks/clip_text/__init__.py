@@ -1,0 +1,1 @@
+"""A text tower for a frozen image model."""

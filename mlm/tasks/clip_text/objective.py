@@ -1,0 +1,125 @@
+"""Locked-image tuning (Zhai et al. 2022): a caption's vector moves to that of its image, which stays put.
+
+The loss is CLIP's (Radford et al. 2021, figure 3), except that copies are never each other's negatives.
+In names, Q is the pairs of a batch.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mlm.config import Config
+from mlm.errors import UserError
+from mlm.models.architecture import HeadSpec
+from mlm.models.model import Model, Weights
+from mlm.models.temperature import LARGEST_SCALE, LOG_SCALE, TEMPERATURE
+from mlm.objectives.base import Batch, Term
+from mlm.objectives.losses import cross_entropy
+from mlm.pipeline.items import Item
+from mlm.tasks.clip_text.data import read_captions
+from mlm.tasks.embed.objective import NEVER, Contrastive, text_digest
+from mlm.text.readers.examples import Captioned, Reading
+from mlm.text.tokenizers import Tokenizer
+
+
+class LockedImage(Contrastive[Captioned]):
+    other_heads: ClassVar[Mapping[str, HeadSpec]] = {"temperature": TEMPERATURE}
+
+    @classmethod
+    def read(
+        cls, source: str, reading: Reading, *, labelled: bool = True, spec: HeadSpec | None = None
+    ) -> Iterator[Captioned]:
+        if not labelled:
+            raise UserError("the task clip_text only measures; for a caption's vector, use `embed`.")
+        return read_captions(source, reading)
+
+    @staticmethod
+    def texts(example: Captioned) -> Sequence[str]:
+        return (example.caption,)
+
+    @classmethod
+    def head_options(cls, config: Config, tokenizer: Tokenizer, examples: Sequence[Captioned]) -> dict:
+        if not 1 <= config.task.scale <= LARGEST_SCALE:
+            raise UserError(f"task.scale={config.task.scale:g} must start between 1 and {LARGEST_SCALE:g}.")
+        if config.task.sizes:
+            raise UserError("task.sizes belongs to objective=embed; here the image vectors set the size.")
+        if config.train.batch == 1:
+            raise UserError("a batch of one caption has nothing to contrast it with; raise train.batch.")
+        first = examples[0]
+        if bare := next((each for each in examples if not each.caption), None):
+            raise UserError(
+                f"{bare.place} has no caption to train on; add one, or name their column with "
+                "--config.data.column=NAME."
+            )
+        for what, differs in {
+            "caption": any(each.caption != first.caption for each in examples),
+            "image vector": any(each.image.digest != first.image.digest for each in examples),
+        }.items():
+            if not differs:
+                raise UserError(f"{first.place} and all that follow have the same {what}; add others.")
+        return {"outputs": first.image.width}
+
+    def head_start(self) -> Weights:
+        return {LOG_SCALE: jnp.full(1, math.log(self.config.task.scale))}
+
+    def encode(self, examples: Sequence[Captioned]) -> list[list[Item]]:
+        check_width(examples[0], self.spec.outputs)
+        items = self.framer.frame_texts([[each.caption] for each in examples], self.spec.prefix)
+        labels: Iterator[dict[str, Any]] = (
+            {"image": each.image, "picture": np.uint32(each.image.digest >> 32), "text": text_digest(item)}
+            for each, item in zip(examples, items, strict=True)
+        )
+        return [[item._replace(labels=each)] for item, each in zip(items, labels, strict=True)]
+
+    def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
+        slots = batch | {"caption": self._outputs_in_parts(model, batch, dropout_keys)}
+        order = jnp.argsort(~batch["filled"].ravel())[: self.config.train.batch]
+        captions_QD, images_QD, texts, pictures, filled = (
+            jax.lax.collapse(slots[name], 0, 2)[order]
+            for name in ("caption", "image", "text", "picture", "filled")
+        )
+        scale = model.heads["temperature"].scale()
+        scores_QQ = scale * jnp.matmul(captions_QD, images_QD.T, precision=jax.lax.Precision.HIGHEST)
+        rivals_QQ = filled[:, None] & filled & ~_belong_together(texts, pictures)
+        losses, right = symmetric_loss(scores_QQ, rivals_QQ)
+        return {
+            "loss": Term.of(losses, filled),
+            "accuracy": Term.of(right, filled),
+            "temperature": Term(1 / scale, jnp.float32(1)),
+        }
+
+
+def symmetric_loss(scores: Array, rivals: Array) -> tuple[Array, Array]:
+    """Each caption must pick its image, and each image its caption, from among its `rivals`.
+
+    Both are [Q, Q], captions by images, with the pairs on the diagonal. Returns each pair's loss and share
+    of right picks, both [Q] and the mean of the two ways.
+
+    >>> losses, _ = symmetric_loss(jnp.zeros((2, 2)), jnp.ones((2, 2), bool))
+    >>> round(float(losses[0]), 4)
+    0.6931
+    """
+    own = jnp.arange(len(scores))
+    scores = jnp.where(rivals | (own[:, None] == own), scores, NEVER)
+    (by_caption, found), (by_image, named) = cross_entropy(scores, own), cross_entropy(scores.T, own)
+    return (by_caption + by_image) / 2, (found.astype(jnp.float32) + named) / 2
+
+
+def _belong_together(texts: Array, pictures: Array) -> Array:
+    """[Q, Q]: whether a caption and an image, or copies of them, are a pair anywhere in the batch."""
+    text, picture = ((digests[:, None] == digests).argmax(axis=1) for digests in (texts, pictures))
+    are_paired = jnp.zeros((len(texts), len(texts)), bool).at[text, picture].set(True)
+    return are_paired[text][:, picture]
+
+
+def check_width(example: Captioned, width: int) -> None:
+    if example.image.width != width:
+        raise UserError(
+            f"{example.place}: the image vector has {example.image.width:,} values, but the model's vectors "
+            f"have {width:,}; use the image model that it is trained with."
+        )

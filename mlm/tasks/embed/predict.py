@@ -1,0 +1,117 @@
+"""Vectors for texts, and how well they order pairs and find documents."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mlm.errors import UserError
+from mlm.tasks.classify.metrics import correlation
+from mlm.tasks.classify.predict import Rating
+from mlm.tasks.embed.metrics import ranking
+from mlm.tasks.embed.objective import Embedding
+from mlm.tasks.embed.vectors import comparable, nearest, normalised
+from mlm.tasks.predictor import CHUNK, Predictor, as_texts, chunks, with_progress
+from mlm.text.readers.examples import Collection, Document, Related
+
+RANKED = 100  # Documents for each query, which is as far as any figure looks.
+
+
+class Embedder(Predictor[Related, Rating]):
+    task: Embedding
+    judged_by: ClassVar[tuple[str, ...]] = ("spearman", "ndcg_at_10")
+    size: int | None = None
+    """If set, predictions and figures use only the first so many values of each vector."""
+
+    def __call__(
+        self, texts: Iterable[str], *, size: int | None = None, query: bool = False, chunk: int = CHUNK
+    ) -> Iterator[np.ndarray]:
+        """Streams [N, D] blocks of vectors, in order. Texts get the prefix of a document, or of a `query`."""
+        for some in chunks(texts, chunk):
+            yield self._vectors([as_texts(text, (1,), "one text")[0] for text in some], size, query)
+        self.task.report()
+
+    @property
+    def similarity(self) -> str:
+        """`cosine` or `dot`, as the model was trained to be compared."""
+        spec = self.task.spec
+        if spec.unit_length and spec.similarity in ("dot", "euclidean"):  # They rank as the cosine does.
+            return "cosine"
+        if spec.similarity not in ("cosine", "dot"):
+            raise UserError(
+                f"this model's vectors are compared by {spec.similarity}, and only cosine and dot are "
+                "supported; write them with embed, or change similarity_fn_name in a copy of the model."
+            )
+        return spec.similarity
+
+    def example(self, given: Any) -> Related:
+        return given if isinstance(given, Related) else Related(*as_texts(given, (2,), "a pair of texts"))  # type: ignore[arg-type]
+
+    def predict_chunk(self, examples: Sequence[Related]) -> Iterable[Rating]:
+        """The similarity of each pair."""
+        first = self._comparable([each.query for each in examples], self.task.spec.prefix)
+        second = self._comparable([each.positive for each in examples], self.task.second_prefix(scored=True))
+        return map(Rating, (first * second).sum(axis=1).tolist())
+
+    def measure(self, examples: Sequence[Related] | Collection) -> dict[str, float]:
+        if isinstance(examples, Collection):
+            return self._rank(examples, skip_own=True)
+        if examples[0].score is None:
+            return self._rank(_as_collection(examples), skip_own=False)
+        found = [each.score for some in with_progress(examples) for each in self.predict_chunk(some)]
+        return correlation(np.array([each.score for each in examples]), np.array(found))
+
+    def _comparable(self, texts: Sequence[str], prefix: str) -> np.ndarray:
+        return comparable(self._prefixed(texts, self.size, prefix), self.similarity)
+
+    def _vectors(self, texts: Sequence[str], size: int | None, query: bool) -> np.ndarray:
+        return self._prefixed(texts, size, self.task.spec.prefix_for(query=query))
+
+    def _prefixed(self, texts: Sequence[str], size: int | None, prefix: str) -> np.ndarray:
+        items = self.task.frame(texts, [prefix] * len(texts))
+        vectors = np.stack(self.runner(items)).astype(np.float32)
+        if not np.isfinite(vectors).all():
+            raise UserError(
+                "the model gives vectors that are not finite; its weights are damaged or diverged."
+            )
+        if size is None:
+            return vectors
+        if not 0 < size <= vectors.shape[1]:
+            raise UserError(f"size={size} must be from 1 to the vectors' {vectors.shape[1]} values.")
+        return normalised(vectors[:, :size]) if self.task.spec.unit_length else vectors[:, :size]
+
+    def _rank(self, collection: Collection, *, skip_own: bool) -> dict[str, float]:
+        """Keeps only each query's best documents so far, so the corpus's vectors are never held together.
+
+        BEIR skips a query's own document: ArguAna's and Quora's queries are in the corpus.
+        """
+
+        def blocks(parts: Iterable[Sequence[Document]], prefix: str) -> Iterator[np.ndarray]:
+            return (self._comparable([each.text for each in some], prefix) for some in parts)
+
+        spec, rankings = self.task.spec, {}
+        queries = np.concatenate(list(blocks(chunks(collection.queries), spec.prefix)))
+        best = nearest(queries, blocks(with_progress(collection.documents), spec.document_prefix), RANKED + 1)
+        for query, scores, rows in zip(collection.queries, *best, strict=True):
+            # Of equal scores, trec_eval puts the later id first.
+            hits = sorted(zip(scores, (collection.documents[r] for r in rows), strict=True), reverse=True)
+            rankings[query.id] = [
+                hit.id for _, hit in hits if not (skip_own and _is_own(hit, query, collection))
+            ]
+        return ranking(rankings, collection.relevance)
+
+
+def _is_own(document: Document, query: Document, collection: Collection) -> bool:
+    """BEIR goes by the id alone, and so scores 0 where query 1 is answered by document 1, and so on."""
+    if document.id != query.id:
+        return False
+    return document.text == query.text or collection.relevance[query.id].get(document.id, 0) <= 0
+
+
+def _as_collection(examples: Sequence[Related]) -> Collection:
+    """Each query looks for its positives among all the positives and negatives. A text is its own id."""
+    relevance: dict[str, dict[str, int]] = {}
+    for example in examples:
+        relevance.setdefault(example.query, {})[example.positive] = 1
+    texts = dict.fromkeys(text for example in examples for text in (example.positive, *example.negatives))
+    return Collection([Document(t, t) for t in texts], [Document(t, t) for t in relevance], relevance)

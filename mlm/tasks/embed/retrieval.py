@@ -1,0 +1,146 @@
+"""Documents to embed or search, and BEIR folders, which add queries and say what is relevant to each."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.files import absolute, user_path
+from mlm.text.readers.cells import as_text, as_whole, text_in
+from mlm.text.readers.columns import listed
+from mlm.text.readers.examples import Collection, Document, Reading
+from mlm.text.readers.streams import DECOMPRESSORS
+from mlm.text.readers.tables import id_in, read_tables
+
+MAX_DOCUMENTS = 10_000_000
+"""In a collection, which is held in memory."""
+
+
+def read_documents(source: str, reading: Reading) -> Iterator[Document]:
+    """Streams a document for each record or line, empty or not. Of a BEIR folder, it reads the corpus."""
+    folder = _folder_of(source)
+    return (
+        document
+        for document, _ in _documents(str(_part(folder, "corpus.jsonl")) if folder else source, reading)
+    )
+
+
+def is_collection(source: str) -> bool:
+    """Whether `source` is a BEIR folder, or a file of judgements in one."""
+    return _folder_of(source) is not None
+
+
+def read_collection(source: str, split: str, encoding: str = "utf-8") -> Collection:
+    """Reads a BEIR folder with `qrels/SPLIT.tsv`, unless `source` itself names a file of judgements."""
+    folder = _folder_of(source)
+    if folder is None:
+        raise UserError(f"{source} is not a BEIR folder, with corpus.jsonl, queries.jsonl and qrels/.")
+    splits = _splits(source, folder)
+    path = user_path(source) if user_path(source).is_file() else splits.get(split)
+    if path is None:
+        there = f"name one of {listed(sorted(splits))}, as in {min(splits.values())}" if splits else "add it"
+        raise UserError(f"{folder} has no qrels/{split}.tsv; {there}.")
+    queries = _by_id(_part(folder, "queries.jsonl"), encoding)
+    relevance = _judgements(path, encoding, queries)
+    documents = _by_id(_part(folder, "corpus.jsonl"), encoding)
+    # BEIR's own ArguAna has some, and its scores count them as missed.
+    if absent := [name for judged in relevance.values() for name in judged if name not in documents]:
+        log.warning(f"{path}: {len(absent):,} judged documents are not in the corpus: {listed(absent, 3)}.")
+    return Collection(
+        list(documents.values()), [queries[name] for name in queries if name in relevance], relevance
+    )
+
+
+def collection_files(source: str) -> list[Path]:
+    """The corpus, the queries and the judgements that `source` stands for; none if it is no collection."""
+    folder = _folder_of(source)
+    if folder is None:
+        return []
+    return [_part(folder, "corpus.jsonl"), _part(folder, "queries.jsonl"), *_splits(source, folder).values()]
+
+
+def _documents(source: str, reading: Reading) -> Iterator[tuple[Document, str]]:
+    numbers = itertools.count(1)
+    for table in read_tables(
+        source, Reading(column=reading.column, encoding=reading.encoding), needs_columns=False
+    ):
+        (column,) = table.choose_texts(pair=False)
+        is_beir = "_id" in table.columns and column == "text" and not reading.column
+        id_column = "_id" if is_beir else table.find_id()
+        if not is_beir:
+            table.announce()
+        for record in table:
+            (text,) = table.texts(record, [column])
+            if is_beir:
+                text = f"{as_text(record.fields.get('title'), 'title', record.place)} {text}".strip()
+            yield Document(id_in(record, id_column, next(numbers)), text), record.place
+
+
+def _folder_of(source: str) -> Path | None:
+    path = user_path(source)
+    try:
+        folder = (
+            absolute(path).parent.parent if path.is_file() and absolute(path).parent.name == "qrels" else path
+        )
+        return folder if _find(folder, "corpus.jsonl") and (folder / "qrels").is_dir() else None
+    except OSError:  # Such as a list of files that is too long to be one name.
+        return None
+
+
+def _find(folder: Path, name: str) -> Path | None:
+    return next(
+        (path for ending in ("", *DECOMPRESSORS) if (path := folder / f"{name}{ending}").is_file()), None
+    )
+
+
+def _part(folder: Path, name: str) -> Path:
+    path = _find(folder, name)
+    if path is None:
+        raise UserError(f"{folder} has no {name}, which a BEIR folder needs.")
+    return path
+
+
+def _splits(source: str, folder: Path) -> dict[str, Path]:
+    files = (
+        [user_path(source)] if user_path(source).is_file() else sorted((folder / "qrels").glob("[!.]*.tsv*"))
+    )
+    return {path.name.partition(".tsv")[0]: path for path in reversed(files)}
+
+
+def _by_id(path: Path, encoding: str) -> dict[str, Document]:
+    documents: dict[str, Document] = {}
+    for document, place in _documents(str(path), Reading(encoding=encoding)):
+        if document.id in documents:
+            raise UserError(f"{place}: the id {listed([document.id])} is used twice; change one.")
+        if len(documents) == MAX_DOCUMENTS:
+            raise UserError(
+                f"{place}: a collection may have {MAX_DOCUMENTS:,} documents at most; use a part."
+            )
+        documents[document.id] = document
+    return documents
+
+
+def _judgement_rows(path: Path, encoding: str) -> Iterator[tuple[str, list[str]]]:
+    for table in read_tables(str(path), Reading(encoding=encoding), needs_columns=True):
+        named = [column for name in ("queryid", "corpusid", "score") if (column := table.find_id([name]))]
+        if len(columns := table.columns if table.is_headerless else named) != 3:
+            raise UserError(
+                f"{path} starts with {listed(table.columns)}; give it the header query-id, corpus-id, score."
+            )
+        yield from ((record.place, [text_in(record, name).strip() for name in columns]) for record in table)
+
+
+def _judgements(path: Path, encoding: str, queries: dict[str, Document]) -> dict[str, dict[str, int]]:
+    relevance: dict[str, dict[str, int]] = {}
+    for place, (query, document, score) in _judgement_rows(path, encoding):
+        grade = as_whole(score)
+        if grade is None or not document:
+            raise UserError(f"{place}: a judgement needs a document's id and a score in digits, such as 1.")
+        if query not in queries:
+            raise UserError(f"{place}: no query has the id {listed([query])}; add it to queries.jsonl.")
+        if relevance.setdefault(query, {}).setdefault(document, grade) != grade:
+            raise UserError(f"{place}: this pair was given another score above; remove one.")
+    if not relevance:
+        raise UserError(f"{path} holds no judgements.")
+    return relevance

@@ -1,0 +1,117 @@
+"""Sentences with a tag for each word, or raw text to be tagged."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from mlm.errors import UserError
+from mlm.tasks.tag.conll import conll_records, is_conll, tag_column, word_column
+from mlm.tasks.tag.schemes import PLAIN, find_scheme, to_iob2
+from mlm.tasks.tag.spans import read_spans, unnested
+from mlm.tasks.tag.word_rows import BLANK_WORDS, read_word_rows
+from mlm.tasks.tag.words import join_words, split_words
+from mlm.text.readers.cells import as_list, as_text, as_whole, cell, text_in
+from mlm.text.readers.examples import Reading, Tagged
+from mlm.text.readers.inputs import Input, Pipe, find_inputs, not_empty
+from mlm.text.readers.names import SENTENCE_ID_NAMES, SPAN_NAMES, TAG_NAMES, WORD_NAMES, plain_name
+from mlm.text.readers.records import Record
+from mlm.text.readers.tables import Table
+
+
+def read_tagged(source: str, reading: Reading, *, labelled: bool) -> Iterator[Tagged]:
+    """Streams sentences. With tags, a file is read twice: first to learn how it marks entities."""
+    files = (_tagged(x) if labelled else _sentences(x, labelled=False) for x in find_inputs(source, reading))
+    examples = itertools.chain.from_iterable(files)
+    return not_empty(examples, source) if labelled else examples
+
+
+def _tagged(origin: Input) -> Iterator[Tagged]:
+    first, second = _sentences(origin, labelled=True), _sentences(origin, labelled=True)
+    if isinstance(origin, Pipe):  # It cannot be read twice.
+        first, second = itertools.tee(first)
+    scheme = find_scheme(sentence.tags or () for sentence in first)
+    if scheme != PLAIN:
+        origin.say(f"entities are tagged in {scheme}{'' if scheme == 'IOB2' else ', and read as IOB2'}.")
+    return (x._replace(tags=to_iob2(x.tags, scheme, x.place_of)) for x in second if x.tags)
+
+
+def _sentences(origin: Input, *, labelled: bool) -> Iterator[Tagged]:
+    in_columns = is_conll(origin, labelled=labelled)
+    records = conll_records(origin) if in_columns else map(unnested, origin.records(needs_columns=labelled))
+    if not (table := Table(origin, records)).sample:
+        return iter(())
+    words, tags = _columns(table, in_columns=in_columns, labelled=labelled)
+    table.announce()
+    if tags and _holds_objects(table, tags):
+        return read_spans(table, words, tags)
+    is_split = plain_name(words) in WORD_NAMES or (not table.is_plain and words in _lists(table, [words]))
+    by_word = all(as_list(x) is None and len(str(x).split()) < 2 for x in table.values(tags or words))
+    has_ids, lines = table.find_id(SENTENCE_ID_NAMES), [record.line for record in table.sample]
+    if by_word and tags and not (in_columns or has_ids) and 10 < len(lines) > lines[-1] - lines[0]:
+        raise UserError(f"{origin.path} has one tag in each record; add a column called sentence_id.")
+    if in_columns or (by_word and (tags or (is_split and has_ids))):
+        sentences = read_word_rows(table, words, tags)
+    else:
+        sentences = (_sentence(table, record, words, tags, is_split=is_split) for record in table)
+    names = table.class_names(tags or "")
+    return (_with_names(sentence, names) for sentence in sentences) if tags else sentences
+
+
+def _columns(table: Table, *, in_columns: bool, labelled: bool) -> tuple[str, str | None]:
+    if in_columns and table.is_headerless:
+        words = table.require("column", "the words", lambda: word_column(table))
+        return words, table.find("label_column", lambda: tag_column(table)) if labelled else None
+    tags = table.find("label_column", *TAG_NAMES, SPAN_NAMES) if labelled else None
+    table.aside = table.called(*TAG_NAMES, SPAN_NAMES)
+    table.aside += [name for name in table.called(WORD_NAMES) if _holds_objects(table, tags or name)]
+    rules = (WORD_NAMES, ["form"], ["text"], lambda: [] if table.is_plain else _lists(table, table.free()))
+    words = table.find("column", *rules) or table.choose_texts(pair=False)[0]
+    table.aside = []
+    return words, table.require("label_column", "the tags", rules[-1], table.free) if labelled else None
+
+
+def _sentence(table: Table, record: Record, column: str, tag_column: str | None, *, is_split: bool) -> Tagged:
+    if not (tag_column or is_split):
+        return Tagged(text := text_in(record, column), split_words(text), None, record.place)
+    words, tags = _items(record, column), _items(record, tag_column) if tag_column else None
+    if tags is not None:
+        if len(tags) != len(words):
+            raise UserError(f"{record.place}: {len(words)} words have {len(tags)} tags; give one to each.")
+        for word in words or [""]:
+            if not word.strip():
+                table.note(BLANK_WORDS, record)
+        words, tags = (list(itertools.compress(each, map(str.strip, words))) for each in (words, tags))
+    return Tagged(*join_words(words), tags, record.place)
+
+
+def _lists(table: Table, columns: list[str]) -> list[str]:
+    return [name for name in columns if all(as_list(value) is not None for value in table.values(name))]
+
+
+def _holds_objects(table: Table, column: str) -> bool:
+    """As spans and Prodigy's tokens are, unlike tags and words. Only spans can all be absent."""
+    values = table.values(column)
+    items = [item for value in values for item in as_list(value) or ()]
+    are_absent = all(value in (None, [], "[]") for value in values)
+    return are_absent or any(isinstance(item, list | tuple | dict) for item in items)
+
+
+def _items(record: Record, column: str) -> list[str]:
+    """A list of words or tags, or a text with spaces between them."""
+    if (items := as_list(cell(record, column))) is None:
+        return text_in(record, column).split()
+    return [as_text(item, column, record.place) for item in items]
+
+
+def _with_names(sentence: Tagged, names: Sequence[str]) -> Tagged:
+    def named(position: int, tag: str) -> str:
+        index = as_whole(tag)
+        if tag and (index is None or tag in names):
+            return tag
+        if index is None or not 0 <= index < len(names):
+            raise UserError(
+                f"{sentence.place_of(position)}: the tag {tag!r} has no name. List the tags in the order of "
+                "their numbers, as in --config.data.labels=O,B-PER,I-PER."
+            )
+        return names[index]
+
+    return sentence._replace(tags=[named(position, tag) for position, tag in enumerate(sentence.tags or ())])

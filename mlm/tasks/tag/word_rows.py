@@ -1,0 +1,42 @@
+"""Sentences from records that hold one word each, as in CoNLL or in a table with a sentence id."""
+
+from collections.abc import Iterator
+
+from mlm.errors import UserError
+from mlm.tasks.tag.conll import CONLLU_COLUMNS
+from mlm.tasks.tag.words import join_words
+from mlm.text.readers.cells import text_in
+from mlm.text.readers.examples import Tagged
+from mlm.text.readers.names import SENTENCE_ID_NAMES
+from mlm.text.readers.records import Record
+from mlm.text.readers.tables import Table
+
+MAX_SENTENCE_WORDS = 1_000_000
+BLANK_WORDS = "blank words left out with their tags"
+
+
+def read_word_rows(table: Table, words: str, tags: str | None) -> Iterator[Tagged]:
+    for rows in filter(None, _grouped(table, words)):
+        text, spans = join_words([text_in(row, words).strip() for row in rows])
+        found = [text_in(row, tags).strip() for row in rows] if tags else None
+        yield Tagged(text, spans, found, rows[0].place, [row.line for row in rows])
+
+
+def _grouped(table: Table, words: str) -> Iterator[list[Record]]:
+    """A sentence ends where its id changes, or without ids, at an empty row. A blank id is the one above."""
+    sentence_id, is_conllu = table.find_id(SENTENCE_ID_NAMES), tuple(table.columns) == CONLLU_COLUMNS
+    id_columns = list(filter(None, [sentence_id, table.find_id(["docid", "documentid"])]))
+    rows, ids, line = list[Record](), dict[str, str](), 0
+    for record in table:
+        now = ids | {name: text for name in id_columns if (text := text_in(record, name).strip())}
+        if now != ids if sentence_id else record.line > line + 1:
+            yield rows
+            rows = []
+        ids, line = now, record.line
+        if len(rows) == MAX_SENTENCE_WORDS:
+            raise UserError(f"{record.place}: a sentence may have {MAX_SENTENCE_WORDS:,} words at most.")
+        if not text_in(record, words).strip():
+            table.note(BLANK_WORDS, record)
+        elif not is_conllu or record.fields["id"].isdigit():  # Ranges and empty nodes are no words.
+            rows.append(record)
+    yield rows

@@ -1,0 +1,167 @@
+"""The rows of JSONL, CSV, TSV, xlsx and Parquet files, each with the place it came from."""
+
+import csv
+import itertools
+import json
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlm.errors import UserError
+from mlm.text.readers.dialects import SAMPLE_ROWS, Dialect, Row, find_dialect, find_header, split_rows
+from mlm.text.readers.parquet import parquet_rows
+from mlm.text.readers.sources import format_of
+from mlm.text.readers.spreadsheets import sheet_rows
+from mlm.text.readers.streams import ReadStats, read_lines, stream_start
+
+MAX_RECORD_CHARACTERS = 64_000_000
+LINE_LIMIT = MAX_RECORD_CHARACTERS + 2
+"""The `limit` to read a record's line with: it leaves room for a byte-order mark and the line's end."""
+
+_TOO_LONG = f"a record may hold {MAX_RECORD_CHARACTERS:,} characters at most"
+_ONE_A_LINE = "JSONL has one object on each line; `jq -c '.[]'` makes that from a JSON array."
+
+Lines = Iterable[tuple[int, str]]
+"""Each with its number."""
+
+
+class Record(NamedTuple):
+    fields: Mapping[str, Any]
+    file: Path | str
+    """Or the name of a data set."""
+    line: int
+    """Where it starts, counted from 1 in `unit`s."""
+    unit: str = "line"
+    separator: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, {self.unit} {self.line}"
+
+
+def read_records(
+    path: Path, *, encoding: str = "utf-8", stats: ReadStats | None = None, wanted: Collection[str] = ()
+) -> Iterator[Record]:
+    """Streams the rows of a file. The `wanted` names of columns help to find its header."""
+    stats = stats or ReadStats()
+    match format_of(path):
+        case "jsonl":
+            return jsonl_records(read_lines(path, encoding, stats, limit=LINE_LIMIT), path, stats)
+        case "csv" | "tsv" as kind:
+            start = list(stream_start(path, encoding))
+            dialect = find_dialect(start, path, "," if kind == "csv" else "\t", wanted)
+            return table_records(read_lines(path, encoding, stats, limit=LINE_LIMIT), path, dialect, stats)
+        case "xlsx":
+            start_rows = list(itertools.islice(rows := sheet_rows(path, wanted), SAMPLE_ROWS))
+            numbered = enumerate(itertools.chain(start_rows, rows), 1)
+            return _records(
+                numbered, Record({}, path, 0, "row"), find_header(start_rows, path, wanted), stats
+            )
+        case "parquet":
+            return (
+                Record(row, path, number, "row") for number, row in enumerate(parquet_rows(path, stats), 1)
+            )
+    raise UserError(f"{path} has no columns; give a .jsonl, .csv, .tsv, .xlsx or .parquet file.")
+
+
+def whole(lines: Lines, path: Path) -> Iterator[tuple[int, str]]:
+    """Refuses a line that came in parts."""
+    for number, line in lines:
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise UserError(f"{path}, line {number}: {_TOO_LONG}. Split it, or save it as plain text.")
+        yield number, line
+
+
+def jsonl_records(lines: Lines, path: Path, stats: ReadStats) -> Iterator[Record]:
+    decode = json.JSONDecoder(strict=False).decode  # Lets a raw tab stand inside a string.
+    for number, line in whole(lines, path):
+        if not line.strip():
+            stats.dropped["blank lines"] += 1
+            continue
+        try:
+            value = decode(line)
+        except RecursionError as error:
+            raise UserError(f"{path}, line {number}: the JSON is nested too deeply; flatten it.") from error
+        except ValueError as error:
+            cause = (
+                f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+            )
+            raise UserError(f"{path}, line {number}: not valid JSON ({cause}). {_ONE_A_LINE}") from error
+        if not isinstance(value, dict | str):
+            raise UserError(f"{path}, line {number}: not an object. {_ONE_A_LINE}")
+        yield Record(value if isinstance(value, dict) else {"text": value}, path, number)
+
+
+def table_records(lines: Lines, path: Path, dialect: Dialect, stats: ReadStats) -> Iterator[Record]:
+    blank = Record({}, path, 0, separator=dialect.separator)
+    return _records(_rows(lines, path, dialect), blank, dialect.header, stats)
+
+
+def _records(
+    rows: Iterable[tuple[int, Row]], blank: Record, header: int | None, stats: ReadStats
+) -> Iterator[Record]:
+    names: list[str] = []
+    titles, fewest, first = header or 0, 0, None
+    for number, cells in rows:
+        # A data frame of one column writes an empty text as "".
+        if not "".join(cells).strip() and not (len(names) == len(cells) == 1 and blank.separator):
+            stats.dropped["blank lines"] += 1
+        elif titles:
+            titles -= 1
+            stats.dropped["rows above the header"] += 1
+        elif header is not None and first is None:
+            first, names = cells, [cell.strip() or f"Unnamed: {at}" for at, cell in enumerate(cells)]
+            fewest = max(at + 1 for at, cell in enumerate(cells) if cell.strip())
+            if len(set(names)) < len(names):
+                twice = next(name for name in names if names.count(name) > 1)
+                raise UserError(f"{blank.file}, {blank.unit} {number}: two columns are called {twice!r}.")
+        elif cells == first and fewest > 1:
+            stats.dropped["repeated headers"] += 1
+        else:
+            if not names:
+                names, fewest = [str(at + 1) for at in range(len(cells))], len(cells)
+            if blank.separator and (len(cells) < fewest or "".join(cells[len(names) :]).strip()):
+                raise UserError(
+                    f"{blank.file}, line {number}: expected {len(names)} cells separated by "
+                    f"{blank.separator!r}, found {len(cells)}. Quote a cell that holds one or a line break."
+                )
+            fields = dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))
+            yield Record(fields, blank.file, number, blank.unit, blank.separator)
+
+
+def _rows(lines: Lines, path: Path, dialect: Dialect) -> Iterator[tuple[int, Row]]:
+    first_line, row_lines, seen = 1, list[str](), set[str]()
+
+    def noting() -> Iterator[str]:
+        size = 0
+        for _, line in whole(lines, path):
+            size = len(line) + (size if row_lines else 0)
+            if size > MAX_RECORD_CHARACTERS:
+                raise csv.Error(_TOO_LONG)
+            row_lines.append(line)
+            yield line
+
+    def is_row(line: str, cells: Row) -> bool:
+        """Two stray quotes pair up into valid CSV, and so swallow the rows between them."""
+        own = line.rstrip("\n").split(dialect.separator)
+        beside = ((a, b) for a, b in zip(own, cells, strict=False) if "\n" not in b and a != b)
+        return len(own) == len(cells) > 1 and all(
+            a in seen or (a.isdigit() and b.isdigit()) for a, b in beside
+        )
+
+    try:
+        for cells in split_rows(noting(), dialect.separator, dialect.quoted, strict=True):
+            if len(row_lines) > 1 and all(is_row(line, cells) for line in row_lines if line.strip()):
+                raise csv.Error(
+                    f"it joins {len(row_lines)} lines that each look like a row; if not, use JSONL"
+                )
+            if first_line < SAMPLE_ROWS:
+                seen.update(cell for cell in cells if len(cell) < 40)
+            yield first_line, cells if row_lines[0].strip() else []
+            first_line += len(row_lines)
+            row_lines.clear()
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {first_line}: a quote in this row is not properly closed ({error}). "
+            'If it is part of the text, double it ("") and put the cell in quotes.'
+        ) from error

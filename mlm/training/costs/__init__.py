@@ -1,0 +1,1 @@
+"""The FLOPs and memory of a training step."""
