@@ -35,8 +35,7 @@ from mlm.tasks.classify.data import read_labelled
 from mlm.tasks.labels import Labels
 from mlm.tasks.tag.data import read_tagged
 from mlm.text.readers.examples import Reading
-from mlm.training.budget import count_steps
-from mlm.training.loop import steps_between_saves
+from mlm.training.budget import count_steps, steps_between_saves
 from mlm.workdir.directory import Workdir
 
 OURS, PEER, PEER_BF16 = "mlm", "transformers", "transformers-bf16"

@@ -18,6 +18,7 @@ SHIPPED: dict[str, dict[str, str]] = {
         "embed": "mlm.tasks.embed.objective:Embedding",
         "clip_text": "mlm.tasks.clip_text.objective:LockedImage",
     },
+    "model.block": {},
 }
 """For each setting that takes a plug-in, what its short names stand for."""
 

@@ -34,6 +34,7 @@ def default_config(size: str = "") -> Config:
         "init": "",
         "teacher": "",
         "objective": "masked_lm",
+        "callbacks": "",
         "data": {
             "train": "",
             "valid": "",

@@ -42,7 +42,7 @@ class TaskDistillation(Distillation):
             "label_loss": settings.hard * (task.head != "embed"),
         }
         super().__init__(task.config, task.tokenizer, teacher, on_outputs)
-        self.tasks = task, teachers_task
+        self.tasks, self.trained = (task, teachers_task), task.trained
         if task.head == "generate":  # No loss on the encoder's layers reaches the decoder.
             self._in_turn = False
         self.neighbours: np.ndarray | None = None

@@ -18,7 +18,7 @@ def module_of(loaded: LoadedModel) -> Model:
     return ModelDef.of(loaded.architecture, loaded.heads).bind(loaded.weights)
 
 
-def changed_snapshot(loaded: LoadedModel, module: Model) -> LoadedModel | None:
+def changed_model(loaded: LoadedModel, module: Model) -> LoadedModel | None:
     """`loaded` with the weights of `module`, or None if it has them already.
 
     JAX's arrays are immutable, so a weight has changed only if it is another array.

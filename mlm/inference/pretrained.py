@@ -18,7 +18,7 @@ from mlm.inference.fill import Candidate, Filler
 from mlm.inference.fill_spans import SpanFiller
 from mlm.inference.generate import Generator
 from mlm.inference.minimal_pairs import read_minimal_pairs
-from mlm.inference.module import changed_snapshot, module_of
+from mlm.inference.module import changed_model, module_of
 from mlm.inference.opening import Use, open_predictor, refuse_skipped_prefix, task_of
 from mlm.inference.score import PairResults, Score, Scorer
 from mlm.models.model import Model
@@ -248,7 +248,7 @@ class Pretrained:
 
     def _current(self) -> "_Loaded":
         """Starts afresh if the weights of `model` have been changed since the last call."""
-        if "model" in vars(self) and (changed := changed_snapshot(self._loaded.loaded, self.model)):
+        if "model" in vars(self) and (changed := changed_model(self._loaded.loaded, self.model)):
             self._loaded = _Loaded(changed, self.precision)
         return self._loaded
 

@@ -6,6 +6,7 @@ from mlm.errors import UserError, suggest
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "tanh")
 USAGE = (
+    "task",
     "length",
     "prefix",
     "document_prefix",
@@ -160,6 +161,7 @@ class HeadSpec:
     unit_length: bool = False  # The result is scaled to a length of 1.
 
     # How a task's head is meant to be used. None of these bears on its weights.
+    task: str = ""  # The `module:Class` that trained it, if that is no shipped task.
     length: int = 0  # Tokens of a text that it sees at once; 0 leaves that to the encoder.
     prefix: str = ""  # Goes before each input, or for embeddings before each query.
     document_prefix: str = ""  # For embeddings, goes before each text that is no query.

@@ -44,6 +44,8 @@ class Objective(abc.ABC):
     """The terms whose weighted means add up to the loss. The others are only reported."""
     frozen: Mapping[str, Array] = {}
     """Large arrays that `terms` reads and no update changes, such as a teacher's weights."""
+    trained: tuple[str, ...] = ("heads.", "encoder.", "decoder.")
+    """How the names of the weights that it trains begin."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer

@@ -37,6 +37,7 @@ class Task(Objective, Generic[Example]):
     """Reads examples, encodes them as items, and says how far the head's outputs are from their labels."""
 
     head: ClassVar[str]
+    trained: tuple[str, ...] = ("heads.", "encoder.")
     other_heads: ClassVar[Mapping[str, HeadSpec]] = {}
     """Trained beside `head`, and not needed to predict."""
     per_token: ClassVar[bool] = False

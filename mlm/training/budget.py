@@ -56,6 +56,11 @@ def count_steps(
     return max(1, math.ceil(round(steps, 6)))
 
 
+def steps_between_saves(config: Config, steps: int) -> int:
+    usual = -(-steps // 6) if is_task(config) else max(steps // 1_000 * 100, 100)
+    return config.checkpoint.every or min(usual, 5_000)
+
+
 def stopwatch() -> Callable[[], float]:
     began = time.monotonic()
     return lambda: time.monotonic() - began

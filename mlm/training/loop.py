@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlm.config import Config, is_task
+from mlm.config import Config
 from mlm.console import Progress, log
 from mlm.errors import Stopped, UserError
 from mlm.objectives import Objective
@@ -32,14 +32,8 @@ from mlm.workdir.metrics import Metrics
 from mlm.workdir.summary import aside, headline
 
 MAX_SKIPS_IN_A_ROW = 10
-SAVES_IN_A_TASK = 6  # Each is a chance to be the best.
 
 _count_tokens = jax.jit(jnp.count_nonzero)  # On the devices, since no host has all the rows.
-
-
-def steps_between_saves(config: Config, steps: int) -> int:
-    usual = -(-steps // SAVES_IN_A_TASK) if is_task(config) else max(steps // 1_000 * 100, 100)
-    return config.checkpoint.every or min(usual, 5_000)
 
 
 def steps_between_lines(config: Config, steps: int) -> int:
@@ -76,10 +70,11 @@ class Loop:
 
     config: Config
     steps: int
+    save_every: int
     objective: Objective
     step: TrainStep
     batches: Batches
-    evaluate: Measure
+    evaluate: Measure | None  # None if nothing is held out.
     caveat: str  # With one, held-out figures are marked, and rank no checkpoint.
     metrics: Metrics
     checkpoints: Checkpoints
@@ -93,14 +88,13 @@ class Loop:
         self._unread: collections.deque[tuple[Outcome, jax.Array, int]] = collections.deque()
         self._skipped, self._skipped_in_a_row = self.metrics.latest("skipped_steps", 0), 0
         self._last_save, self._saved_step, self._poll = time.monotonic(), 0, Poll()
-        self._baselines = self.evaluate(None)  # Always those of the held-out text.
+        self._baselines = self.evaluate(None) if self.evaluate else {}  # Always those of the held-out text.
         self._warned: set[str] = set()
 
     def run(self, state: TrainState, done: int) -> None:
         """Takes `state`, which has had `done` updates, to the end of the budget."""
         if done == 0 and self.config.init:
             self.metrics.write(0, self._measure(state, 0))
-        save_every = steps_between_saves(self.config, self.steps)
         line_every = steps_between_lines(self.config, self.steps)
         self._get_ready(self.batches.part(done, self.mesh.local_rows))
         with (
@@ -115,7 +109,7 @@ class Loop:
                 signal, overdue = self._interruptions(step, stop)
                 # The step before is read only now, so the devices always have one in hand.
                 self._read(leave=1)
-                scheduled = step % save_every == 0 or step == self.steps
+                scheduled = step % self.save_every == 0 or step == self.steps
                 if signal:
                     log.info(f"Stopping after step {step:,}; signal again to quit without saving.")
                 if scheduled or overdue or signal:
@@ -177,13 +171,13 @@ class Loop:
         return {name: value for name, value in self._baselines.items() if name == "baseline_loss"}
 
     def _measure(self, state: TrainState, step: int) -> dict[str, float]:
+        if not self.evaluate:
+            return {}
         measured = self.evaluate(state.weights)
         self._baselines = {name: value for name, value in measured.items() if name.startswith(BASELINE)}
         metrics = {f"valid_{name}": value for name, value in measured.items() if name not in self._baselines}
         if not math.isfinite(metrics.get("valid_loss", 0)):
             raise self._diverged(f"the held-out loss is {metrics['valid_loss']} at step {step:,}")
-        if not measured and is_task(self.config):
-            return {}
         note = aside(self.caveat, measured)
         if "score" in measured:
             log.info(f"Step {step:,}: held-out {headline(measured)}{note}.")

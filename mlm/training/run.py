@@ -46,7 +46,7 @@ from mlm.training.costs.footprint import fitted_step
 from mlm.training.costs.out_of_memory import explain_out_of_memory
 from mlm.training.costs.utilisation import Utilisation
 from mlm.training.experiment import Measure, Setup
-from mlm.training.loop import Loop, steps_between_saves
+from mlm.training.loop import Loop
 from mlm.training.resuming import differences, init_differences, init_record, resolve_again, with_data_version
 from mlm.training.setups import setup_for
 from mlm.training.step import TrainState, TrainStep
@@ -224,6 +224,7 @@ def _begin(hosts: Hosts, workdir: Workdir, setup: Setup, seed: int, steps: int |
         origin=start.origin,
         tokens_before=start.pretraining_tokens,
         init=init_record(config, setup.init_fingerprint, start.origin),
+        unit="examples" if is_task(config) else "rows",
         uses_best=is_task(config) and config.checkpoint.keep_best and not setup.caveat,
         caveat=setup.caveat,
     )
@@ -294,10 +295,11 @@ def _train(
         loop = Loop(
             config=config,
             steps=steps,
+            save_every=budget.steps_between_saves(config, steps),
             objective=setup.objective,
             step=step,
             batches=setup.batches(steps),
-            evaluate=evaluate,
+            evaluate=evaluate if setup.data.valid_rows else None,
             caveat=setup.caveat,
             metrics=metrics,
             checkpoints=saves,
@@ -316,7 +318,7 @@ def _count_steps(
 
     def measuring(steps: int) -> float:
         # A forward pass costs about a third of an update.
-        evaluations = -(-steps // steps_between_saves(config, steps)) + bool(config.init)
+        evaluations = -(-steps // budget.steps_between_saves(config, steps)) + bool(config.init)
         return evaluations * data.valid_rows / config.train.batch / 3
 
     long_share = config.train.long_share if setup.long_batches else 0

@@ -49,6 +49,7 @@ class Record:
     origin: dict[str, Any]
     tokens_before: int = 0  # The `pretraining_tokens` of the model that it started from.
     init: dict[str, Any] = dataclasses.field(default_factory=dict)  # By which that model is known again.
+    unit: str = "rows"  # What `train.batch` counts: packed "rows" of text, or a task's "examples".
     uses_best: bool = False  # Whether the directory stands for its best checkpoint, and not for its newest.
     caveat: str = ""  # Why the held-out figures mean little, if they do.
     carried_checksum: str = ""
@@ -277,5 +278,7 @@ class Workdir:
 def _from_format_1(record: Record) -> Record:
     """Such a run goes on with the files, the hold-out and the order that it began with."""
     config = record.config | {"data": record.config["data"] | {"version": 1}}
-    uses_best = config["objective"] in _TASKS_OF_FORMAT_1 and config["checkpoint"]["keep_best"]
-    return dataclasses.replace(record, config=config, uses_best=uses_best)
+    if config["objective"] not in _TASKS_OF_FORMAT_1:
+        return dataclasses.replace(record, config=config)
+    keeps_best = config["checkpoint"]["keep_best"]
+    return dataclasses.replace(record, config=config, unit="examples", uses_best=keeps_best)

@@ -6,7 +6,7 @@ from mlm.analysis.runs import Run
 from mlm.config import Config, default_config, flatten
 from mlm.errors import UserError
 from mlm.files import is_remote
-from mlm.objectives import Objective
+from mlm.objectives import Objective, find_objective
 from mlm.objectives.text_data import Data, Source, Texts
 from mlm.plugins import SHIPPED
 from mlm.tasks.shipped import TASKS

@@ -21,6 +21,7 @@ from mlm.text.tokenizers import Tokenizer
 
 class TextToText(Task[Labelled]):
     head = "generate"
+    trained = ("heads.", "encoder.", "decoder.")
 
     def __init__(self, config: Config, tokenizer: Tokenizer, spec: HeadSpec) -> None:
         super().__init__(config, tokenizer, spec)
