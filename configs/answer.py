@@ -3,7 +3,7 @@
     python main.py --config=configs/answer.py    # a demonstration on data/answer/
     python main.py --config=configs/answer.py --config.init=MODEL --config.data.train=train-v2.0.json
 
-Learning rate, length and budget follow the model and the examples: see docs/tasks.md.
+Learning rate, length and budget follow the model and the examples: see docs/reference/tasks.md.
 """
 
 import mlm

@@ -1,7 +1,7 @@
 """BERT (Devlin et al. 2019): masked tokens and next-sentence prediction on the post-norm block.
 
 The paper's first phase at base size is `--config.data.length=128 --config.train.batch=256
---config.train.steps=9e5`. docs/recipes.md lists where this departs from it.
+--config.train.steps=9e5`. docs/reference/recipes.md lists where this departs from it.
 """
 
 import mlm

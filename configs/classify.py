@@ -3,7 +3,7 @@
     python main.py --config=configs/classify.py    # a demonstration on data/classify/
     python main.py --config=configs/classify.py --config.init=MODEL --config.data.train=reviews.csv
 
-Learning rate, length and budget follow the model and the examples: see docs/tasks.md.
+Learning rate, length and budget follow the model and the examples: see docs/reference/tasks.md.
 """
 
 import mlm

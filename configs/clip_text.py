@@ -3,7 +3,7 @@
     python main.py --config=configs/clip_text.py    # a demonstration on data/clip_text/
     python main.py --config=configs/clip_text.py --config.init=MODEL --config.data.train=pairs.parquet
 
-Learning rate and budget follow the model and the examples: see docs/clip_text.md.
+Learning rate and budget follow the model and the examples: see docs/how-to/clip_text.md.
 """
 
 import mlm

@@ -1,7 +1,7 @@
 """DeBERTa (He et al. 2021): disentangled attention, in its v2 form, and the enhanced mask decoder.
 
 The paper's base run is `--config.train.batch=2048 --config.train.learning_rate=2e-4
---config.train.steps=1e6`. docs/recipes.md lists where this departs from it.
+--config.train.steps=1e6`. docs/reference/recipes.md lists where this departs from it.
 """
 
 import mlm

@@ -1,7 +1,8 @@
 """DeBERTa v3 (He et al. 2023): replaced-token detection with gradient-disentangled embedding sharing.
 
 The paper's base run is `--config.tokenizer.size=128000 --config.train.batch=8192
---config.train.learning_rate=6e-4 --config.train.steps=5e5`. docs/recipes.md lists where this departs from it.
+--config.train.learning_rate=6e-4 --config.train.steps=5e5`. docs/reference/recipes.md lists where
+this departs from it.
 """
 
 import mlm

@@ -3,7 +3,7 @@
     python main.py --config=configs/distilbert.py    # a demonstration, which trains its own teacher
     python main.py --config=configs/distilbert.py --config.teacher=MODEL --config.data.train='text/*.txt'
 
-From a fine-tuned teacher it learns that task, on the task's examples: see docs/distillation.md.
+From a fine-tuned teacher it learns that task, on the task's examples: see docs/how-to/distil.md.
 """
 
 import mlm

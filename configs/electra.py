@@ -1,7 +1,7 @@
 """ELECTRA (Clark et al. 2020): a small generator replaces tokens, and the encoder finds out which.
 
 The paper's base run is `--config.train.batch=256 --config.train.learning_rate=2e-4
---config.train.steps=766000`. docs/recipes.md lists where this departs from it.
+--config.train.steps=766000`. docs/reference/recipes.md lists where this departs from it.
 """
 
 import mlm

@@ -3,7 +3,7 @@
     python main.py --config=configs/embed.py    # a demonstration on data/embed/
     python main.py --config=configs/embed.py --config.init=MODEL --config.data.train=pairs.jsonl
 
-Learning rate, length and budget follow the model and the examples: see docs/tasks.md.
+Learning rate, length and budget follow the model and the examples: see docs/reference/tasks.md.
 """
 
 import mlm

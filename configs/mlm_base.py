@@ -4,7 +4,7 @@
     python main.py --config=configs/mlm_base.py --config.data.train='text/*.txt'       # 12 x 768
     python main.py --config=configs/mlm_base.py:mini --config.data.train='text/*.txt'  # 4 x 256
 
-Shape, vocabulary, batch, learning rate and budget follow the size: see docs/configuration.md.
+Shape, vocabulary, batch, learning rate and budget follow the size: see docs/reference/settings.md.
 """
 
 import mlm
@@ -23,7 +23,7 @@ def get_config(size: str = "") -> mlm.Config:
     config.model.relative_positions = "rotary"
     config.model.gated = True
 
-    # docs/speedrun.md says what each of these is worth.
+    # docs/results/speedrun.md says what each of these is worth.
     config.start.token_vectors = True
     config.start.gain = 3.0
     config.start.local_attention = True

@@ -2,7 +2,7 @@
 
     python main.py --config=configs/mlm_fast.py:mini --config.data.train='text/*.txt'
 
-docs/speedrun.md has the race against transformers, and what each setting is worth.
+docs/results/speedrun.md has the race against transformers, and what each setting is worth.
 """
 
 import mlm

@@ -1,7 +1,7 @@
 """ModernBERT (Warner et al. 2024): 30% masking, local and global layers, and a last phase of long rows.
 
 The paper's base model is `--config.model.layers=22 --config.model.ffn_width=1152 --config.data.length=1024
---config.tokenizer.size=50368`. docs/recipes.md lists where this departs from it.
+--config.tokenizer.size=50368`. docs/reference/recipes.md lists where this departs from it.
 """
 
 import mlm

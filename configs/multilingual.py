@@ -3,7 +3,7 @@
     python main.py --config=configs/multilingual.py --config.data.train=corpus  # corpus/de/..., corpus/sw.txt
 
 The paper's vocabulary is `--config.tokenizer.size=250000`. For mBERT, add `--config.data.alpha=0.7` to
-configs/bert.py. docs/recipes.md lists where this departs from them.
+configs/bert.py. docs/reference/recipes.md lists where this departs from them.
 """
 
 import mlm

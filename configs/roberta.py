@@ -2,7 +2,7 @@
 
 The authors' base run is `--config.tokenizer.size=50265 --config.train.batch=2048
 --config.train.learning_rate=5e-4 --config.train.steps=125000`.
-docs/recipes.md lists where this departs from it.
+docs/reference/recipes.md lists where this departs from it.
 """
 
 import mlm

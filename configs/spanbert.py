@@ -1,7 +1,7 @@
 """SpanBERT (Joshi et al. 2020): spans of whole words, predicted in place and from their two boundaries.
 
-The paper's base run is `--config.train.batch=256 --config.train.steps=2.4e6`. docs/recipes.md lists where
-this departs from it.
+The paper's base run is `--config.train.batch=256 --config.train.steps=2.4e6`. docs/reference/recipes.md
+lists where this departs from it.
 """
 
 import mlm

@@ -1,7 +1,7 @@
 """T5 v1.1 (Raffel et al. 2020): an encoder-decoder that writes out corrupted spans, trained by Adafactor.
 
-The paper's base run is `--config.train.batch=128 --config.train.steps=524288`. docs/recipes.md lists where
-this departs from it, and the settings for v1.0.
+The paper's base run is `--config.train.batch=128 --config.train.steps=524288`. docs/reference/recipes.md
+lists where this departs from it, and the settings for v1.0.
 """
 
 import mlm

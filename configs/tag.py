@@ -3,7 +3,7 @@
     python main.py --config=configs/tag.py    # a demonstration on data/tag/
     python main.py --config=configs/tag.py --config.init=MODEL --config.data.train=train.conll
 
-Learning rate, length and budget follow the model and the examples: see docs/tasks.md.
+Learning rate, length and budget follow the model and the examples: see docs/reference/tasks.md.
 """
 
 import mlm

@@ -3,7 +3,7 @@
     python main.py --config=configs/text_to_text.py    # a demonstration on data/text_to_text/
     python main.py --config=configs/text_to_text.py --config.init=MODEL --config.data.train=pairs.tsv
 
-Learning rate, length and budget follow the model and the examples: see docs/tasks.md.
+Learning rate, length and budget follow the model and the examples: see docs/reference/tasks.md.
 """
 
 import mlm

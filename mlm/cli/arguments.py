@@ -51,7 +51,7 @@ class Parser(argparse.ArgumentParser):
     def add_settings(self) -> None:
         """For a verb that names its configs in another way. They are left as typed, in `settings`."""
         self._takes_config = True
-        self.epilog = "Change any setting with --config.KEY=VALUE; docs/configuration.md lists them."
+        self.epilog = "Change any setting with --config.KEY=VALUE; docs/reference/settings.md lists them."
 
     def add_model(self, *, required: bool = True) -> None:
         self.add_argument(

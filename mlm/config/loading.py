@@ -69,7 +69,7 @@ def override(config: Config, typed: Mapping[str, str | None]) -> None:
     for key, text in typed.items():
         if key not in known:
             namesakes = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-            hint = suggest(key, namesakes or known, otherwise="docs/configuration.md lists them all.")
+            hint = suggest(key, namesakes or known, otherwise="docs/reference/settings.md lists them all.")
             raise UserError(f"there is no setting {key}; {hint}")
         if key == "size" and text != config.size:  # `get_config` has run, and may have acted on the size.
             raise UserError(

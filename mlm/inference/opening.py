@@ -106,7 +106,8 @@ def head_for(loaded: LoadedModel, task: str) -> HeadSpec:
     known = ", ".join(loaded.heads) or "none"
     if not task:
         raise UserError(
-            f"this model has not been fine-tuned for a task (its heads: {known}); see docs/tasks.md."
+            f"this model has not been fine-tuned for a task (its heads: {known}); "
+            "see docs/how-to/finetune.md."
         )
     if task not in TASKS:
         raise UserError(f"the task {task} is not known; {suggest(task, TASKS)}")

@@ -1,4 +1,4 @@
-"""What a column of labels holds: one class, several or a number, by the rules of docs/task_files.md."""
+"""What a column of labels holds: one class, several or a number (see docs/reference/task_files.md)."""
 
 import collections
 import re

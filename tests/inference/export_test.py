@@ -329,7 +329,7 @@ class RefusalTest(parameterized.TestCase):
 class DocsTest(absltest.TestCase):
     def test_the_example_needs_only_the_runtime_and_tokenizers(self):
         (example,) = re.findall(
-            r"```python\n(import json.*?)```", (toy_run.ROOT / "docs/onnx.md").read_text(), re.DOTALL
+            r"```python\n(import json.*?)```", (toy_run.ROOT / "docs/how-to/onnx.md").read_text(), re.DOTALL
         )
         place = toy_run.scratch()
         shutil.copytree(exported("single"), place / "sst2-int8")

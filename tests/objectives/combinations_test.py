@@ -127,7 +127,7 @@ class CombinationsTest(parameterized.TestCase):
         np.testing.assert_array_equal(targets[:, 0], tokenizer.size - 1)
 
     def test_the_objective_in_the_docs_trains_from_outside_the_package(self):
-        page = (toy_run.ROOT / "docs" / "objectives.md").read_text()
+        page = (toy_run.ROOT / "docs/how-to/new_objective.md").read_text()
         (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
         self.assertLess(len(code.splitlines()), 50)
         (file := toy_run.scratch() / "shuffled.py").write_text(code)

@@ -1,4 +1,4 @@
-"""Finding a table's separator and its header, by the rules of docs/task_files.md."""
+"""Finding a table's separator and its header, by the rules of docs/reference/task_files.md."""
 
 import csv
 import itertools

@@ -1,4 +1,4 @@
-"""A stream of records, and the rules that say which column is which: see docs/task_files.md."""
+"""A stream of records, and the rules that say which column is which: see docs/reference/task_files.md."""
 
 import itertools
 import re

@@ -187,7 +187,7 @@ class UseTest(absltest.TestCase):
 
     def test_the_example_in_the_docs_trains_every_part_of_the_tower(self):
         (code,) = re.findall(
-            r"```python\n(.*?)```", (toy_run.ROOT / "docs" / "clip_text.md").read_text(), re.S
+            r"```python\n(.*?)```", (toy_run.ROOT / "docs/how-to/clip_text.md").read_text(), re.S
         )
         with contextlib.chdir(finished()[1].parents[1]):
             exec(code, names := {})
