@@ -84,7 +84,7 @@ def _disentangled(inner: optax.GradientTransformation) -> optax.GradientTransfor
     return optax.GradientTransformation(inner.init, update)
 
 
-def learning_rate(step: int, steps: int, settings: Config) -> float:
+def learning_rate(step: int, steps: int, settings: Config, start: int = 0) -> float:
     """The rate of update number `step`, counted from 0: linearly up, level, and down to the end.
 
     `settings.warmup` and `settings.decay` are shares of the run. No update has a rate of zero.
@@ -93,12 +93,12 @@ def learning_rate(step: int, steps: int, settings: Config) -> float:
     >>> [learning_rate(step, 8, settings) for step in range(8)]
     [0.5, 1.0, 1.0, 1.0, 1.0, 0.75, 0.5, 0.25]
     """
-    rising = round(settings.warmup * steps)
-    falling = min(round(settings.decay * steps), steps - rising)
+    rising = round(settings.warmup * (steps - start))
+    falling = min(round(settings.decay * (steps - start)), steps - start - rising)
     fallen = max(0, 1 - (steps - step) / falling) if falling else 0
     left = {
         "linear": 1 - fallen,
         "sqrt": 1 - math.sqrt(fallen),
         "inverse_sqrt": math.sqrt(LEVEL_STEPS / max(step, LEVEL_STEPS)),
     }[settings.decay_shape]
-    return float(settings.learning_rate * min(left, (step + 1) / rising if rising else 1))
+    return float(settings.learning_rate * min(left, (step - start + 1) / rising if rising else 1))

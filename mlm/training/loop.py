@@ -27,7 +27,7 @@ from mlm.training.costs.utilisation import Utilisation, describe_utilisation
 from mlm.training.experiment import Measure
 from mlm.training.step import Outcome, TrainState, TrainStep
 from mlm.workdir.checkpoints import Checkpoints
-from mlm.workdir.directory import shortfall
+from mlm.workdir.directory import Workdir, shortfall
 from mlm.workdir.metrics import Metrics
 from mlm.workdir.summary import aside, headline
 
@@ -82,6 +82,8 @@ class Loop:
     mesh: Mesh
     utilisation: Utilisation
     profile: Profile
+    workdir: Workdir
+    start: int = 0  # The step from which an extended run warms up and decays afresh.
 
     def __post_init__(self) -> None:
         self._window = Window()
@@ -104,7 +106,7 @@ class Loop:
             contextlib.closing(self.batches.prefetch(done, self.steps, self.mesh.local_rows)) as batches,
         ):
             for step, rows in enumerate(batches, done + 1):
-                rate = learning_rate(step - 1, self.steps, self.config.train)
+                rate = learning_rate(step - 1, self.steps, self.config.train, self.start)
                 state = self._update(state, self.mesh.split_local(rows), step, rate)
                 signal, overdue = self._interruptions(step, stop)
                 # The step before is read only now, so the devices always have one in hand.
@@ -132,8 +134,9 @@ class Loop:
 
     def _update(self, state: TrainState, rows: Any, step: int, rate: float) -> TrainState:
         self.profile.before(step, state)
+        progress = 1.0 if self.start else (step - 1) / max(self.steps - 1, 1)
         with jax.profiler.StepTraceAnnotation("step", step_num=step):
-            state, outcome = self.step(state, rows, step - 1, rate, (step - 1) / max(self.steps - 1, 1))
+            state, outcome = self.step(state, rows, step - 1, rate, progress)
         self._unread.append((outcome, _count_tokens(rows["segments"]), self.utilisation.flops(rows)))
         self.profile.after(step, state)
         return state

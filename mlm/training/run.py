@@ -307,6 +307,7 @@ def _train(
             mesh=setup.mesh,
             utilisation=Utilisation(setup),
             profile=Profile(workdir.profiles, config.log.profile if hosts.is_first else 0, done, steps),
+            workdir=workdir,
         )
         loop.run(state, done)
 

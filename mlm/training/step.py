@@ -44,11 +44,11 @@ class TrainStep:
         objective: Objective,
         model_def: ModelDef,
         mesh: Mesh,
-        micro_batches: int = 1,
+        microbatches: int = 1,
         subset: EmbeddingSubset = WHOLE_TABLE,
     ) -> None:
         self._objective, self._model_def, self._mesh = objective, model_def, mesh
-        self._seed, self._clip, self._micro_batches = config.seed, config.optimizer.clip, micro_batches
+        self._seed, self._clip, self._microbatches = config.seed, config.optimizer.clip, microbatches
         self._subset = subset
         self._optimizer = layer_by_layer(make_optimizer(config.optimizer, model_def.compute))
         self._rates = rate_factors(model_def.shapes, model_def.architecture.layers, config)
@@ -169,7 +169,7 @@ class TrainStep:
 
         trained = self._trained(weights)
         gradients = functools.partial(jax.grad(loss, has_aux=True), trained)
-        count = count_parts(len(keys) // self._mesh.size, self._micro_batches)
+        count = count_parts(len(keys) // self._mesh.size, self._microbatches)
         if count == 1:
             return gradients((batch, keys), None)
         # Every n-th row, so that each micro-batch has rows on every device and none has to move.
