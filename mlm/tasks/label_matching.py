@@ -16,7 +16,8 @@ _DENYING = frozenset({"false", "no", "n", "neg", "negative", "none", "other", "n
 
 def key_of(label: str) -> str:
     """What two spellings of one label share."""
-    whole = as_whole(label := label.removeprefix("__label__"))
+    label = label.removeprefix("__label__")
+    whole = as_whole(re.sub(r"^0+(?=\d)", "", label))
     return unicodedata.normalize("NFKC", label).casefold() if whole is None else str(whole)
 
 

@@ -11,7 +11,8 @@ from mlm.console import log
 from mlm.errors import UserError, suggest
 from mlm.files import is_remote
 from mlm.text.digests import digest_of, file_digest
-from mlm.text.readers.columns import choose_column
+from mlm.text.readers.columns import has_letters, is_phrase, listed
+from mlm.text.readers.names import TEXT_NAMES
 from mlm.text.readers.parts import Part, split_document
 from mlm.text.readers.plain import LAYOUTS, guess_layout, read_plain
 from mlm.text.readers.records import Record, read_records
@@ -125,12 +126,30 @@ class Corpus:
         return self._data_set_columns[file.source]
 
     def _choose_column(self, file: File) -> str | None:
-        place, name = (file.source, file.source) if isinstance(file, Shard) else (file, file.name)
-        sample = itertools.islice(self._records(file, ReadStats()), _ROWS_TO_CHOOSE_A_COLUMN)
-        column = choose_column(place, [record.fields for record in sample], self.column)
-        if column is not None and not self.column:
-            self._say_once(name, f"the text is in column {column!r} (--config.data.column)")
-        return column
+        """The one that is set, or has a known name, or alone has text; None if there are no rows."""
+        rows = list(itertools.islice(self._records(file, ReadStats()), _ROWS_TO_CHOOSE_A_COLUMN))
+        if not (names := list(dict.fromkeys(name for row in rows for name in row.fields))):
+            return None
+
+        def called(*choices: str) -> list[str]:
+            return [name for name in names if name.strip().casefold() in choices]
+
+        def holding(test: Callable[[Any], bool], among: list[str]) -> list[str]:
+            return [name for name in among if any(test(row.peek(name)) for row in rows)]
+
+        if wanted := self.column:
+            found = [wanted] if wanted in names else called(wanted.strip().casefold())
+        else:
+            found = called("text") or holding(has_letters, called(*TEXT_NAMES))
+            found = found or holding(is_phrase, names) or holding(has_letters, names)
+        if len(found) != 1:
+            problem = f"has no column {wanted!r}" if wanted else "has no one column that is clearly the text"
+            cure = "choose one with --config.data.column=NAME"
+            raise UserError(f"{rows[0].file} {problem}. It has {listed(names, 30)}; {cure}.")
+        if not wanted:
+            name = file.source if isinstance(file, Shard) else file.name
+            self._say_once(name, f"the text is in column {found[0]!r} (--config.data.column)")
+        return found[0]
 
     def _read_column(self, file: File, stats: ReadStats) -> Iterator[Part]:
         if (column := self._column_of(file)) is None:

@@ -25,6 +25,9 @@ class LabelsTest(FileTest):
         (["1", "1.5", "2"] * 9, "number", ["score"]),
         (["2.1", "2.10", "2.2"], "single", ["2.1", "2.10", "2.2"]),
         (["07", "7", "7.0"], "single", ["07", "7"]),
+        (["01.1", "01.2", "10.5"], "single", ["01.1", "01.2", "10.5"]),
+        (["FOOD#QUALITY", "FOOD#PRICES"], "single", ["FOOD#PRICES", "FOOD#QUALITY"]),
+        (["A#X|B#X", "A#X"], "multiple", ["A#X", "B#X"]),
         (["C#", "F#", "C"], "single", ["C", "C#", "F#"]),
         (["a#b", "b"], "multiple", ["a", "b"]),
         ([("0.7", "0.3"), ("0", "1")], "single", ["0", "1"]),
@@ -39,6 +42,10 @@ class LabelsTest(FileTest):
 
     @parameterized.parameters(
         (["8,20", "3"], "line 1: '8,20' could be a number or two classes"),
+        (["a#b", "b#c"], "could be one class or several"),
+        (["1.1", "1.10", "2"], "could be a class or an amount"),
+        ([("3", "0", "2"), ("1", "4", "0")], "could be classes or counts"),
+        ([("70", "30"), ("5", "95")], "could be classes or counts"),
         (["a,b", "a,c"], "could be one class or several"),
         ([str(7 * index) for index in range(30)], "could be a class or an amount"),
         (["a", "b", ""], "line 3: the label is missing"),
@@ -114,6 +121,7 @@ class LabelsTest(FileTest):
         ("a b", "a b c", 3),
         ("a b", "0 2 1", 2),
         ("a b", "0 -1", 2),
+        ("a b c", "01 02", 1),
         ("1 2 3", "1 2 0", 3),
         ("a b", "a b 1", 3),
     )

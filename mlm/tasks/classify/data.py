@@ -1,5 +1,6 @@
 """Texts or pairs of texts, each with a label or with the text to write for it."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -21,7 +22,7 @@ from mlm.text.readers.records import Record
 from mlm.text.readers.tables import Table, read_tables
 
 _NO_AGREED_LABEL = ("-", "-1")  # As SNLI and MNLI mark it, in their own files and on Hugging Face.
-_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|average|mean|count):?\s*", re.IGNORECASE)
+_SMALL_NUMBERS = frozenset(map(str, range(21)))
 
 
 def read_labelled(
@@ -48,16 +49,24 @@ def with_labels(
     """Each record with its label, by its name in `names` if it is a number."""
     given, kind = split_names(table.reading.get("labels")), table.reading.get("label_kind")
     is_nli = {"premise", "goldlabel"} & {plain_name(column) for column in (*texts, *labels)}
+    is_decimal = kind == "number" or (kind == "auto" and not _could_be_lists(table.peek(labels[0])))
     for record in table:
         cells = {name: cell(record, name) for name in labels}
         label = _as_label(cells if len(labels) > 1 else as_value(cells[labels[0]]), record, labels[0], names)
-        if record.separator == ";" and isinstance(label, str) and kind in ("auto", "number"):
+        if record.separator == ";" and isinstance(label, str) and is_decimal:
             label = re.sub(r"^([-+]?\d+),(\d+ ?%?)$", r"\1.\2", label)
-        is_hidden = table.origin.format == "tfds" and not label  # TFDS reads -1 as no label.
+        is_hidden = table.origin.format == "tfds" and cells[labels[0]] is None  # TFDS reads -1 as no label.
         if is_nli and (is_hidden or (label in _NO_AGREED_LABEL and label not in given)):
             table.note("pairs left out, as - or -1 means no agreed label unless data.labels lists it", record)
         else:
             yield record, label
+    table.refuse_totals(texts[0], labels[0])
+
+
+def _could_be_lists(cells: Sequence[object]) -> bool:
+    """Whether `1,2` beside `3` could be two classes as well as a number with a decimal comma."""
+    rows = [str(each).split(",") for each in cells]
+    return {*map(len, rows)} != {2} and all(len(_SMALL_NUMBERS.intersection(x)) == len(x) for x in rows)
 
 
 def _bare(table: Table, pair: bool | None) -> Iterator[Labelled]:
@@ -72,35 +81,35 @@ def _labelled(table: Table, pair: bool | None) -> Iterator[Labelled]:
     if table.is_plain:
         raise table.unclear("label_column", "there are no labels")
     if not table.find_all("label_column"):
-        table.find("label_column", *LABEL_NAMES)
+        # A pair with nothing beside it, such as a question and yes or no, is a text and its label.
+        second = table.known_pair()[1:] if len(table.free()) == 2 and not pair else []
+        table.find("label_column", *LABEL_NAMES, lambda: [x for x in second if x not in table.prose()])
     texts = table.choose_texts(pair)
     if not (labels := table.find_all("label_column", lambda: _labels_left(table))):
         raise table.unclear("label_column", "no column is clearly the label")
     table.announce()
     is_named = table.reading.labels or table.reading.get("label_kind") == "number"
-    names, example = [] if is_named else table.origin.class_names(labels[0]), None
+    names = [] if is_named else table.origin.class_names(labels[0])
     for record, label in with_labels(table, texts, labels, names):
         example = Labelled(table.texts(record, texts), label, record.place)
         if not all(map(str.strip, example.texts)):
             table.note("examples that are kept with an empty text", record)
         yield example
-    is_sheet = example and table.origin.format in ("csv", "tsv", "xlsx")
-    could_sum = is_sheet and as_number(str(label)) not in (None, 0, 1)
-    if could_sum and any(_TOTAL.fullmatch(record.fields[name]) for name in (table.columns[0], *texts)):
-        raise UserError(f"{record.place}: the last row looks like a total; remove it, or move it up.")
 
 
 def _labels_left(table: Table) -> list[str]:
-    """What is left beside the texts: one column of classes or numbers, or several from 0 to 1."""
+    """What is left beside the texts: one column of classes or numbers, or several of flags or of shares."""
     rest = table.free()
-    cells = {name: list(map(str, table.values(name))) for name in rest}
-    shares = [name for name in rest if None not in map(as_share, cells[name])]
     # CoLA has no header: a source, the label, the author's own mark such as *, and the sentence.
-    is_cola = rest == ["1", "2", "3"] and shares == ["2"] and not any(map(str.isalnum, cells["3"]))
-    if shares == rest or is_cola:
-        return shares
-    words = {each for each in cells[rest[0]] if as_number(each) is None and each[:1] not in "[{"}
-    return [] if len(rest) > 1 or len(words) == len(table.sample) > 20 else rest
+    if rest == ["1", "2", "3"] and not any(map(str.isalnum, table.values("3"))):
+        rest = ["2"] if set(table.values("2")) <= {"0", "1"} else rest
+    if len(rest) != 1:
+        columns = ({as_share(str(value)) for value in table.values(name)} for name in rest)
+        shares = list(itertools.takewhile(lambda column: None not in column, columns))
+        is_mixed = {0, 1} in shares and any(column - {0, 1} for column in shares)
+        return rest if len(shares) == len(rest) and not is_mixed else []
+    words = {x for x in map(str, table.values(rest[0])) if as_number(x) is None and x[:1] not in "[{"}
+    return [] if len(words) == len(table.sample) > 20 else rest
 
 
 def _rewrites(table: Table, labelled: bool, pair: bool | None) -> Iterator[Labelled]:
@@ -123,7 +132,7 @@ def _rewrites(table: Table, labelled: bool, pair: bool | None) -> Iterator[Label
 
 def _as_label(value: object, record: Record, column: str, names: Sequence[str]) -> Label:
     def named(item: object) -> str:
-        text = as_text(item, column, record.place).strip()
+        text = "null" if item is None else as_text(item, column, record.place).strip()
         index = as_whole(text) if names else None
         return names[index] if index is not None and 0 <= index < len(names) else text
 

@@ -82,7 +82,7 @@ def _captioned(table: Table, named: Path | None, reading: Reading) -> Iterator[C
 
 def _with_images(table: Table, named: Path | None, reading: Reading) -> Iterator[tuple[Record, ImageVector]]:
     """From the file that was named, or a column called so, or a file beside, or any column of numbers."""
-    lists = [name for name in table.free() if any(as_vector(x) is not None for x in table.values(name)[:3])]
+    lists = [name for name in table.free() if any(as_vector(x) is not None for x in table.peek(name)[:3])]
     tiers = ([name for name in table.called(tier) if name in lists] for tier in VECTOR_NAMES)
     usual = next(filter(None, tiers), [])
     in_table = usual or table.taken["pair_column"]

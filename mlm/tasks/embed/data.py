@@ -7,7 +7,7 @@ from mlm.errors import UserError
 from mlm.tasks.embed.nli import entailments, is_nli
 from mlm.tasks.embed.retrieval import is_collection, read_collection
 from mlm.text.readers.cells import as_list, as_number, as_text, cell, text_in
-from mlm.text.readers.columns import listed
+from mlm.text.readers.columns import is_phrase, listed
 from mlm.text.readers.examples import Reading, Related
 from mlm.text.readers.inputs import not_empty
 from mlm.text.readers.names import PASSAGE_NAMES, POSITIVE_NAMES, QUERY_NAMES, SCORE_NAMES, plain_name
@@ -42,7 +42,7 @@ def _related(table: Table) -> Iterator[Related]:
     table.find_all("negative_column", lambda: _negatives(table))
     table.find("label_column", *SCORE_NAMES)
     texts = _choose_texts(table)
-    negatives = table.find_all("negative_column", table.prose if table.is_headerless else ())
+    negatives = table.find_all("negative_column", lambda: _phrases(table))
     score = table.find("label_column", table.free if table.is_headerless else ())
     table.announce()
     if score is not None and is_nli(table, texts, score):
@@ -53,10 +53,17 @@ def _related(table: Table) -> Iterator[Related]:
     for record in table:
         number = None if score is None else _score_in(record, score)
         yield from (pair._replace(score=number) for pair in _pairs_in(record, texts, negatives))
+    table.refuse_totals(texts[0], score or texts[1])
 
 
 def _negatives(table: Table) -> list[str]:
     return [name for name in table.free() if _NEGATIVE.fullmatch(plain_name(name))]
+
+
+def _phrases(table: Table) -> list[str]:
+    """Without a header, the columns of phrases up to the last of prose. A query may come many times."""
+    last = max(map(int, table.prose()), default=0) if table.is_headerless else -1
+    return [x for x in table.free() if last > 0 and int(x) <= last and any(map(is_phrase, table.peek(x)))]
 
 
 def _choose_texts(table: Table) -> list[str]:
@@ -65,7 +72,7 @@ def _choose_texts(table: Table) -> list[str]:
         first = table.require("column", "the query", QUERY_NAMES, table.prose)
         return [first, table.require("pair_column", "the positive", table.prose, table.free)]
     # Where names do not tell, the order does: the query, the positive, then any negatives.
-    in_order = table.free() if len(table.free()) == 2 else table.prose() if table.is_headerless else []
+    in_order = table.free() if len(table.free()) == 2 else _phrases(table)
     if len(in_order) > 1 and not (table.find("column") or table.find("pair_column") or table.known_pair()):
         table.taken |= {"column": in_order[:1], "pair_column": in_order[1:2]}
     return table.choose_texts(pair=True)

@@ -3,10 +3,10 @@
 import re
 import statistics
 from collections.abc import Iterator
-from itertools import dropwhile, groupby
+from itertools import dropwhile, groupby, pairwise
 
 from mlm.errors import UserError
-from mlm.tasks.tag.schemes import entity_types
+from mlm.tasks.tag.schemes import entity_types, is_bare
 from mlm.text.readers.inputs import Input, is_json
 from mlm.text.readers.names import TAG_NAMES, WORD_NAMES, plain_name
 from mlm.text.readers.records import Record
@@ -53,7 +53,7 @@ def conll_records(origin: Input) -> Iterator[Record]:
             continue
         if not names:
             known = set(map(plain_name, cells))
-            if is_opening := bool(known & set(WORD_NAMES) and known & set().union(*TAG_NAMES)):
+            if is_opening := bool(known & {*WORD_NAMES, "form"} and known & set().union(*TAG_NAMES)):
                 names = cells
                 continue
             names = list(
@@ -67,21 +67,36 @@ def conll_records(origin: Input) -> Iterator[Record]:
 
 
 def word_column(table: Table) -> list[str]:
-    """Without a header: the first that neither numbers the words nor names their document."""
-    for name in table.columns[:-1]:
-        cells = set(table.values(name))
-        if not all(map(_NUMBER.fullmatch, cells)) and (len(cells) > 1 or len(table.sample) <= 20):
-            return [name]
-    return table.columns[:1]
+    """Without a header: the first that holds no numbers or ids, or the second after entity tags."""
+    columns = [name for name in table.columns if name not in table.taken["label_column"]]
+    if len(table.columns) <= 2:
+        return ["2"] if columns[1:] and _types(table, "1") and not _types(table, "2") else columns[:1]
+    worded = [x for x in columns if not (is_id(table, x) or all(map(_NUMBER.fullmatch, table.values(x))))]
+    return (worded or columns)[:1]
 
 
 def tag_column(table: Table) -> list[str]:
-    """Without a header: the last, unless the one before has entities too, and the last may nest in them."""
-    if not (left := table.free()[-2:]) or left[-1] != table.columns[-1]:
+    """Without a header: the last, and any column of entities that it does not clearly outrank."""
+    if not (left := [name for name in table.columns if name not in table.taken["column"]]):
         raise UserError(f"{table.sample[0].place}: there is no tag; put one after each word.")
-    before, last = (set(table.values(name)) for name in (left[0], left[-1]))
-    outer = set(entity_types(before))
-    return left if outer and (last <= {"O", "_", "-"} or outer & set(entity_types(last))) else left[-1:]
+    (words,), last = table.taken["column"], _types(table, left[-1])
+    if not table.reading.column and len({*table.values(left[-1])}) > max(20, len({*table.values(words)})):
+        raise table.unclear("column", "the last column has more different values than the words")
+    # Chunks before entities share no type with them, as entities nested in others do.
+    return [name for name in left[:-1] if (own := _types(table, name)) and (own & last or not last)] + left[
+        -1:
+    ]
+
+
+def is_id(table: Table, column: str) -> bool:
+    """Whether a column mostly stays the same from one word to the next, as a sentence's number does."""
+    pairs = [(a.fields[column], b.fields[column]) for a, b in pairwise(table.sample) if b.line == a.line + 1]
+    return 2 * sum(a == b for a, b in pairs) >= len(pairs) > 1
+
+
+def _types(table: Table, column: str) -> set[str]:
+    tags = set(table.values(column)) - {"_", "-"}
+    return set() if any(map(is_bare, tags)) and "O" not in tags else set(entity_types(tags))
 
 
 def _sample(origin: Input) -> list[list[str]]:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from mlm.errors import UserError
+from mlm.tasks.label_kinds import MISSING
 from mlm.tasks.tag.conll import conll_records, is_conll, tag_column, word_column
 from mlm.tasks.tag.schemes import PLAIN, find_scheme, to_iob2
 from mlm.tasks.tag.spans import read_spans, unnested
@@ -43,12 +44,13 @@ def _sentences(origin: Input, *, labelled: bool) -> Iterator[Tagged]:
     table.announce()
     if tags and _holds_objects(table, tags):
         return read_spans(table, words, tags)
-    is_split = plain_name(words) in WORD_NAMES or (not table.is_plain and words in _lists(table, [words]))
+    is_split = plain_name(words) in (*WORD_NAMES, "form") or words in _lists(table, [words])
     by_word = all(as_list(x) is None and len(str(x).split()) < 2 for x in table.values(tags or words))
-    has_ids, lines = table.find_id(SENTENCE_ID_NAMES), [record.line for record in table.sample]
-    if by_word and tags and not (in_columns or has_ids) and 10 < len(lines) > lines[-1] - lines[0]:
+    lines = [record.line for record in table.sample]
+    has_ends = table.find_id(SENTENCE_ID_NAMES) or len(lines) <= lines[-1] - lines[0]
+    if by_word and tags and not (in_columns or has_ends) and len(lines) > 1:
         raise UserError(f"{origin.path} has one tag in each record; add a column called sentence_id.")
-    if in_columns or (by_word and (tags or (is_split and has_ids))):
+    if in_columns or (by_word and (tags or (is_split and has_ends))):
         sentences = read_word_rows(table, words, tags)
     else:
         sentences = (_sentence(table, record, words, tags, is_split=is_split) for record in table)
@@ -60,13 +62,27 @@ def _columns(table: Table, *, in_columns: bool, labelled: bool) -> tuple[str, st
     if in_columns and table.is_headerless:
         words = table.require("column", "the words", lambda: word_column(table))
         return words, table.find("label_column", lambda: tag_column(table)) if labelled else None
-    tags = table.find("label_column", *TAG_NAMES, SPAN_NAMES) if labelled else None
+    recalled = [name for name in ("column", "label_column") if not getattr(table.reading, name)]
+    has_tokens = any(_holds_objects(table, name) for name in table.taken["column"])  # Prodigy's.
+    if has_tokens or (labelled and len(recalled) == 2 and not all(table.taken[name] for name in recalled)):
+        table.taken |= {name: [] for name in recalled}  # The model's columns go together, or not at all.
+    tags = table.find("label_column", lambda: _span_columns(table), *TAG_NAMES) if labelled else None
     table.aside = table.called(*TAG_NAMES, SPAN_NAMES)
     table.aside += [name for name in table.called(WORD_NAMES) if _holds_objects(table, tags or name)]
-    rules = (WORD_NAMES, ["form"], ["text"], lambda: [] if table.is_plain else _lists(table, table.free()))
+    rules = (WORD_NAMES, ["form"], ["text"], lambda: _lists(table, table.free()))
     words = table.find("column", *rules) or table.choose_texts(pair=False)[0]
     table.aside = []
     return words, table.require("label_column", "the tags", rules[-1], table.free) if labelled else None
+
+
+def _span_columns(table: Table) -> list[str]:
+    """Those that hold spans, unless the file has words with a list of tags as well."""
+    named = table.called(*TAG_NAMES, SPAN_NAMES)
+    spans = [name for name in named if _holds_objects(table, name)]
+    if table.called(WORD_NAMES) and set(_lists(table, table.called(*TAG_NAMES))) - set(spans):
+        return []
+    filled = [name for name in spans if any(map(as_list, table.peek(name)))]
+    return filled or [name for name in spans if plain_name(name) in SPAN_NAMES]
 
 
 def _sentence(table: Table, record: Record, column: str, tag_column: str | None, *, is_split: bool) -> Tagged:
@@ -84,14 +100,14 @@ def _sentence(table: Table, record: Record, column: str, tag_column: str | None,
 
 
 def _lists(table: Table, columns: list[str]) -> list[str]:
-    return [name for name in columns if all(as_list(value) is not None for value in table.values(name))]
+    return [x for x in columns if not table.is_plain and None not in map(as_list, table.peek(x))]
 
 
 def _holds_objects(table: Table, column: str) -> bool:
     """As spans and Prodigy's tokens are, unlike tags and words. Only spans can all be absent."""
     values = table.values(column)
     items = [item for value in values for item in as_list(value) or ()]
-    are_absent = all(value in (None, [], "[]") for value in values)
+    are_absent = all(value in (None, "", [], "[]") for value in values)
     return are_absent or any(isinstance(item, list | tuple | dict) for item in items)
 
 
@@ -105,6 +121,8 @@ def _items(record: Record, column: str) -> list[str]:
 def _with_names(sentence: Tagged, names: Sequence[str]) -> Tagged:
     def named(position: int, tag: str) -> str:
         index = as_whole(tag)
+        if len(tag) > 2 and MISSING.fullmatch(tag) and tag not in names:  # Shorter ones may tag punctuation.
+            raise UserError(f"{sentence.place_of(position)}: the tag is missing ({tag!r}); give one.")
         if tag and (index is None or tag in names):
             return tag
         if index is None or not 0 <= index < len(names):

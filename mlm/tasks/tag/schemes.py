@@ -28,14 +28,17 @@ def find_scheme(sentences: Iterable[Sequence[str]]) -> str:
     ('IOB1', 'plain')
     """
     counts: collections.Counter[str] = collections.Counter()
+    seen = set[str]()
     for tags in sentences:
         before = ""
+        seen.update(tags)
         for prefix, name in map(_parse, tags):
             counts[prefix] += 1
             if prefix in "BI" and name != before:
                 counts[f"opening {prefix}"] += 1
             before = name
-    if counts["?"] >= sum(counts[prefix] for prefix in "BIES") and (counts["?"] or not counts["O"]):
+    are_bare = counts["?"] >= sum(counts[prefix] for prefix in "BIES") and (counts["?"] or not counts["O"])
+    if are_bare or _are_letters(seen):
         return PLAIN
     if 2 * (counts["E"] + counts["S"]) > counts["B"] + counts["S"] + counts["opening I"]:
         return "BIOES"
@@ -83,6 +86,8 @@ def entity_types(tags: Iterable[str]) -> list[str]:
     bare, marked = set[str](), list[str]()
     for tag in (tags := set(tags)) - {"O", "o"}:
         bare.add(tag) if is_bare(tag) else marked.append(_parse(tag)[1])
+    if _are_letters(tags):
+        return []
     if len(marked) > len(bare):
         return sorted(set(marked))
     return sorted({*bare, *marked}) if "O" in tags and min(map(len, bare), default=0) > 1 else []
@@ -126,6 +131,12 @@ def respeller(names: Sequence[str]) -> Callable[[Sequence[str]], list[str]]:
         return spelled
 
     return respell if entity_types(names) else list
+
+
+def _are_letters(tags: set[str]) -> bool:
+    """Whether they are single letters that no scheme would use without a B, as U and L for letter case."""
+    letters = set(map(str.upper, tags))
+    return all(len(tag) == 1 for tag in letters) and "B" not in letters and not letters <= {"I", "O"}
 
 
 @functools.lru_cache(maxsize=4096)

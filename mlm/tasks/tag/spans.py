@@ -17,7 +17,7 @@ def unnested(record: Record) -> Record:
         return record
     try:
         done = (x["result"] for x in record.fields.get("annotations", ()) if not x.get("was_cancelled"))
-        spans = [[x["value"] for x in parts if x.get("type", "labels") == "labels"] for parts in done]
+        spans = [[x["value"] for x in parts if x.get("type", "labels").endswith("labels")] for parts in done]
     except (AttributeError, KeyError, TypeError) as error:
         raise UserError(f"{record.place}: the annotations are not as Label Studio writes them.") from error
     if any(sorted(map(str, each)) != sorted(map(str, spans[0])) for each in spans):
@@ -29,7 +29,7 @@ def read_spans(table: Table, text_column: str, column: str) -> Iterator[Tagged]:
     """Words as `predict` splits them. A span that cuts one is refused, since no prediction could match it."""
     for record in table:
         value, verdict = record.fields.get(column), record.fields.get("answer")  # Prodigy's.
-        is_done = value is not None or verdict == "accept" or "annotation_id" in record.fields
+        is_done = value or verdict == "accept" or record.fields.get("annotation_id", value is not None)
         if verdict in ("reject", "ignore") or not is_done:
             table.note("records left out as rejected or not annotated", record)
             continue
@@ -37,6 +37,9 @@ def read_spans(table: Table, text_column: str, column: str) -> Iterator[Tagged]:
         starts, ends = ({word[side]: at for at, word in enumerate(words)} for side in (0, 1))
         tags, spans = ["O"] * len(words), as_list(value or [])
         for span in [value] if spans is None else spans:
+            if isinstance(span, dict) and span.get("answer") in ("reject", "ignore"):
+                table.note("spans left out as rejected", record)
+                continue
             start, end, name = _checked(span, text, record.place)
             named = f"{record.place}: the span {text[start:end][:40]!r} at {start}"
             if (first := starts.get(start)) is None or (last := ends.get(end)) is None:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from mlm.errors import UserError
-from mlm.tasks.tag.conll import CONLLU_COLUMNS
+from mlm.tasks.tag.conll import CONLLU_COLUMNS, is_id
 from mlm.tasks.tag.words import join_words
 from mlm.text.readers.cells import text_in
 from mlm.text.readers.examples import Tagged
-from mlm.text.readers.names import SENTENCE_ID_NAMES
+from mlm.text.readers.names import DOCUMENT_ID_NAMES, SENTENCE_ID_NAMES
 from mlm.text.readers.records import Record
 from mlm.text.readers.tables import Table
 
@@ -23,13 +23,18 @@ def read_word_rows(table: Table, words: str, tags: str | None) -> Iterator[Tagge
 
 
 def _grouped(table: Table, words: str) -> Iterator[list[Record]]:
-    """A sentence ends where its id changes, or without ids, at an empty row. A blank id is the one above."""
+    """A sentence ends where an id changes, or without its own, at an empty row. A blank id is as above."""
     sentence_id, is_conllu = table.find_id(SENTENCE_ID_NAMES), tuple(table.columns) == CONLLU_COLUMNS
-    id_columns = list(filter(None, [sentence_id, table.find_id(["docid", "documentid"])]))
+    id_columns = list(filter(None, [sentence_id, *(table.find_id([name]) for name in DOCUMENT_ID_NAMES)]))
+    if table.is_headerless:
+        before = table.columns[: table.columns.index(words)]
+        id_columns = [
+            name for name in before if name not in table.taken["label_column"] and is_id(table, name)
+        ]
     rows, ids, line = list[Record](), dict[str, str](), 0
     for record in table:
         now = ids | {name: text for name in id_columns if (text := text_in(record, name).strip())}
-        if now != ids if sentence_id else record.line > line + 1:
+        if now != ids or (not sentence_id and record.line > line + 1):
             yield rows
             rows = []
         ids, line = now, record.line

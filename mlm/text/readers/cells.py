@@ -14,8 +14,8 @@ from mlm.text.readers.records import Record
 
 # 1,234 could be a thousand and more, so that comma is no decimal one.
 _NUMBER = re.compile(r"([-+]?(?:(?:\d++\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|0,\d+|\d+,(?:\d{1,2}|\d{4,})))(\s?%)?")
-_WHOLE = re.compile(r"([-+]?\d{1,18})(\.0*)?")
-_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?\d*+""")
+_WHOLE = re.compile(r"([-+]?(?:0|[1-9]\d{0,17}))(\.0*)?")  # 01 is a code.
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?\d*+(?:e[-+]\d+)?|True|False""")
 _LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+\]")
 
 

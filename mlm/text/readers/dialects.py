@@ -17,6 +17,7 @@ SAMPLE_ROWS = 1000
 MAX_TITLE_ROWS = 10
 
 _NO_SEPARATOR = "\uffff"
+_DATE = re.compile(r"\d+[-/.]\d+[-/.]\d+")
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 Row = list[str]
@@ -56,9 +57,9 @@ def find_dialect(lines: Sequence[str], path: Path, usual: str, wanted: Collectio
     separator = max(rows, key=lambda each: (known[each], each in even, each == "\t" and each in even))
     header = find_header(rows[separator], path, wanted)
     if header is None and separator != "\t" and separator in even:
-        # In prose, unlike a table, a space follows each comma.
-        is_prose = not any(re.search(rf"{re.escape(separator)}(\S| *\d+$)", line) for line in lines)
-        if is_prose or len(even) > 1:
+        # In prose a space follows each comma, and no line opens or ends with a label.
+        tabular = re.compile(rf"^(\d+|__label__\S+) *[{separator}]|[{separator}](\S| *\d+$)")
+        if len(even) > 1 or not any(map(tabular.search, lines)):
             raise UserError(f"{path}: it is not clear that {separator!r} separates columns; add a header.")
     if header is not None and len(_filled(rows[separator])[header]) == 1:
         return Dialect(_NO_SEPARATOR, quoted[usual], header)  # A comma can only be part of the text.
@@ -67,72 +68,91 @@ def find_dialect(lines: Sequence[str], path: Path, usual: str, wanted: Collectio
 
 def named_rows(rows: Sequence[Row], wanted: Collection[str]) -> dict[int, tuple[int, int]]:
     """For each row near the top that has known names: how many, the `wanted` ones double, and its width."""
-    filled, wanted, found = _filled(rows), set(map(plain_name, wanted)), {}
-    for index, row in enumerate(filled[: MAX_TITLE_ROWS + 1]):
-        names = [plain_name(cell) for cell in _unrepeated(filled, index) if has_letters(cell)]
+    rows, wanted, found = _filled(rows), set(map(plain_name, wanted)), {}
+    for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
+        names = [plain_name(x) for x, below in _above(row, rows[index:]) if has_letters(x) and x not in below]
         count = sum(2 if name in wanted else name in HEADER_NAMES for name in names)
-        if count > (index > 0 and any(map(_is_sentence, row))) and row not in filled[:index]:
+        if count > any(map(_is_sentence, row)) and _folded(row) not in map(_folded, rows[:index]):
             found[index] = (count, _width(row))
     return found
 
 
 def find_header(rows: Sequence[Row], path: Path, wanted: Collection[str]) -> int | None:
     """The header's index among the rows that are not empty, or None if the first of them is data."""
-    filled, named = _filled(rows), named_rows(rows, wanted)
-    if not filled:
+    if not (filled := _filled(rows)):
         return None
-    runs = (len(list(run)) for has_text, run in itertools.groupby(rows, _has_text) if has_text)
-    after_gap = set(itertools.accumulate(runs, initial=0))
-    # Below the first row, a lone name could be a record, unless it is set off from a title.
-    set_off = {
-        index: (count, width)
-        for index, (count, width) in named.items()
-        if index in after_gap or min(count, width) > 1 or all(_width(row) < width for row in filled[:index])
-    }
-    best = [index for index in set_off if set_off[index] == max(set_off.values())]
-    if len(best) == 1:
-        return best[0]
-    if wanted and all(map(str.isdigit, wanted)) and not best:
-        return 0 if _is_header(filled) else None
-    widest = max(range(len(filled[: MAX_TITLE_ROWS + 1])), key=lambda index: _width(filled[index]))
-    if not named and widest and _is_header(filled[widest:]):
-        return widest
-    if not named and (answer := _is_header(filled)) is not None:
-        return 0 if answer else None
+    named, top = named_rows(filled, wanted), range(min(len(filled), MAX_TITLE_ROWS + 1))
+    index = max(named, key=named.__getitem__) if named else max(top, key=lambda at: _width(filled[at]))
+    count, width = named.get(index, (0, 0))
+    if not named and not _is_header(filled[index:]):
+        index = 0
+    is_clear = list(named.values()).count((count, width)) < 2 and _is_title(rows, index, min(count, width))
+    if any(map(str.isdigit, wanted)) and not (is_clear and width > 1):
+        return 0 if _is_header(filled, by_numbers=True) else None
+    if count < 2:  # It could be a title itself.
+        before_data = itertools.takewhile(lambda at: not _recurs(filled[at], filled[at:]), top[index:])
+        is_clear &= not any(_is_table(filled[at:]) and _is_header(filled[at:]) for at in [*before_data][1:])
+    if is_clear and (answer := bool(named) or _is_header(filled[index:])) is not None:
+        return index if answer else None
     raise UserError(
-        f"{path}: it is not clear whether the row {listed(filled[max(named, default=0)])} is the header. "
-        "If it is, name the text's column with --config.data.column=NAME and remove any rows above it; if "
-        "there is none, number the column: --config.data.column=1."
+        f"{path}: it is not clear whether the row {listed(filled[index])} is the header. Remove any rows "
+        "above the header, and name the text's column with --config.data.column=NAME; if there is no header, "
+        "number the column: --config.data.column=1."
     )
 
 
-def _is_header(rows: Sequence[Row]) -> bool | None:
+def _is_title(rows: Sequence[Row], header: int, names: int) -> bool:
+    """Whether no row above the `header` could be a record. One name alone needs a gap to set it off."""
+    filled, places = _filled(rows), [at for at, row in enumerate(rows) if _has_text(row)]
+    has_gap, below = places[header] > places[header - 1] + 1, filled[header + 1 :]
+    shapes = [[(has_letters(x), _is_sentence(x)) for x in row] for row in filled[: header + 2]]
+    return not any(
+        _recurs(row, below) or (not has_gap and (names == 1 or shape in shapes[header + 1 :]))
+        for row, shape in zip(filled[:header], shapes, strict=False)
+        if _width(row) >= _width(filled[header])
+    )
+
+
+def _is_header(rows: Sequence[Row], *, by_numbers: bool = False) -> bool | None:
     """Whether a first row without known names is unlike the rest; None if the file does not show."""
-    first = [cell.strip() for cell in rows[0]]
-    columns = itertools.zip_longest(*(row for row in rows if row != rows[0]), fillvalue="")
-    below = [column for cell, column in zip(first, columns, strict=False) if cell]
-    cells = list(filter(None, first))
-    if cells == [str(at) for at in range(len(cells))] and any(has_letters(column[0]) for column in below):
+    cells = _above(rows[0], rows)
+    if all(x == str(at) for at, (x, _) in enumerate(cells)) and any(has_letters(x[0]) for _, x in cells if x):
         return True  # As a data frame without names writes it.
-    if len(_unrepeated(rows, 0)) < len(cells) or not all(map(has_letters, cells)):
+    if any(cell in below or not has_letters(cell) for cell, below in cells):
         return False
-    if any(not any(map(has_letters, column)) for column in below):
-        return True
-    if any(map(_is_sentence, cells)):
-        return False
-    is_unlike = (2 * len(set(x)) < len(x) or 2 * sum(map(_is_sentence, x)) > len(x) for x in below)
-    return (len(cells) > 1 and any(is_unlike)) or None
+    over_numbers = any(any(below) and not any(map(_is_worded, below)) for x, below in cells if _is_worded(x))
+    if by_numbers:
+        return over_numbers
+    is_unlike = over_numbers or any(2 * len(set(below) - {""}) < sum(map(bool, below)) for _, below in cells)
+    if any(map(_is_sentence, rows[0])):  # A record, or the questions of a form.
+        return None if is_unlike and len(cells) > 1 else False
+    is_unlike |= any(2 * sum(map(_is_sentence, below)) > len(below) for _, below in cells)
+    return over_numbers or (is_unlike and len(cells) > 1) or None
 
 
-def _unrepeated(rows: Sequence[Row], index: int) -> Row:
-    """The cells of a row that do not come again in their column, as a label would."""
-    others = [row for row in rows[index + 1 :] if row != rows[index]]
-    cells = [(at, cell) for at, cell in enumerate(rows[index]) if cell.strip()]
-    return [cell for at, cell in cells if not any(row[at : at + 1] == [cell] for row in others)]
+def _above(row: Row, rows: Sequence[Row]) -> list[tuple[str, Row]]:
+    """Each cell of `row` that is not empty, with its column in the other `rows`."""
+    folded = _folded(row)
+    others = [other for other in rows if _folded(other) != folded]
+    columns = ([x[at].strip() if at < len(x) else "" for x in others] for at in range(len(row)))
+    return [(cell.strip(), column) for cell, column in zip(row, columns, strict=True) if cell.strip()]
+
+
+def _recurs(row: Row, rows: Sequence[Row]) -> bool:
+    """Whether a cell comes again in its column, as a label would."""
+    return any(cell in below for cell, below in _above(row, rows))
+
+
+def _is_worded(cell: str) -> bool:
+    return has_letters(cell) and not _DATE.match(cell)
 
 
 def _is_sentence(cell: str) -> bool:
     return len(cell) > 40 or len(cell.split()) > 3 or cell.rstrip().endswith(tuple(".!?。\uff01\uff1f"))
+
+
+def _folded(row: Row) -> str:
+    return "\n".join(row).casefold()
 
 
 def _has_text(row: Row) -> bool:

@@ -33,10 +33,9 @@ class Reading:
     @property
     def columns(self) -> list[str]:
         """Those that are set, and the names that are remembered."""
-        named = (
-            self.get(each) for each in COLUMN_SETTINGS if getattr(self, each) or not self.get(each).isdigit()
-        )
-        return [name for names in named for name in names.split(",") if name]
+        by_number = "width" in self.remembered
+        values = [getattr(self, each) if by_number else self.get(each) for each in COLUMN_SETTINGS]
+        return [name for value in values for name in (value, *value.split(",")) if name]
 
     def get(self, setting: str) -> str:
         """The user's value, or else the remembered one."""

@@ -107,7 +107,7 @@ class Input:
                 return read_whole_json(self.lines(), self.path)
             return jsonl_records(self.lines(), self.path, stats)
         if self.format in ("text", "tsv") and FASTTEXT_LABEL.search(first):
-            return self._fasttext_records()
+            return self._fasttext_records(with_blanks=not needs_columns)
         if self.format != "text":
             return read_records(self.path, encoding=self.reading.encoding, stats=stats, wanted=wanted)
         if _is_header(first, wanted) or ("\t" in first and (needs_columns or self.reading.column)):
@@ -115,11 +115,11 @@ class Input:
             return table_records(self.lines(), self.path, dialect, stats)
         return (Record({LINE: line}, self.path, number) for number, line in self.whole_lines())
 
-    def _fasttext_records(self) -> Iterator[Record]:
+    def _fasttext_records(self, *, with_blanks: bool) -> Iterator[Record]:
         for number, line in self.whole_lines():
             labels, text = " ".join(FASTTEXT_LABEL.findall(line)), FASTTEXT_LABEL.sub("", line).strip()
-            if labels or text:
-                yield Record({"label": labels, "text": text}, self.path, number)
+            if labels or text or with_blanks:
+                yield Record({"label": labels or None, "text": text}, self.path, number)
 
     def _sts_records(self) -> Iterator[Record]:
         """The STS Benchmark's own release has no header, and some rows go on to credit their sources."""

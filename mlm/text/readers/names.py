@@ -18,7 +18,7 @@ LABEL_NAMES = (
 )
 SCORE_NAMES = (
     ("goldlabel",),
-    ("score", "similarity", "similarityscore"),
+    ("score", "similarity", "similarityscore", "relevance", "relevancescore", "relevant"),
     ("label", "isduplicate", "quality"),
 )
 INPUT_NAMES = ("input", "inputs", "inputtext", "source", "sourcetext", "src", "prompt")
@@ -27,9 +27,10 @@ TARGET_NAMES = (
     ("summary", "highlights", "translation", "completion", "response", "answer"),
 )
 WORD_NAMES = ("tokens", "token", "words", "word")
-SPAN_NAMES = ("spans", "entities")
+SPAN_NAMES = ("spans", "entities", "annotations")
 TAG_NAMES = (("tags", "tag", "labels", "label"), ("nertags", "nertag", "ner"), ("upos", "postags", "pos"))
 SENTENCE_ID_NAMES = ("sentenceid", "sentid", "sentenceidx", "sentenceno", "sentencenumber", "sentence")
+DOCUMENT_ID_NAMES = ("docid", "documentid", "doc", "document", "file", "filename", "fileid")
 QUERY_NAMES = ("query", "anchor", "question")
 PASSAGE_NAMES = ("passage", "context", "paragraph", "document")
 POSITIVE_NAMES = ("positive", "positives", "pos", "positivepassages")
@@ -44,7 +45,7 @@ ID_NAMES = ("id", "docid", "documentid", "qid", "uid", "idx", "index")
 
 _PROSE = ("comment", "review", "tweet", "message", "post", "title", "headline", "abstract", "feedback")
 _TEXTS = (TEXT_NAMES, INPUT_NAMES, WORD_NAMES, QUERY_NAMES, _PROSE, [f"{name}s" for name in _PROSE])
-_OTHERS = (ID_NAMES, TAG_NAMES[0], ["utterance", "queryid"])
+_OTHERS = (ID_NAMES, TAG_NAMES[0], ["utterance", "queryid", "upos"])
 HEADER_NAMES = frozenset[str]().union(*_TEXTS, *_OTHERS, *PAIR_NAMES, *LABEL_NAMES, *CAPTION_NAMES)
 """Those that show a row to be a header. Names such as `positive` are left out, being labels as often."""
 

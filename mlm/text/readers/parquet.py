@@ -12,14 +12,17 @@ _BATCH_BYTES = 1 << 22
 
 
 @contextlib.contextmanager
-def open_parquet(path: Path) -> Iterator[Any]:
+def open_parquet(path: Path, metadata: Any = None) -> Iterator[Any]:
+    """Opens a Parquet file, whose footer is not parsed again if its `metadata` is given."""
     import pyarrow.parquet  # Slow to import, and most corpora do without it.
 
     # Given a URL, Arrow would reach the bucket with a client and credentials of its own.
     with reading(path), path.open("rb") as source:
         try:
             # With a buffer, a row group is read page by page and not whole.
-            yield pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            yield pyarrow.parquet.ParquetFile(
+                source, metadata=metadata, buffer_size=1 << 20, pre_buffer=False
+            )
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise UserError(
                 f"{path} is damaged, cut short or not Parquet ({error}); get a fresh copy."
@@ -27,20 +30,25 @@ def open_parquet(path: Path) -> Iterator[Any]:
 
 
 def parquet_rows(path: Path, stats: ReadStats) -> Iterator[Mapping[str, Any]]:
+    """Streams the rows of a file."""
+    import pyarrow.types
+
     with open_parquet(path) as file:
-        names, rows = file.schema_arrow.names, file.metadata.num_rows
-    size, before = size_of(path), stats.bytes_read
-    columns = {name: _Column(path, name, min(1024, 1 + _BATCH_BYTES * rows // size)) for name in names}
+        schema, metadata = file.schema_arrow, file.metadata
+    size, before, rows = size_of(path), stats.bytes_read, metadata.num_rows
+    batch_rows = min(1024, 1 + _BATCH_BYTES * rows // size)
+    columns = {name: _Column(path, metadata, name, batch_rows) for name in schema.names}
+    scalars = {field.name for field in schema if pyarrow.types.is_primitive(field.type)}
     for number in range(rows):
         stats.bytes_read = before + size * (number + 1) // rows
-        yield _Row(columns, number)
+        yield ParquetRow(columns, scalars, number)
 
 
 class _Column:
     """Holds one batch of values. Rows are asked for in order, but for a look at the first few."""
 
-    def __init__(self, path: Path, name: str, batch_rows: int) -> None:
-        self._path, self._name, self._batch_rows = path, name, batch_rows
+    def __init__(self, path: Path, metadata: Any, name: str, batch_rows: int) -> None:
+        self._path, self._metadata, self._name, self._batch_rows = path, metadata, name, batch_rows
         self._batches, self._first, self._values = self._read(), 0, list[Any]()
 
     def __getitem__(self, row: int) -> Any:
@@ -51,7 +59,7 @@ class _Column:
         return self._values[row - self._first]
 
     def _read(self) -> Iterator[list[Any]]:
-        with open_parquet(self._path) as file:
+        with open_parquet(self._path, self._metadata) as file:
             for batch in file.iter_batches(self._batch_rows, columns=[self._name], use_threads=False):
                 try:
                     values = batch.column(self._name).to_pylist()
@@ -62,9 +70,9 @@ class _Column:
                 yield values
 
 
-class _Row(Mapping[str, Any]):
-    def __init__(self, columns: dict[str, _Column], number: int) -> None:
-        self._columns, self._number = columns, number
+class ParquetRow(Mapping[str, Any]):
+    def __init__(self, columns: dict[str, _Column], scalars: set[str], number: int) -> None:
+        self._columns, self.scalars, self._number = columns, scalars, number
 
     def __getitem__(self, name: str) -> Any:
         return self._columns[name][self._number]

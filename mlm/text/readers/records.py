@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mlm.errors import UserError
 from mlm.text.readers.dialects import SAMPLE_ROWS, Dialect, Row, find_dialect, find_header, split_rows
-from mlm.text.readers.parquet import parquet_rows
+from mlm.text.readers.parquet import ParquetRow, parquet_rows
 from mlm.text.readers.sources import format_of
 from mlm.text.readers.spreadsheets import sheet_rows
 from mlm.text.readers.streams import ReadStats, read_lines, stream_start
@@ -38,6 +38,11 @@ class Record(NamedTuple):
     def place(self) -> str:
         return f"{self.file}, {self.unit} {self.line}"
 
+    def peek(self, column: str) -> Any:
+        """A value, to see if it is text or a list. Parquet's numbers and times stay unread, as None."""
+        is_skipped = isinstance(self.fields, ParquetRow) and column in self.fields.scalars
+        return None if is_skipped else self.fields.get(column)
+
 
 def read_records(
     path: Path, *, encoding: str = "utf-8", stats: ReadStats | None = None, wanted: Collection[str] = ()
@@ -52,7 +57,7 @@ def read_records(
             dialect = find_dialect(start, path, "," if kind == "csv" else "\t", wanted)
             return table_records(read_lines(path, encoding, stats, limit=LINE_LIMIT), path, dialect, stats)
         case "xlsx":
-            start_rows = list(itertools.islice(rows := sheet_rows(path, wanted), SAMPLE_ROWS))
+            start_rows = list(itertools.islice(rows := sheet_rows(path, wanted, stats), SAMPLE_ROWS))
             numbered = enumerate(itertools.chain(start_rows, rows), 1)
             return _records(
                 numbered, Record({}, path, 0, "row"), find_header(start_rows, path, wanted), stats
@@ -104,18 +109,19 @@ def _records(
     titles, fewest, first = header or 0, 0, None
     for number, cells in rows:
         # A data frame of one column writes an empty text as "".
-        if not "".join(cells).strip() and not (len(names) == len(cells) == 1 and blank.separator):
+        if not (joined := "".join(cells).strip()) and not (len(names) == len(cells) == 1 and blank.separator):
             stats.dropped["blank lines"] += 1
         elif titles:
             titles -= 1
             stats.dropped["rows above the header"] += 1
         elif header is not None and first is None:
-            first, names = cells, [cell.strip() or f"Unnamed: {at}" for at, cell in enumerate(cells)]
+            first = joined.casefold()
+            names = [cell.strip() or f"Unnamed: {at}" for at, cell in enumerate(cells)]
             fewest = max(at + 1 for at, cell in enumerate(cells) if cell.strip())
             if len(set(names)) < len(names):
                 twice = next(name for name in names if names.count(name) > 1)
                 raise UserError(f"{blank.file}, {blank.unit} {number}: two columns are called {twice!r}.")
-        elif cells == first and fewest > 1:
+        elif fewest > 1 and joined.casefold() == first:
             stats.dropped["repeated headers"] += 1
         else:
             if not names:
@@ -161,7 +167,8 @@ def _rows(lines: Lines, path: Path, dialect: Dialect) -> Iterator[tuple[int, Row
             first_line += len(row_lines)
             row_lines.clear()
     except csv.Error as error:
+        cause = "text follows it" if "expected after" in str(error) else error
         raise UserError(
-            f"{path}, line {first_line}: a quote in this row is not properly closed ({error}). "
+            f"{path}, line {first_line}: a quote in this row is not properly closed ({cause}). "
             'If it is part of the text, double it ("") and put the cell in quotes.'
         ) from error

@@ -11,13 +11,13 @@ from typing import Any
 from mlm.errors import UserError
 from mlm.text.readers.columns import listed
 from mlm.text.readers.dialects import SAMPLE_ROWS, Row, named_rows
-from mlm.text.readers.streams import reading
+from mlm.text.readers.streams import ReadStats, reading
 
 MAX_UNPACKED_BYTES = 2_000_000_000
 
 
-def sheet_rows(path: Path, wanted: Collection[str]) -> Iterator[Row]:
-    """Of the one visible sheet that has any cells, or else the one whose header has known names."""
+def sheet_rows(path: Path, wanted: Collection[str], stats: ReadStats) -> Iterator[Row]:
+    """Reads the one visible sheet with cells, or the one with known names if all others are shorter."""
     import openpyxl
 
     with reading(path), path.open("rb") as file:
@@ -28,12 +28,12 @@ def sheet_rows(path: Path, wanted: Collection[str]) -> Iterator[Row]:
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
             starts = {sheet.title: list(itertools.islice(_rows(sheet), SAMPLE_ROWS)) for sheet in visible}
-            filled = [title for title, rows in starts.items() if any(map(any, rows))]
-            found = [title for title in filled if named_rows(starts[title], wanted)] or filled
-            if len(found) > 1:
-                raise UserError(
-                    f"{path} has tables on the sheets {listed(found)}; save one as a file of its own."
-                )
+            sizes = {title: size for title, rows in starts.items() if (size := sum(map(any, rows)))}
+            least = min((sizes[title] for title in sizes if named_rows(starts[title], wanted)), default=0)
+            if len(found := [title for title in sizes if sizes[title] >= least]) > 1:
+                raise UserError(f"{path} has tables on the sheets {listed(found)}; hide all but one.")
+            if len(sizes) > 1:
+                stats.dropped[f"sheets other than {listed(found)}"] += len(sizes) - 1
             for title in found:
                 yield from _rows(book[title], max(map(len, starts[title])))
         except (zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, TypeError, ValueError) as error:

@@ -3,12 +3,12 @@
 import itertools
 import re
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from mlm.errors import UserError
-from mlm.text.readers.cells import as_text, split_names, text_in
+from mlm.text.readers.cells import as_number, as_text, split_names, text_in
 from mlm.text.readers.columns import has_letters, is_phrase, listed
 from mlm.text.readers.examples import COLUMN_SETTINGS, Reading
 from mlm.text.readers.inputs import LINE, Input, find_inputs
@@ -17,6 +17,8 @@ from mlm.text.readers.records import Record
 
 _LONGEST_CLASS = 40
 _SAMPLE_BYTES = 20_000_000
+_FOOTER_ROWS = 5
+_TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean|median|count)(:|\W+\d+( \w+)?\)?)?")
 
 Rule = Collection[str] | Callable[[], list[str]]
 """Known names, or a test of the cells, which is put off so that Parquet columns are not read in vain."""
@@ -35,17 +37,30 @@ class Table:
         self._noted, self._firsts = Counter[str](), dict[str, str]()
         numbered = {str(at): name for at, name in enumerate(self.columns, 1)}
         self.taken = {each: self._named(getattr(self.reading, each), numbered) for each in COLUMN_SETTINGS}
-        remembered = self.reading.remembered
-        recalled = {each: self._named(remembered[each], {}) for each in self.taken if each in remembered}
-        if not self.is_headerless or all(recalled.values()):  # With a column fewer, numbers mean others.
-            for setting, names in recalled.items():
+        remembered, self._last = self.reading.remembered, deque[Record](maxlen=_FOOTER_ROWS)
+        # In a file of another width, the numbers of columns mean others.
+        if not self.is_headerless or remembered.get("width") == str(len(self.columns)):
+            for setting in COLUMN_SETTINGS:
+                names = self._named(remembered[setting], {}) if setting in remembered else []
                 if not getattr(self.reading, setting) and not set(names) & set(self._in_use):
                     self.taken[setting] = names
 
     def __iter__(self) -> Iterator[Record]:
-        yield from itertools.chain(self.sample, self._rest)
+        for record in itertools.chain(self.sample, self._rest):
+            self._last.append(record)
+            yield record
         for what, count in self._noted.items():
             self.origin.say(f"{what}: {count:,}; the first is {self._firsts[what]}.", warn=True)
+
+    def refuse_totals(self, text: str, value: str) -> None:
+        """Once a spreadsheet has been read, raises if one of its last rows sums up the others."""
+        for record in self._last if self.origin.format in ("csv", "tsv", "xlsx") else ():
+            first, words, amount = (record.fields[name].strip() for name in (self.columns[0], text, value))
+            is_named = (_TOTAL.fullmatch(first) or _TOTAL.fullmatch(words)) and not amount[:1].isalpha()
+            others = (x.fields[value].strip() for x in self.sample if x is not record)
+            is_bare = not words and as_number(amount) is not None and amount not in others
+            if (is_named or is_bare) and as_number(amount) not in (0, 1):
+                raise UserError(f"{record.place}: this row looks like a total; remove it, or move it up.")
 
     def note(self, what: str, record: Record) -> None:
         """Counts a kind of record, to be reported after the last."""
@@ -59,6 +74,10 @@ class Table:
 
     def values(self, column: str) -> list[Any]:
         return [record.fields.get(column) for record in self.sample]
+
+    def peek(self, column: str) -> list[Any]:
+        """As `values`, for one who looks only for texts and lists."""
+        return [record.peek(column) for record in self.sample]
 
     def called(self, *names: Collection[str]) -> list[str]:
         return [column for column in self.free() if any(plain_name(column) in tier for tier in names)]
@@ -134,6 +153,8 @@ class Table:
             is_set = getattr(self.reading, setting)
             if names and (is_set or not self.is_headerless):
                 self.reading.remembered.setdefault(setting, ",".join(names))
+            if is_set and self.is_headerless:
+                self.reading.remembered.setdefault("width", str(len(self.columns)))
             if names and not is_set:
                 found.append(f"{listed(names)} as data.{setting}")
         if found:
@@ -163,7 +184,7 @@ class Table:
 
     def _texts(self, names: Sequence[str]) -> list[str]:
         def worded(columns: list[str]) -> list[str]:
-            return [name for name in columns if any(map(has_letters, self.values(name)))]
+            return [name for name in columns if any(map(has_letters, self.peek(name)))]
 
         named = worded(self.called(names))
         found = list(filter(self._is_prose, named)) or named + self.prose()
@@ -171,7 +192,7 @@ class Table:
 
     def _is_prose(self, column: str) -> bool:
         """Whether it holds phrases, other than the few short ones that name classes."""
-        texts = [value[:1000] for value in self.values(column) if isinstance(value, str) and value.strip()]
+        texts = [value[:1000] for value in self.peek(column) if isinstance(value, str) and value.strip()]
         are_classes = 2 * len(set(texts)) <= len(texts) and all(len(text) <= _LONGEST_CLASS for text in texts)
         return 2 * sum(map(is_phrase, texts)) > len(texts) and not are_classes
 
@@ -179,7 +200,9 @@ class Table:
         if column == "1" and len(self.columns) > 2 and len(self.sample) > 2:  # A data frame's index.
             counted = [str(row) for row in range(len(self.sample) + 1)]
             return self.values(column) in (counted[:-1], counted[1:])
-        return plain_name(column) in ID_NAMES or bool(re.search(r"(?i)[_ ]id$|^Unnamed: \d", column))
+        return plain_name(column) in ID_NAMES or bool(
+            re.search(r"(?i)[_ ]id$|^Unnamed: \d|^__index_", column)
+        )
 
 
 def _first_few(records: Iterator[Record], count: int) -> Iterator[Record]:

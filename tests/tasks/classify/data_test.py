@@ -1,5 +1,6 @@
 import csv
 import io
+from unittest import mock
 
 import pyarrow.parquet
 from absl.testing import absltest, parameterized
@@ -8,6 +9,8 @@ from hypothesis import strategies as st
 
 from mlm.errors import UserError
 from mlm.tasks.classify.data import read_labelled, read_rewrites
+from mlm.tasks.labels import Labels
+from mlm.text.readers import parquet
 from mlm.text.readers.examples import Reading
 from tests.shared_data import shared
 from tests.task_files import SAMPLES, FileTest, jsonl, tsv
@@ -128,12 +131,47 @@ class LayoutTest(FileTest):
     def test_fasttext_labels_are_read_and_never_taken_for_text(self, name, content):
         path = self.write(name, content)
         self.assertEqual(read(path), [("so good", "a"), ("so bad", ("b", "c"))])
-        self.assertEqual(read(path, labelled=False), [("so good", None), ("so bad", None)])
+        texts = ["so good", "", "so bad"] if name == "a.txt" else ["so good", "so bad"]
+        self.assertEqual(read(path, labelled=False), [(text, None) for text in texts])
+
+    @parameterized.parameters(
+        ("a.txt", "__label__a __label__b so good\nso bad\n"),
+        ("a.jsonl", jsonl({"text": A, "labels": ["a", "b"]}, {"text": B, "labels": None})),
+    )
+    def test_an_absent_label_is_not_the_empty_set_of_classes(self, name, content):
+        examples = list(read_labelled(self.write(name, content), Reading(), labelled=True))
+        with self.assertRaisesRegex(UserError, "line 2: the label is missing"):
+            Labels.found_in(examples, Reading())
+
+    @parameterized.parameters(
+        (f"question,answer\n{A},yes\n", "yes"),
+        (f"0, {A}\n1, So it goes.\n", "0"),
+        (f"__label__0 , {A}\n__label__1 , So it goes.\n", "0"),
+        (f"text,y,__index_level_0__\n{A},x,7\n", "x"),
+        (f"text,labels\n{A},[ True False]\n", ("True", "False")),
+    )
+    def test_layouts_with_one_reading_need_no_flag(self, content, label):
+        self.assertEqual(read(self.write("a.csv", content))[0], (A, label))
+
+    def test_a_name_may_hold_commas(self):
+        question = "All in all, how was your stay?"
+        path = self.write("a.csv", f'"{question}",Again\n' + f"{A},yes\n" * 3)
+        self.assertEqual(read(path, column=question), [(A, "yes")] * 3)
+
+    def test_remembered_numbers_apply_only_to_files_of_that_width(self):
+        reading = Reading(column="2", label_column="1")
+        list(read_labelled(self.write("a.tsv", tsv(f"0|{A}|{B}")), reading, labelled=True))
+        remembered = reading.remembered
+        self.assertEqual(read(self.write("b.tsv", tsv(f"1|{B}|{A}")), remembered=remembered), [(B, "1")])
+        self.assertEqual(read(self.write("c.tsv", tsv(f"{B}|1")), remembered=remembered), [(B, "1")])
 
     def test_a_comma_is_decimal_between_semicolons(self):
         path = self.write("a.csv", "text;score\nso good;3,125\nso bad;1\n")
         self.assertEqual(read(path), [("so good", "3.125"), ("so bad", "1")])
         self.assertEqual(read(path, label_kind="multiple")[0], ("so good", "3,125"))
+        path = self.write("a.csv", "text;label\nso good;1,2\nso bad;3\n")
+        with self.assertRaisesRegex(UserError, "'1,2' could be a number or two classes"):
+            Labels.found_in(list(read_labelled(path, Reading(), labelled=True)), Reading())
 
     def test_parquet_columns_that_are_not_needed_are_not_read(self):
         path = self.folder / "a.parquet"
@@ -145,6 +183,12 @@ class LayoutTest(FileTest):
             file.seek(unused.dictionary_page_offset)
             file.write(b"\xff" * unused.total_compressed_size)
         self.assertEqual(read(path, column="review"), [(A, "1")])
+
+    def test_columns_of_numbers_are_not_read_in_search_of_the_text(self):
+        path = self.write_parquet([{f"v{n}": 0.5 for n in range(50)} | {"review": A, "label": 1}])
+        with mock.patch.object(parquet, "open_parquet", wraps=parquet.open_parquet) as opened:
+            self.assertEqual(read(path), [(A, "1")])
+        self.assertLen(opened.mock_calls, 3)  # The footer, the text and the label.
 
     def test_plain_lines_give_an_example_each(self):
         path = self.write("a.txt", "one\ttwo\n\nthree\tfour")
@@ -169,7 +213,17 @@ class LayoutTest(FileTest):
         (["text|x|y", "a b|1|2"], {"label_column": "x,y"}, "line 2: 'y' is '2'"),
         (["review|note|label", f"{A}|{B}|1"], {}, "'review', 'note' could each.*data.pair_column="),
         (["text|link", *(f"a b|x{n}" for n in range(30))], {}, "no column is clearly the label"),
-        (["text|score", "a b|1.5", "Total|1.5"], {}, "line 3: the last row looks like a total"),
+        *(
+            (["text|score", "a b|1.5", *footer], {}, "line 3: this row looks like a total")
+            for footer in (
+                ["Total|1.5"],
+                ["Total (30 rows)|45"],
+                ["|45"],
+                ["Total|30 rows"],
+                ["Sum|9", "SD|2"],
+            )
+        ),
+        (["text|spam|confidence", "a b|1|0.9", "c d|0|0.7"], {}, "no column is clearly the label"),
         (["text|label"], {}, "holds no examples"),
     )
     def test_mistakes_are_named(self, rows, settings, message):

@@ -30,6 +30,7 @@ class RelatedTest(FileTest):
         ({"query": Q, "positive_passages": [{"text": P}], "negative_passages": [{"text": N}]}, (N,), None),
         ({"sent0": Q, "sent1": P, "hard_neg": N}, (N,), None),
         ({"sentence2": P, "sentence1": Q, "score": 0.5}, (), 0.5),
+        ({"query": Q, "passage": P, "relevance": 0}, (), 0.0),
         ({"question1": Q, "question2": P, "is_duplicate": False}, (), 0.0),
     )
     def test_columns_are_found(self, record, negatives, score):
@@ -40,6 +41,14 @@ class RelatedTest(FileTest):
     )
     def test_without_a_header_the_order_tells(self, row, negatives, score):
         self.assertEqual(read(self.write("a.tsv", tsv(row))), [(Q, P, negatives, score)])
+
+    def test_without_a_header_a_query_may_come_again(self):
+        path = self.write("a.tsv", tsv(f"{Q}|{P}|{N}", f"{Q}|{N}|{M}"))
+        self.assertEqual(read(path), [(Q, P, (N,), None), (Q, N, (M,), None)])
+
+    def test_a_row_of_totals_is_no_pair(self):
+        with self.assertRaisesRegex(UserError, "line 3: this row looks like a total"):
+            read(self.write("a.tsv", tsv("query|positive", f"{Q}|{P}", "Total|30 rows")))
 
     def test_nli_gives_entailments_with_contradictions_from_anywhere_in_the_file(self):
         named = self.write("a.jsonl", jsonl(*nli("contradiction", "entailment", "entailment", "neutral")))

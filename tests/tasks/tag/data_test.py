@@ -78,6 +78,13 @@ class TaggedTest(FileTest):
         ("a.jsonl", jsonl(PRODIGY | {"answer": "reject"}, PRODIGY)),
         ("a.json", json.dumps([label_studio(), label_studio(VALUE)])),
         ("a.json", json.dumps([{"text": "# New York", "label": [VALUE]}, {"text": "Not done"}])),
+        ("a.jsonl", jsonl({"text": "# New York", "label": [], "entities": [[2, 10, "LOC"]]})),
+        ("a.jsonl", jsonl({"text": "# New York", "tags": "news", "annotations": [[2, 10, "LOC"]]})),
+        ("a.jsonl", jsonl({"tokens": WORDS, "tags": TAGS, "spans": [[1, 3, "LOC"]]})),
+        ("a.jsonl", jsonl(PRODIGY | {"spans": [VALUE, {"start": 0, "end": 1, "answer": "reject"}]})),
+        ("a.csv", 'annotation_id,text,label\n,Not done,\n4,# New York,"[[2, 10, ""LOC""]]"\n'),
+        ("a.bio", tsv("O|#", "B-LOC|New", "I-LOC|York")),
+        ("a.conll", tsv("form|upos", "#|O", "New|B-LOC", "York|I-LOC")),
         ("a.tsv", tsv("Word|Tag", "#|O", "New|B-LOC", "York|I-LOC")),
         ("a.tsv", tsv("tokens|tags", "# New York|O B-LOC I-LOC")),
         ("a.jsonl", jsonl({"id": "0", "tokens": WORDS, "pos_tags": [1, 2, 2], "ner_tags": TAGS})),
@@ -125,7 +132,15 @@ class TaggedTest(FileTest):
         ("a.jsonl", spans([4, 12, "PER"]), "line 1: .* is not a start and an end"),
         ("a.json", json.dumps([label_studio(VALUE | {"start": 0})]), "item 1: .* is not a start and an end"),
         ("a.json", json.dumps([label_studio(VALUE, VALUE | {"labels": ["ORG"]})]), "annotations disagree"),
-        ("a.csv", "word,tag\n" + "a,O\n" * 20, "one tag in each record"),
+        ("a.csv", "word,tag\n" + "a,O\n" * 3, "one tag in each record"),
+        ("a.iob2", tsv("1|Bo|B-PER|-|ann", "2|ran|O|-|-"), "'3', '5' could each be data.label_column"),
+        ("a.conll", "".join(f"{'NV'[n % 2]}P w{n}\n" for n in range(30)), "more different values"),
+        ("a.conll", "a NOUN\nb N/A\n", "line 2: the tag is missing"),
+        (
+            "a.json",
+            json.dumps([label_studio({"hypertextlabels": ["LOC"]})]).replace('"labels"', '"hypertextlabels"'),
+            "item 1: .* is not a start and an end",
+        ),
     )
     def test_a_malformed_file_is_refused(self, name, content, message):
         with self.assertRaisesRegex(UserError, message):
@@ -135,11 +150,28 @@ class TaggedTest(FileTest):
         ("a.csv", "sentence_id,words,labels\n7,a,B\n7,b,M\n7,c,E\n8,d,S\n"),
         ("a.csv", "word,tag\na,B\nb,M\nc,E\n,\nd,S\n"),
         ("a.tsv", tsv("word|sent_id|tag", "a|7|B", "b|7|M", "c|7|E", "d|8|S")),
+        ("a.csv", "file,sentence_id,word,tag\nx,1,a,B\nx,1,b,M\nx,1,c,E\ny,1,d,S\n"),
+        ("a.conll", "1 a B\n1 b M\n1 c E\n2 d S\n"),
+        ("a.conll", "news a B\nnews b M\nnews c E\n\nblog d S\n"),
         ("a.txt", "a B\nb M\nc E\n\nd S\n"),
     )
     def test_words_in_rows_are_grouped_into_sentences(self, name, content):
         expected = [(["a", "b", "c"], ["B-ENTITY", "I-ENTITY", "I-ENTITY"]), (["d"], ["B-ENTITY"])]
-        self.assertEqual(read(self.write(name, content)), expected)
+        self.assertEqual(read(path := self.write(name, content)), expected)
+        if name != "a.txt":  # Four short lines could as well be raw text.
+            self.assertEqual(read(path, labelled=False), [(words, None) for words, _ in expected])
+
+    def test_letters_without_a_b_are_plain_tags(self):
+        examples = list(read_tagged(self.write("a.conll", columns("U L L", "L U")), Reading(), labelled=True))
+        self.assertEqual([example.tags for example in examples], [["U", "L", "L"], ["L", "U"]])
+        self.assertEqual(Labels.of_tags(examples, Reading()).names, ("L", "U"))
+
+    @parameterized.parameters(
+        ({"column": "tokens", "label_column": "tags"}, PRODIGY),
+        ({"column": "text", "label_column": "spans"}, {"text": "#New-York", "tokens": WORDS, "tags": TAGS}),
+    )
+    def test_remembered_columns_are_used_together_or_not_at_all(self, remembered, record):
+        self.assertEqual(read(self.write("a.jsonl", jsonl(record)), remembered=remembered), [(WORDS, TAGS)])
 
     def test_numbered_tags_are_named_by_the_setting_or_by_parquet(self):
         records = [{"tokens": WORDS, "ner_tags": [0, 1, 2]}]

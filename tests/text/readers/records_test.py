@@ -48,6 +48,47 @@ class RecordsTest(parameterized.TestCase):
         self.assertLen(list(read_records(path, wanted=["1"])), 3)
         self.assertLen(list(read_records(path, wanted=["late"])), 2)
 
+    @parameterized.parameters(
+        "Timestamp,How was your stay with us?\n2024/05/01 9:00 AM,Fine.\n2024/05/02 8:00 PM,Too loud.\n",
+        "What did you think of it?,Would you come again?\n" + "It was fine.,yes\n" * 3,
+        "Source:,Zendesk\nNr,Antwort\n1,Das war gut.\n2,Das war schlecht.\n",
+        "Exportiert:,Zendesk\nNr,Antwort\n1,Das war gut.\n2,Das war schlecht.\n",
+        "Feedback\nNr,Antwort\n1,Das war gut.\n2,Das war schlecht.\n",
+        "It was fine.,praise\nComment,feedback\nIt was lovely.,praise\n",
+    )
+    def test_a_doubtful_header_is_refused(self, content):
+        with self.assertRaisesRegex(UserError, "not clear whether the row .*--config.data.column=NAME"):
+            self.read("a.csv", content)
+
+    @parameterized.parameters(
+        ("Superb,odd\nIt was fine.,usual\nIt was dull.,usual\nIt was long.,usual\n", ["1"], 4),
+        ("It was fine.,praise\nComment,feedback\nIt was lovely.,praise\n", ["1"], 3),
+        ("Feedback\nIt was fine.\n", ["1"], 2),
+        ("Antwort,Note\nDas war gut.,1\n", ["1"], 1),
+        ("text,verdict\nIt was fine.,praise\n", ["1"], 1),
+        ("It was fine.,feedback\nIt broke at once.,bug\n", [], 2),
+        ("Source:,Zendesk\nNr,Antwort\n1,Das war gut.\n", ["Antwort"], 1),
+        ("text,label\nIt was fine.,a\nText,Label\nIt was dull.,b\n", [], 2),
+    )
+    def test_records_and_headers_are_told_apart(self, content, wanted, count):
+        path = Path(self.create_tempdir().create_file("a.csv", content).full_path)
+        self.assertLen(list(read_records(path, wanted=wanted)), count)
+
+    def test_a_legend_is_never_read_in_place_of_a_longer_sheet(self):
+        book, path = openpyxl.Workbook(), Path(self.create_tempdir().full_path) / "a.xlsx"
+        sheet, stats = book.create_sheet("Data"), ReadStats()
+        for row in (["label", "description"], [1, "Very good."]):
+            book.active.append(row)
+        for row in (["Antwort", "Note"], ["Das war gut.", 1], ["Das war schlecht.", 5]):
+            sheet.append(row)
+        book.save(path)
+        with self.assertRaisesRegex(UserError, "tables on the sheets 'Sheet', 'Data'"):
+            list(read_records(path))
+        book.active.delete_rows(1)
+        book.save(path)
+        self.assertLen(list(read_records(path, wanted=["Antwort"], stats=stats)), 2)
+        self.assertEqual(stats.dropped, {"sheets other than 'Data'": 1})
+
     def test_a_workbook_reads_as_its_csv(self):
         book, path = openpyxl.Workbook(), Path(self.create_tempdir().full_path) / "a.xlsx"
         book.active.append(["Read this first."])
@@ -80,6 +121,7 @@ class RecordsTest(parameterized.TestCase):
         ("a.csv", 'id,text\n1,fine\n2,"stray\n3,more\n', "line 3: a quote"),
         ("a.csv", 'id,text\n1,"stray\n2,more\n3,"quoted, too"\n', "line 2: a quote"),
         ("a.csv", 'id,text\n1,"Open\n2,swallowed\n3,a disk of 5"\n', "line 2: a quote.*joins 3 lines"),
+        ("a.csv", 'text\n"Hi," he said\n', r"line 2: a quote .*\(text follows it\)"),
         ("a.csv", "id,text\n1,fine\n2,one, two\n", "line 3: expected 2 cells .* found 3"),
         ("a.csv", "id,text\n1,fine\n2\n", "line 3: expected 2 cells .* found 1"),
         ("a.csv", "text,text\none,two\n", "line 1: two columns are called 'text'"),
