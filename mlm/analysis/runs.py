@@ -1,6 +1,5 @@
 """Work directories as they stand, finished or not."""
 
-import dataclasses
 import functools
 import math
 import os
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlm import files
-from mlm.config import TASK_LENGTHS, default_config, flatten
+from mlm.config import default_config, flatten
 from mlm.errors import UserError
 from mlm.workdir.directory import Workdir, shortfall
 
@@ -21,12 +20,13 @@ Line = dict[str, float]
 
 
 class Run:
+    """The settings and the logged metrics of one work directory."""
+
     def __init__(self, path: Path, name: str = "") -> None:
         self.name, self.workdir = name or path.name, Workdir(path)
         self.record = self.workdir.record()
         # A setting that came with a later release is not in the record.
         self.settings: dict[str, Any] = flatten(default_config()) | flatten(self.record.config)
-        self.is_task = self.settings["objective"] in TASK_LENGTHS
 
     @property
     def group(self) -> str:
@@ -36,76 +36,60 @@ class Run:
     @property
     def learns_layers_alone(self) -> bool:
         """Whether it is a student that reads plain text and predicts nothing, as TinyBERT does at first."""
-        predicts = self.is_task or self.settings["distil.soft"] or self.settings["distil.hard"]
-        return bool(self.settings["teacher"]) and not predicts
+        predicts = self.settings["distil.soft"] or self.settings["distil.hard"]
+        return bool(self.settings["teacher"]) and self.record.unit == "rows" and not predicts
 
     @functools.cached_property
     def lines(self) -> list[Line]:
         """Those of `metrics.jsonl`, each with the `tokens`, `flops` and `minutes` of all steps so far."""
-        lines, totals = [], Totals()
+        lines, totals = [], dict.fromkeys(("tokens", "flops", "minutes"), 0.0)
         for written in self.workdir.metrics_until(self.record.steps):
             line = {name: x for name, x in written.items() if isinstance(x, int | float) and math.isfinite(x)}
-            if speed := line.get("tokens_per_s"):
-                # An earlier release did not log the seconds, and its rows are taken to be full.
-                tokens = (line["step"] - totals.step) * self._tokens_per_step
-                totals.add(line, line.get("seconds", tokens / speed))
-            lines.append(line | dataclasses.asdict(totals) | {"step": line["step"]})
+            seconds = line.get("seconds", 0)
+            totals["tokens"] += line.get("tokens_per_s", 0) * seconds
+            totals["flops"] += line.get("flops_per_s", 0) * seconds
+            totals["minutes"] += seconds / 60
+            lines.append(line | totals)
         return lines
 
     @property
     def step(self) -> int:
+        """The last step that was logged."""
         return int(self.latest("step") or 0)
 
     @property
     def is_finished(self) -> bool:
+        """Whether the last step has its checkpoint."""
         return self.record.steps in self.workdir.saved_steps()
 
     @property
     def measured(self) -> list[Line]:
-        """The lines that have held-out figures."""
+        """The lines that have held-out metrics."""
         return [line for line in self.lines if shortfall(line) is not None]
 
     @property
     def epochs(self) -> float:
-        """So far."""
+        """The passes over the training data so far."""
         return (self.latest("tokens") or 0) / max(self.record.data["tokens"], 1)
 
     def latest(self, name: str) -> float | None:
+        """The last logged value of a metric."""
         return next((line[name] for line in reversed(self.lines) if name in line), None)
 
     def values(self, name: str) -> list[float]:
+        """Every logged value of a metric."""
         return [line[name] for line in self.lines if name in line]
-
-    @property
-    def _tokens_per_step(self) -> float:
-        data = self.record.data
-        each = data["tokens"] / data["documents"] if self.is_task else self.settings["data.length"]
-        return self.settings["train.batch"] * each
-
-
-@dataclasses.dataclass
-class Totals:
-    step: float = 0
-    tokens: float = 0
-    flops: float = 0
-    minutes: float = 0
-
-    def add(self, line: Line, seconds: float) -> None:
-        self.step = line["step"]
-        self.tokens += line["tokens_per_s"] * seconds
-        self.flops += line.get("flops_per_s", 0) * seconds
-        self.minutes += seconds / 60
 
 
 def held_out_metrics(line: Line) -> dict[str, float]:
-    """A line's held-out figures and their baselines, named as an objective names them."""
+    """A line's held-out metrics and their baselines, named as an objective names them."""
     return {
         name.removeprefix("valid_"): x for name, x in line.items() if name.startswith(("valid_", "baseline_"))
     }
 
 
 def find_runs(places: Sequence[str | os.PathLike[str]]) -> list[Run]:
-    """Each place is a work directory, or a folder with some in it. Names leave out what all share."""
+    """Finds the runs in some work directories or folders of them, named without what all share."""
     if not places:
         raise UserError("name one work directory or more.")
     found: dict[str, Path] = {}

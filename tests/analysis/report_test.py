@@ -57,6 +57,12 @@ def edited(workdir, lines=None, **settings):
     return workdir
 
 
+def fine_tuned(workdir, **heads):
+    record = json.loads((file := workdir / "run.json").read_text())
+    file.write_text(json.dumps(record | {"unit": "examples", "heads": heads}))
+    return workdir
+
+
 def examples_of(workdir):
     data = text.data_of(run := Run(workdir), text.objective_of(run), remote=False)
     return list(examples.examples(data, load_model(str(workdir))))
@@ -114,10 +120,19 @@ class PageTest(parameterized.TestCase):
         self.assertIn("differ in: masking. ", words)
         self.assertRegex(words, "Settings that differ .* masking.rate 0.15 0.4 The latest")
 
-    def test_a_fine_tuning_run_shows_its_score(self):
+    @parameterized.parameters(("classify", "classify", ""), ("no.such:Task", "mine", "no.such:Task"))
+    def test_a_fine_tuning_run_shows_its_score_and_its_own_heads_labels(self, objective, head, task):
         lines = [{"step": 0, "valid_score": 0.9}, {"step": 8, "valid_score": 0.6}]
-        words = words_of(edited(toy_run.copy(), lines, objective="classify"))
-        self.assertRegex(words, "was 0.900 before training.*Held-out score.*Examples.*masks nothing")
+        own, carried = (
+            {"outputs": 3, "labels": list("abc"), "task": task},
+            {"outputs": 2, "labels": list("ab")},
+        )
+        workdir = fine_tuned(
+            edited(toy_run.copy(), lines, objective=objective), **{head: own, "tag": carried}
+        )
+        self.assertRegex(
+            words_of(workdir), "0.900 before training.*Held-out score.*Examples .* 7.0 3 .*masks nothing"
+        )
 
     def test_a_student_of_layers_is_not_shown_masks_that_it_never_saw(self):
         settings = {"teacher": "some/model", "distil.soft": 0.0, "distil.hard": 0.0}

@@ -27,10 +27,6 @@ class RunsTest(absltest.TestCase):
         self.assertEqual(totals, [[0, 0, 0, 0], [2, 300, 30_000, 0.5], [4, 750, 75_000, 2]])
         self.assertEmpty(run.values("loss"))
 
-    def test_without_logged_seconds_the_rows_count_as_full(self):
-        run = with_lines([{"step": 3, "tokens_per_s": 128}])
-        self.assertEqual((run.latest("tokens"), run.latest("minutes")), (3 * 16 * 16, 0.1))
-
     def test_a_real_run_counts_its_tokens_without_padding(self):
         self.assertBetween(
             Run(toy_run.unbroken()[0]).latest("tokens") / (toy_run.STEPS * 16 * 16), 0.8, 0.999

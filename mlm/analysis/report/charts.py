@@ -51,7 +51,8 @@ class Scale:
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        """
+        """The positions and labels of a few round values.
+
         >>> Scale(0, 2500, size=100).ticks
         [(0.0, '0'), (40.0, '1k'), (80.0, '2k')]
         """
@@ -71,7 +72,8 @@ class Chart:
 
 
 def compact(value: float, digits: int = 3) -> str:
-    """
+    """Spells a number briefly, with an SI prefix.
+
     >>> [compact(value) for value in (0.0003, 12.345, 999_999, 2.5e13)]
     ['0.0003', '12.3', '1M', '25T']
     """
@@ -81,7 +83,7 @@ def compact(value: float, digits: int = 3) -> str:
 
 
 def charts(runs: Sequence[Run], axis: str) -> list[Chart]:
-    """One for each figure that some run has logged, against one of the `AXES`."""
+    """A chart for each metric that some run has logged, against one of the `AXES`."""
     logged = {name for run in runs for line in run.lines for name in line}
     terms = {
         name: f"Held-out {term[1].replace('_', ' ')}"
@@ -97,9 +99,9 @@ def _chart(runs: Sequence[Run], name: str, title: str, axis: str) -> Chart:
     metrics = {"baseline": f"baseline_{name.removeprefix('valid_')}", kind: name}
     curves = [
         Curve(number, kind, points)
-        for kind, figure in metrics.items()
+        for kind, metric in metrics.items()
         for number, run in enumerate(runs)
-        if (points := _points(run, figure, axis))
+        if (points := _points(run, metric, axis))
     ]
     values = [point.y for curve in curves for point in curve.points]
     margin = 0.05 * ((max(values) - min(values)) or abs(values[0]) or 1)

@@ -1,8 +1,7 @@
 """Held-out rows as the objective corrupts them, with what the model makes of them."""
 
-import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -20,13 +19,12 @@ ROWS = 3
 MAX_TOKENS = 128  # Of each row.
 
 
-@dataclasses.dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     text: str  # The original, with its leading space.
     fate: str = ""  # `masked`, `random`, `kept`, `cut`, `replaced`, or `frame` for a control token.
     shown: str = ""  # What the model saw in its place, if that was another word.
     guess: str = ""
-    rng: float = 0.0  # That the model gave its guess.
+    confidence: float = 0.0  # The probability that the model gave its guess.
     right: bool = False
 
 
@@ -36,7 +34,7 @@ class Example(NamedTuple):
 
 
 def examples(data: Data, loaded: LoadedModel | None) -> Iterator[Example]:
-    """Without a `loaded`, there are no guesses."""
+    """Yields some corrupted held-out rows, with the guesses of the `loaded` model if there is one."""
     objective = data.objective.knowing(data.log_frequencies)
     model_def = loaded and ModelDef.of(loaded.architecture, loaded.heads)
 
@@ -78,8 +76,8 @@ def _guesses(objective: Objective, model: Model, batch: Batch) -> dict[str, Arra
     else:
         states = model.at_masks(batch["inputs"], batch["segments"], batch["at"], types=batch.get("types"))
         logits = model.logits("masked_lm", states)
-    chances = jax.nn.softmax(logits)[..., : objective.tokenizer.size]
-    return judged | {"guesses": chances.argmax(axis=-1), "chances": chances.max(axis=-1)}
+    softmax = jax.nn.softmax(logits)[..., : objective.tokenizer.size]
+    return judged | {"guesses": softmax.argmax(axis=-1), "confidences": softmax.max(axis=-1)}
 
 
 def _guessed(row: Rows, tokenizer: Tokenizer) -> Iterator[Piece]:
@@ -91,11 +89,12 @@ def _guessed(row: Rows, tokenizer: Tokenizer) -> Iterator[Piece]:
     for at, token in _shown(row):
         piece = _plain(tokenizer, token)
         if at in slot_of:
-            fate = {"fate": "cut"} if has_decoder else _fate(tokenizer, token, int(row["inputs"][at]))
-            piece = dataclasses.replace(piece, **fate)
+            shown = token if has_decoder else int(row["inputs"][at])
+            fate = "cut" if has_decoder else {token: "kept", tokenizer.special.mask: "masked"}.get(shown)
+            piece = piece._replace(fate=fate or "random", shown="" if fate else _word(tokenizer, shown))
         if at in slot_of and "guesses" in row:
-            guess, rng = int(row["guesses"][slot_of[at]]), float(row["chances"][slot_of[at]])
-            piece = dataclasses.replace(piece, guess=_word(tokenizer, guess), rng=rng, right=guess == token)
+            guess, confidence = int(row["guesses"][slot_of[at]]), float(row["confidences"][slot_of[at]])
+            piece = piece._replace(guess=_word(tokenizer, guess), confidence=confidence, right=guess == token)
         yield piece
 
 
@@ -112,7 +111,7 @@ def _judged(row: Rows, tokenizer: Tokenizer) -> Iterator[Piece]:
             fate="replaced" if is_replaced else "kept",
             shown=_word(tokenizer, sample) * is_replaced,
             guess="replaced" if is_flagged else "original",
-            rng=max(suspicion, 1 - suspicion),
+            confidence=max(suspicion, 1 - suspicion),
             right=is_replaced == is_flagged,
         )
 
@@ -125,12 +124,6 @@ def _plain(tokenizer: Tokenizer, token: int) -> Piece:
     if tokenizer.is_text[token]:
         return Piece(tokenizer.surface(token))
     return Piece(f" {tokenizer.piece(token)}", "frame")
-
-
-def _fate(tokenizer: Tokenizer, token: int, shown: int) -> dict[str, Any]:
-    if shown in (tokenizer.special.mask, token):
-        return {"fate": "kept" if shown == token else "masked"}
-    return {"fate": "random", "shown": _word(tokenizer, shown)}
 
 
 def _word(tokenizer: Tokenizer, token: int) -> str:

@@ -17,9 +17,10 @@ _FEWEST_LINES = 20  # For a trend.
 
 
 def warnings(run: Run, objective: Objective | None, data: Data | None) -> list[str]:
+    """The signs of trouble in a run, each with its cure."""
     signs = [*_of_stability(run), *_of_speed(run), *_of_text(run, data)]
     if run.measured:
-        signs += _of_task(run) if run.is_task else _of_pretraining(run, objective)
+        signs += _of_score(run) if run.values("valid_score") else _of_loss(run, objective)
     return signs
 
 
@@ -31,7 +32,7 @@ def unlike(runs: Sequence[Run]) -> list[str]:
 
     aspects = {
         "objective": [settings(run, "objective", "loss.", "teacher", "distil.") for run in runs],
-        "masking": [settings(run, "masking.") for run in runs if not run.is_task],
+        "masking": [settings(run, "masking.") for run in runs if run.record.unit == "rows"],
         "tokenizer": [run.workdir.tokenizer().fingerprint for run in runs] if runs[1:] else [],
         "row length": [settings(run, "data.length") for run in runs],
         "held-out text": [run.record.data["valid"] or run.record.data["train"] for run in runs],
@@ -82,9 +83,9 @@ def _of_speed(run: Run) -> Iterator[str]:
 
 def _of_text(run: Run, data: Data | None) -> Iterator[str]:
     if run.record.data["train"] == run.record.data["valid"]:
-        yield "The held-out text is the training text, so its figures flatter. Name other text in data.valid."
+        yield "The held-out text is the training text, so its metrics flatter. Name other text in data.valid."
     elif run.record.caveat:
-        yield f"The held-out figures were {run.record.caveat}. Name other or more data in data.valid."
+        yield f"The held-out metrics were {run.record.caveat}. Name other or more data in data.valid."
     if run.epochs > 1.5 * MAX_EPOCHS_BY_DEFAULT:
         yield f"The model has read its text {run.epochs:,.0f} times, and may know it by heart. Add text."
     for source in data.sources if data else []:
@@ -101,7 +102,7 @@ def _of_text(run: Run, data: Data | None) -> Iterator[str]:
             )
 
 
-def _of_pretraining(run: Run, objective: Objective | None) -> Iterator[str]:
+def _of_loss(run: Run, objective: Objective | None) -> Iterator[str]:
     last, best = run.measured[-1], min(run.measured, key=lambda line: line["valid_loss"])
     if last["valid_loss"] > (1 + NOTABLE_RISE) * best["valid_loss"]:
         yield (
@@ -114,7 +115,7 @@ def _of_pretraining(run: Run, objective: Objective | None) -> Iterator[str]:
     metrics = held_out_metrics(last)
     signs = objective.warnings(metrics) if objective else []
     yield from (sign[0].upper() + sign[1:] if sign.startswith("the ") else sign for sign in signs)
-    name = "masked_loss" if run.settings["teacher"] else "loss"  # A student's other terms have no baseline.
+    name = "loss" if "baseline_loss" in metrics else "masked_loss"  # A student has a baseline for no other.
     baseline = metrics.get(f"baseline_{name}")
     if not signs and baseline is not None and baseline - metrics[name] < LEAST_GAIN:
         yield (
@@ -123,7 +124,7 @@ def _of_pretraining(run: Run, objective: Objective | None) -> Iterator[str]:
         )
 
 
-def _of_task(run: Run) -> Iterator[str]:
+def _of_score(run: Run) -> Iterator[str]:
     scored = [line for line in run.measured if "valid_score" in line]
     share = run.settings["distil.final_share"] or 1  # A student trains its head in this share of the run.
     if not (later := [line for line in scored if line["step"] > (1 - share) * run.record.steps]):

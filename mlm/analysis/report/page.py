@@ -87,7 +87,7 @@ def _render(runs: Sequence[Run], text: bool | None) -> str:
 
 def _findings(run: Run, text: bool | None) -> Findings:
     objective, data, loaded, gaps = objective_of(run), None, None, []
-    if run.is_task:
+    if run.record.unit == "examples":
         gaps.append("Fine-tuning masks nothing; `predict` shows what the model finds.")
     elif objective is None:
         gaps.append("The objective is not a shipped one, and a report does not run its code.")

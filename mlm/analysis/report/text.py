@@ -9,7 +9,6 @@ from mlm.files import is_remote
 from mlm.objectives import Objective, find_objective
 from mlm.objectives.text_data import Data, Source, Texts
 from mlm.plugins import SHIPPED
-from mlm.tasks.shipped import TASKS
 from mlm.text.readers.sources import split_list
 from mlm.text.readers.tfds import is_tfds
 
@@ -18,8 +17,8 @@ _DOCUMENTS_MEASURED = 100_000
 
 
 def objective_of(run: Run) -> Objective | None:
-    """Only a shipped one: the name of any other is code to import."""
-    if run.is_task or run.settings["objective"] not in SHIPPED["objective"]:
+    """The objective that corrupts the run's text, if it is a shipped one: any other is code to import."""
+    if run.record.unit != "rows" or run.settings["objective"] not in SHIPPED["objective"]:
         return None
     return find_objective(run.settings["objective"])(_config_of(run), run.workdir.tokenizer())
 
@@ -39,18 +38,20 @@ def data_of(run: Run, objective: Objective, *, remote: bool) -> Data:
 
 
 def statistics_of(run: Run, data: Data | None) -> dict[str, dict[str, str]]:
-    """Figures by name, for each source of the text. Without `data`, only what the record has."""
+    """Statistics by name, for each source of the text. Without `data`, only what the record has."""
     if data:
         parts = zip(data.sources, data.shares, strict=True)
         return {source.name: _of_source(source, share) for source, share in parts}
     count, tokens = run.record.data["documents"], run.record.data["tokens"]
     metrics = {
-        "Examples" if run.is_task else "Documents": f"{count:,}",
+        "Examples" if run.record.unit == "examples" else "Documents": f"{count:,}",
         "Tokens": f"{tokens:,}",
         "Mean length": f"{tokens / max(count, 1):,.1f}",
     }
-    head = run.record.heads.get(TASKS[run.settings["objective"]].head) if run.is_task else None
-    return {"": metrics | ({"Labels": f"{len(head.labels):,}"} if head and head.labels[1:] else {})}
+    for name, head in run.record.heads.items():  # The others came with `init`.
+        if (head.task or name) == run.settings["objective"] and head.labels[1:]:
+            metrics["Labels"] = f"{len(head.labels):,}"
+    return {"": metrics}
 
 
 def _of_source(source: Source, share: float) -> dict[str, str]:
