@@ -34,18 +34,29 @@ def load_config(name: str) -> Config:
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config(*filter(None, [size])) if callable(get_config) else None
-    except Exception as error:  # The file is the user's own, and any fault in it is theirs to mend.
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
-        place = f"{path}, line {lines[-1]}" if lines else path
-        raise UserError(f"{place}: {type(error).__name__}: {' '.join(str(error).split())}") from error
+    except Exception as error:
+        _refuse_if_mistaken(path, error)
+        if isinstance(error, OSError):  # The command line would take it for one of ours, and print one line.
+            raise RuntimeError(f"{path} failed.") from error
+        raise
     if not isinstance(config, ConfigDict) or flatten(default_config()).keys() - flatten(config).keys():
         raise UserError(f"{path} must define get_config(size), returning a changed mlm.default_config(size).")
     return config
 
 
+def _refuse_if_mistaken(path: Path, error: Exception) -> None:
+    """A bad key or value takes one line, as does a file that is no config. Other faults keep their trace."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    lines = [line for frame, line in frames if frame.f_code.co_filename == str(path)]
+    is_of_a_setting = frames[-1][0].f_globals.get("__name__", "").startswith("ml_collections.")
+    is_of_code = lines or (isinstance(error, SyntaxError) and path.suffix == ".py")
+    if is_of_a_setting or isinstance(error, UserError) or not is_of_code:
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(f"{place}: {' '.join(str(error).split())}") from error
+
+
 def split_size(name: str) -> tuple[str, str]:
+    """Splits `CONFIG[:SIZE]` into its two parts."""
     with_size = re.fullmatch(r"(.+):([\w-]*)", name)
     return (with_size[1], with_size[2]) if with_size else (name, "")
 

@@ -1,8 +1,10 @@
 import contextlib
 import re
+import traceback
 
 from absl.testing import absltest, parameterized
 
+from mlm import cli
 from mlm.cli.arguments import Parser
 from mlm.config import default_config, flatten, load_config, override, resolve
 from mlm.config.loading import SHIPPED
@@ -37,14 +39,34 @@ class LoadTest(parameterized.TestCase):
         ("x = 1", "must define get_config"),
         ("def get_config(): return {}", "must define get_config"),
         ("import ml_collections\nget_config = ml_collections.ConfigDict", "mlm.default_config"),
-        ("def get_config(:", "SyntaxError"),
-        ("import mlm\ndef get_config():\n    mlm.default_config().seed = 'x'", "line 3: TypeError"),
+        ("import mlm\ndef get_config():\n    mlm.load_config('bret')", "line 3: there is no config bret"),
+        ("import mlm\ndef get_config():\n    mlm.default_config().trian.batch = 8", "line 3: .*trian"),
+        ("import mlm\ndef get_config():\n    mlm.default_config().seed = 'x'", "line 3: .*seed"),
         ("import mlm\ndef get_config():\n    mlm.default_config().train.bach = 8", "line 3: .*batch"),
     )
     def test_a_faulty_file_is_named(self, source, pattern):
         path = self.create_tempfile("mine.py", source).full_path
         with self.assertRaisesRegex(UserError, f"mine.py.*{pattern}"):
             load_config(path)
+
+    @parameterized.parameters(
+        ("def helper():\n    return 1 / 0\nget_config = lambda: helper()", "in helper.*ZeroDivisionError"),
+        ("get_config = lambda: {}['rate']", "KeyError"),
+        ("open('no-such-file')", "FileNotFoundError"),
+        ("def get_config(:", "SyntaxError"),
+    )
+    def test_a_fault_in_the_files_own_code_keeps_its_traceback(self, source, pattern):
+        path = self.create_tempfile("mine.py", source).full_path
+        try:
+            cli.run(["show", f"--config={path}"])
+        except Exception:
+            self.assertRegex(traceback.format_exc(), f'(?s)mine.py", line .*{pattern}')
+        else:
+            self.fail("The command line hid the fault.")
+
+    def test_a_file_that_is_no_python_takes_one_line(self):
+        with self.assertRaisesRegex(UserError, "text.txt: invalid syntax"):
+            load_config(self.create_tempfile("text.txt", "The cat sat.").full_path)
 
 
 class OverrideTest(parameterized.TestCase):
