@@ -1,24 +1,38 @@
 """Messages and progress, all on standard error. Silence them through `logging.getLogger("mlm")`."""
 
 import contextlib
+import functools
 import logging
-import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import Self
+from typing import TYPE_CHECKING
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from rich.console import Console
 
 SECONDS_BETWEEN_PLAIN_LINES = 10.0
+_SECONDS_BETWEEN_DRAWINGS = 0.1
 
-_BAR_AT_ITS_NARROWEST = len(" 100%|#####| 00:00:00 left, ")
+
+@functools.cache
+def _terminal() -> "Console":
+    from rich.console import Console  # Late, since pipes, files and notebooks get plain lines.
+
+    return Console(stderr=True, force_jupyter=False, highlight=False)
+
+
+def _has_bars() -> bool:
+    return sys.stderr.isatty() and _terminal().is_interactive
 
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        line = "warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+        if _has_bars():
+            _terminal().out(line)  # Unlike `print`, it neither wraps nor reads markup.
+        else:
+            sys.stderr.write(f"{line}\n")
 
 
 log = logging.getLogger("mlm")
@@ -41,52 +55,42 @@ def root_logger_kept() -> Iterator[None]:
         logging.root.removeHandler(stand_in)
 
 
-def _terminal_columns() -> int:
-    try:
-        return os.get_terminal_size(sys.stderr.fileno()).columns
-    except (OSError, ValueError):
-        return 0
-
-
-class Progress:
+class Progress(contextlib.ExitStack):
     """A bar on a terminal; elsewhere a plain line every few seconds."""
 
     def __init__(self, label: str, total: int, *, done: int = 0, unit: str = "") -> None:
-        self._label, self._total, self._unit = label, total, unit
-        self._first = self._done = done
-        self._started = self._last_line = time.monotonic()
-        sized = _terminal_columns() > 0  # On a terminal that gives no size, tqdm would draw nothing.
-        self._bar = tqdm(
-            desc=label,
-            total=total,
-            initial=done,
-            file=sys.stderr,
-            disable=not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)),
-            leave=False,
-            dynamic_ncols=sized,
-            ncols=None if sized else 79,
-            nrows=None if sized else 24,
-            bar_format="{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}",
-        )
+        super().__init__()
+        self._label, self._total, self._unit, self._first = label, total, unit, done
+        self._started = self._shown = time.monotonic()
+        self._bar = None
+        if _has_bars() and log.isEnabledFor(logging.INFO):
+            from rich import progress
+
+            text = progress.TextColumn("{task.description}", markup=False)
+            self._bar = progress.Progress(
+                progress.BarColumn(None),
+                text,
+                console=_terminal(),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._task = self.enter_context(self._bar).add_task(label, total=total, completed=done)
+            _terminal().show_cursor()  # Or a killed run would leave it hidden.
 
     def update(self, done: int, note: str = "", extra: str = "") -> None:
         """Records that `done` of the total are finished. A narrow bar drops the count, and then `extra`."""
-        count = f"{done:,}/{self._total:,} {self._unit}".strip()
-        status, shorter = (", ".join(filter(None, parts)) for parts in ([count, note, extra], [note, extra]))
-        now = time.monotonic()
-        if not self._bar.disable:
-            room = (_terminal_columns() or 80) - len(self._label) - _BAR_AT_ITS_NARROWEST
-            fitting = (text for text in (status, shorter) if 0 < len(text) < room)
-            self._bar.set_postfix_str(next(fitting, note or status), refresh=False)
-            self._bar.update(done - self._done)
-        elif now - self._last_line >= SECONDS_BETWEEN_PLAIN_LINES and done > self._first:
-            left = (now - self._started) * max(self._total - done, 0) / (done - self._first)
-            log.info(f"{self._label}: {status}, {tqdm.format_interval(left)} left")
-            self._last_line = now
-        self._done = done
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._bar.close()
+        now, pause = time.monotonic(), _SECONDS_BETWEEN_DRAWINGS if self._bar else SECONDS_BETWEEN_PLAIN_LINES
+        if now - self._shown < pause or done <= self._first:
+            return
+        self._shown, count = now, f"{done:,}/{self._total:,} {self._unit}".strip()
+        seconds = int((now - self._started) * max(self._total - done, 0) / (done - self._first))
+        left = f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02} left".removeprefix("0:")
+        choices = [count, note, extra, left], [note or count, extra, left], [note or count, left]
+        lines = [f"{self._label}: {', '.join(filter(None, parts))}" for parts in choices]
+        if self._bar:
+            fitting = next((line for line in lines if len(line) + 6 < _terminal().width), lines[-1])
+            self._bar.update(self._task, completed=done, description=fitting, refresh=True)
+        else:
+            log.info(lines[0])

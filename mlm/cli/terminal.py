@@ -16,9 +16,7 @@ def printable(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
-def has_colour() -> bool:
-    return bool(os.environ.get("FORCE_COLOR")) or (sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
-
-
 def paint(text: str, colour: str) -> str:
-    return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if has_colour() else text
+    """Colours `text` for a terminal, and leaves it plain for a pipe or a file."""
+    has_colour = os.environ.get("FORCE_COLOR") or (sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+    return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if has_colour else text

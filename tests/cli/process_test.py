@@ -33,7 +33,7 @@ class ProcessTest(absltest.TestCase):
             self.assertEqual(run.stdout.read(), "")
         self.assertRegex(
             shown.decode(),
-            r"\rTraining +\d+%\|.*\| \S+ left, loss [\d.]+ \(baseline [\d.]+\), [\d,]+ tokens/s",
+            r"━.* Training: loss [\d.]+ \(baseline [\d.]+\), [\d,]+ tokens/s, \S+ left",
         )
         self.assertNotIn(b"Traceback", shown)
         self.assertIn(f"Saved step {toy_run.saved(workdir)[-1]:,} of".encode(), shown)
