@@ -30,6 +30,10 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     # Late, so that `mlm.text` and `mlm.masking` can be imported without the rest.
     if name not in __all__:

@@ -2,6 +2,9 @@
 
 import functools
 import importlib
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from mlm.errors import UserError, suggest
@@ -18,7 +21,7 @@ SHIPPED: dict[str, dict[str, str]] = {
         "embed": "mlm.tasks.embed.objective:Embedding",
         "clip_text": "mlm.tasks.clip_text.objective:LockedImage",
     },
-    "model.block": {},
+    "model.block": {"transformer": "mlm.models.encoder:Block"},
 }
 """For each setting that takes a plug-in, what its short names stand for."""
 
@@ -32,12 +35,18 @@ def find_plugin(setting: str, name: str) -> Any:
     module, _, attribute = SHIPPED[setting].get(name, name).partition(":")
     if not all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")]):
         raise UserError(f"{setting}={name} is not known; {suggest(name, SHIPPED[setting])}")
+    top = module.partition(".")[0]
+    if (Path(top).is_dir() or Path(f"{top}.py").is_file()) and not (top in sys.modules or find_spec(top)):
+        sys.path.append(str(Path.cwd()))  # Only now, or any file here could stand in for an optional library.
     try:
         imported = importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
-        raise UserError(f"{setting}={name} cannot be imported: {error}.") from error
+        raise UserError(
+            f"{setting}={name} cannot be imported: {error}. Keep it in the current directory, beside the "
+            "config, or on PYTHONPATH."
+        ) from error
     try:
         return functools.reduce(getattr, attribute.split("."), imported)
     except AttributeError as error:

@@ -11,6 +11,7 @@ from typing import Any
 from mlm import files
 from mlm.analysis.suite_tasks import Task, find_tasks
 from mlm.config import Config, flatten
+from mlm.config.trust import trusts_its_configs
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.download import short_name
@@ -50,6 +51,7 @@ class Results:
     average: Spread  # As in GLUE: a task's figures are averaged first, and then the tasks.
 
 
+@trusts_its_configs
 def suite(
     config: Config,
     data: str | os.PathLike[str],

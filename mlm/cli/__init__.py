@@ -11,6 +11,7 @@ from absl import app
 
 from mlm.cli import global_flags
 from mlm.cli.arguments import Parser
+from mlm.config.trust import trusting
 from mlm.errors import Stopped, UserError, suggest
 from mlm.runtime import process
 from mlm.text import cache_entries
@@ -64,7 +65,7 @@ def _hide_late_callbacks(unraisable: "sys.UnraisableHookArgs") -> None:
 def run(arguments: Sequence[str]) -> int:
     """Carries out one command and returns its exit status."""
     try:
-        _dispatch(list(arguments))
+        _dispatch(*global_flags.split_trust(list(arguments)))
         sys.stdout.flush()
     except UserError as error:
         return _refuse(error)
@@ -81,7 +82,7 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _dispatch(arguments: list[str], trust_code: bool) -> None:
     if arguments in ([], ["--help"], ["-h"]):
         verbs = "\n".join(f"  {verb:<10} {purpose}" for verb, purpose in VERBS.items())
         print(f"usage: {program()} --config=CONFIG[:SIZE] [--workdir=DIR] [--config.KEY=VALUE ...]")
@@ -95,7 +96,8 @@ def _dispatch(arguments: list[str]) -> None:
     module.add_arguments(parser)
     parsed = parser.parse(arguments)
     cache_entries.sweep()
-    module.run(parsed)
+    with trusting(*[parsed.config] if "config" in parsed else [], any_code=trust_code):
+        module.run(parsed)
 
 
 def program() -> str:

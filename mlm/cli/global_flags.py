@@ -1,4 +1,4 @@
-"""Abseil's and JAX's own flags, which any verb takes, anywhere before a `--`."""
+"""The flags that any verb takes, among them Abseil's and JAX's own, anywhere before a `--`."""
 
 import logging
 from typing import Any, NoReturn
@@ -12,6 +12,7 @@ from mlm.console import log
 from mlm.errors import UserError
 
 HELP = """Any verb also takes:
+  --trust-code       lets a stored model import the block or task that it names
   --flagfile=FILE    flags from a file, one on each line
   --verbosity=LEVEL  -1 hides progress, 0 adds the libraries' logs, 1 their debugging
   --jax_*            JAX's own, such as --jax_platforms=cpu; --helpfull lists them"""
@@ -47,6 +48,13 @@ def parse(argv: list[str]) -> list[str]:
     verbosity = None if flags.FLAGS["verbosity"].using_default_value else flags.FLAGS.verbosity
     app.call_after_init(lambda: _set_up_logging(verbosity))
     return others + texts
+
+
+def split_trust(arguments: list[str]) -> tuple[list[str], bool]:
+    """The arguments without `--trust-code`, and whether it was among them."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    others = [each for each in arguments[:end] if each not in ("--trust-code", "--trust_code")]
+    return others + arguments[end:], len(others) < end
 
 
 def _with_flag_files(arguments: list[str]) -> list[str]:

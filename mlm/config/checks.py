@@ -9,6 +9,7 @@ from mlm.text.readers.plain import LAYOUTS
 from mlm.text.tokenizers import KINDS
 
 DISTILLATION_LOSSES = ("soft", "hard", "prediction", "cosine", "hidden", "attention")
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
 _LARGEST = 2**31 - 1  # Seeds, steps and row numbers travel as 32-bit integers.
 _BETWEEN = {
@@ -74,7 +75,7 @@ _CHOICES = {
     "generator.embeddings": ("shared", "disentangled"),
     "train.decay_shape": ("linear", "sqrt", "inverse_sqrt"),
     "optimizer.kind": ("adamw", "adafactor", "muon", "auto"),
-    "compute.precision": ("auto", "float32", "bfloat16", "float16"),
+    "compute.precision": PRECISIONS,
     "data.label_kind": ("auto", "single", "multiple", "number"),
     "task.pooling": ("auto", "first", "mean", "max"),
     "hosts.detect": ("", "slurm", "tpu"),

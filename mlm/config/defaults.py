@@ -35,6 +35,7 @@ def default_config(size: str = "") -> Config:
         "teacher": "",
         "objective": "masked_lm",
         "callbacks": "",
+        "trust_code": False,
         "data": {
             "train": "",
             "valid": "",

@@ -105,9 +105,10 @@ def new_student(teacher: LoadedModel, config: Config, heads: dict[str, HeadSpec]
         "decoder": copied_layers(ours.decoder_layers, theirs.decoder_layers),
     }
     weights: dict[str, Any] = {}
-    for name in ModelDef.of(ours, heads).shapes:
+    for name, shape in ModelDef.of(ours, heads).shapes.items():
         source = _LAYER.sub(lambda layer: f"{layer[1]}.blocks.{sources[layer[1]][int(layer[2])]}", name)
-        weights[name] = np.array(teacher.weights[source])  # An update reuses the memory of its weights.
+        if source in teacher.weights and teacher.weights[source].shape == shape:  # Custom layers may differ.
+            weights[name] = np.array(teacher.weights[source])  # An update reuses the memory of its weights.
     return dataclasses.replace(student, heads=heads, weights=weights)
 
 

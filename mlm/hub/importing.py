@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from mlm import files
+from mlm.config.trust import check_trusted
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub import download
@@ -75,6 +76,7 @@ def read_directory(directory: Path, source: str, *, on_host: bool = False) -> Lo
         heads["classify"] = read_cross_encoder(directory / download.CONFIG, config, heads["classify"])
     heads = _settle_copies(family, architecture, heads, tensors) | contents.aside
 
+    check_trusted(directory, architecture, heads)
     shapes = ModelDef.of(architecture, heads).shapes
     aside = {name for name in shapes if name.startswith(tuple(f"heads.{head}." for head in contents.aside))}
     links = links_of(

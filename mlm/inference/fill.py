@@ -38,9 +38,9 @@ class Filler:
         self._session = loaded.session("masked_lm")
         model_def = ModelDef.of(loaded.architecture, loaded.heads)
 
-        def probabilities(weights: Weights, tokens: Array, segments: Array, at: Array) -> Array:
+        def probabilities(weights: Weights, tokens: Array, segments: Array, positions: Array) -> Array:
             model = model_def.bind(weights)
-            return jax.nn.softmax(model.logits("masked_lm", model.at_masks(tokens, segments, at)))
+            return jax.nn.softmax(model.logits("masked_lm", model.at_masks(tokens, segments, positions)))
 
         self._probabilities = jax.jit(probabilities)
 
@@ -68,8 +68,10 @@ class Filler:
         if self._session:
             (logits,) = self._session([Item(tokens[segments > 0])])
             return softmax(logits[1:][blanks])
-        at = np.pad(np.array(blanks, np.int32) + 1, (0, bucket(len(blanks)) - len(blanks)))
-        return np.asarray(self._probabilities(self._weights, tokens, segments, at[None]))[0, : len(blanks)]
+        positions = np.pad(np.array(blanks, np.int32) + 1, (0, bucket(len(blanks)) - len(blanks)))
+        return np.asarray(self._probabilities(self._weights, tokens, segments, positions[None]))[
+            0, : len(blanks)
+        ]
 
     def _candidates(self, scores: np.ndarray, top: int, text: str, span: tuple[int, int]) -> list[Candidate]:
         text_ids = np.flatnonzero(self._tokenizer.is_text)

@@ -22,7 +22,7 @@ _STAND_IN = "the"
 
 
 class SpanFiller:
-    """Takes the likeliest first tokens of a span and ends each greedily. A score is a whole span's chance."""
+    """Takes the likeliest first tokens of a span and ends each greedily. It scores whole spans."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._tokenizer, self._weights = loaded.tokenizer, loaded.weights
@@ -94,8 +94,10 @@ class SpanFiller:
         written[:, : len(prefix)] = prefix
         scores, lengths, growing = np.ones(top), np.zeros(top, int), np.ones(top, bool)
         for length in range(LONGEST_SPAN + 1):
-            chances = np.asarray(self._next_token(self._weights, encoded, written, len(prefix) + length - 1))
-            of_text, ending = chances * self._is_text, chances[:, self._ends].sum(axis=1)
+            probabilities = np.asarray(
+                self._next_token(self._weights, encoded, written, len(prefix) + length - 1)
+            )
+            of_text, ending = probabilities * self._is_text, probabilities[:, self._ends].sum(axis=1)
             tokens = of_text.argmax(axis=1) if length else np.argsort(-of_text[0], kind="stable")[:top]
             going_on = of_text[np.arange(top), tokens]
             stops = ((ending > going_on) & (length > 0)) | (length == LONGEST_SPAN)

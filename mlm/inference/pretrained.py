@@ -8,12 +8,15 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
+from mlm.config.trust import trusting
 from mlm.errors import UserError, suggest
 from mlm.files import user_path
 from mlm.hub.loaded_model import LoadedModel
 from mlm.inference.detect import Detector
+from mlm.inference.encode import Encoded, encode
 from mlm.inference.fill import Candidate, Filler
 from mlm.inference.fill_spans import SpanFiller
 from mlm.inference.generate import Generator
@@ -22,6 +25,7 @@ from mlm.inference.module import changed_model, module_of
 from mlm.inference.opening import Use, open_predictor, refuse_skipped_prefix, task_of
 from mlm.inference.score import PairResults, Score, Scorer
 from mlm.models.model import Model
+from mlm.runtime.choices import choose_precision
 from mlm.tasks.classify.data import read_rewrites
 from mlm.tasks.embed.predict import Embedder
 from mlm.tasks.embed.retrieval import is_collection, read_collection, read_documents
@@ -39,7 +43,7 @@ _EVALUATION_LENGTH = 512
 
 
 class Pretrained:
-    """A model with its tokenizer."""
+    """A model with its tokenizer, from `mlm.load` or `mlm.train`. Its `repr` lists what it can do."""
 
     def __init__(self, loaded: LoadedModel, precision: str = "float32") -> None:
         if loaded.is_onnx and precision not in ("float32", "auto"):
@@ -50,7 +54,33 @@ class Pretrained:
         self.precision, self._loaded = precision, _Loaded(loaded, precision)
         self.task = task_of(loaded)
         """`classify`, `tag`, `answer`, `text_to_text` or `embed`; empty if it is only pretrained."""
-        self.tokenizer, self.architecture = loaded.tokenizer, loaded.architecture
+        self.tokenizer = loaded.tokenizer
+        """Turns text into ids and back: `encode(text)`, `decode(ids)`, `piece(id)`."""
+        self.architecture = loaded.architecture
+        """The encoder's options, as the `model` settings name them."""
+
+    def __repr__(self) -> str:
+        loaded, arch, in_jax = self.loaded, self.architecture, not self.loaded.is_onnx
+        heads, count = set(loaded.current_heads), sum(x.size for x in loaded.weights.values())
+        applies = {
+            "fill": heads & {"masked_lm", "generator"}
+            or ("generate" in heads and len(self.tokenizer.sentinels)),
+            "score, score_pairs": in_jax and "masked_lm" in heads,
+            "predict, predict_file": self.task not in ("", "embed") or "replaced" in heads,
+            "generate": "generate" in heads,
+            "embed, index": in_jax or heads & {"embed", "masked_lm", "replaced"},
+            "encode": in_jax,
+            "evaluate": self.task or heads & {"masked_lm", "generator"},
+            "export": in_jax and not arch.has_custom_block,
+        }
+        size = f"{count:,} parameters" if in_jax else "an ONNX export"
+        decoder = f", and {arch.decoder_layers} decoder layers" * bool(arch.decoder_layers)
+        return (
+            f"Pretrained: {arch.layers} x {arch.width} {arch.block}{decoder}; {size}\n"
+            f"  heads:     {', '.join(loaded.heads) or 'none'}\n"
+            f"  tokenizer: {self.tokenizer.kind}, {self.tokenizer.size:,} pieces\n"
+            f"  methods:   {', '.join(name for name in applies if applies[name])}"
+        )
 
     @functools.cached_property
     def model(self) -> Model:
@@ -63,6 +93,7 @@ class Pretrained:
 
     @property
     def loaded(self) -> LoadedModel:
+        """The model as plain data: its `weights` by dotted name, and its `heads`."""
         return self._current().loaded
 
     @property
@@ -71,33 +102,57 @@ class Pretrained:
         return self.loaded.history.get("metrics", {})
 
     def fill(self, text: str, top: int = 5) -> list[list[Candidate]]:
-        """For each `[MASK]` in `text`, the `top` candidates, likeliest first."""
+        """Suggests tokens for the blanks in a text, as in `fill("Paris is the [MASK] of France.")`.
+
+        Returns a list for each `[MASK]`: the `top` candidates, likeliest first, each with its `token`, `id`,
+        probability as `score`, and the filled-in `text`. T5 suggests whole spans.
+        """
         return self._current().filler(text, top)
+
+    def encode(
+        self, texts: Iterable[str], hidden_states: bool = False, attentions: bool = False
+    ) -> list[Encoded]:
+        """Returns the encoder's state for every token of each text, as NumPy arrays without padding.
+
+        A result has `tokens`, `ids`, character `offsets` and `last_hidden_state` [L, D]. `hidden_states` adds
+        the embeddings' output and each layer's; `attentions` adds each layer's weights, [H, L, L].
+        A `[MASK]` is the mask token, and a text is cut to the length that the model was trained on.
+        """
+        self._refuse_onnx("gives no hidden states")
+        compute = choose_precision(self.precision, jax.local_devices()[0])
+        given = _listed(texts, "encode")
+        return encode(self.loaded, compute, given, hidden_states=hidden_states, attentions=attentions)
 
     def score(
         self, texts: Iterable[str], *, within_word: bool = False, chunk: int = CHUNK
     ) -> Iterator[Score]:
-        """Streams each text's pseudo-log-likelihood. `within_word` also masks the rest of a token's word."""
-        if isinstance(texts, str):
-            raise UserError("score takes a list of strings; put a single text in brackets.")
-        return self._scorer().sentences(texts, within_word=within_word, chunk=chunk)
+        """Streams each text's pseudo-log-likelihood (Salazar et al. 2020), `chunk` texts at a time.
+
+        Each token is masked in turn. A result has their log-probabilities in `tokens`, and the sum as
+        `score`. `within_word` also masks the rest of a token's word, which would give the token away.
+        """
+        return self._scorer().sentences(_listed(texts, "score"), within_word=within_word, chunk=chunk)
 
     def score_pairs(
         self, pairs: str | os.PathLike[str] | Iterable[Sequence[str]], *, within_word: bool = False
     ) -> PairResults:
-        """Accuracy on the minimal pairs in some files, or on tuples of `good, bad[, phenomenon]`."""
+        """Measures how often the good sentence of a minimal pair gets the higher `score`.
+
+        `pairs` names files, or holds tuples of `good, bad[, phenomenon]`. The result has `examples`,
+        `accuracy`, and both again for each of the `phenomena`.
+        """
         if isinstance(pairs, str | os.PathLike):
             pairs = read_minimal_pairs(os.fspath(pairs), Reading())
         return self._scorer().pairs(pairs, within_word=within_word)
 
     def predict(self, texts: Iterable[Any], **options: Any) -> Iterator[Any]:
-        """Streams what the model finds for each input, in order. `options` are the fields of `Use`.
+        """Streams what the model finds for each input, in order: a label, tags, an answer or a text.
 
         An input is a text, a pair of texts, a list of words to tag, or a question and its passage. An
-        ELECTRA-style model says how likely it holds each token to be replaced.
+        ELECTRA-style model says how likely it holds each token to be replaced. `options` are the flags of
+        the `predict` command, such as `length=128` or `beams=4`.
         """
-        if isinstance(texts, str):
-            raise UserError("predict takes a list of strings; put a single text in brackets.")
+        texts = _listed(texts, "predict")
         if self._detects(options):
             return self._current().detector(texts)
         return self._predictor(*_split(options)).predict(texts)
@@ -105,7 +160,7 @@ class Pretrained:
     def predict_file(
         self, data: str | os.PathLike[str], *, chunk: int = CHUNK, **options: Any
     ) -> Iterator[Any]:
-        """As `predict`, for each record of some files. `options` may also be the fields of `Reading`."""
+        """As `predict`, for each record of some files. `options` also say how to read them, as `column=`."""
         (use, reading), unit = _split(options), options.get("documents", "auto")
         if self._detects(options):
             if unit not in ("auto", "line"):
@@ -120,10 +175,12 @@ class Pretrained:
         )
 
     def embed(self, texts: Iterable[str], *, size: int | None = None, query: bool = False) -> np.ndarray:
-        """[N, D] float32. `size` keeps the first so many values; texts are documents unless `query`."""
-        if isinstance(texts, str):
-            raise UserError("embed takes a list of strings; put a single text in brackets.")
-        blocks = list(self.embedder(texts, size=size, query=query))
+        """Returns one vector for each text, as [N, D] float32.
+
+        A model that was not trained to embed gives the mean of its tokens' states, at unit length. `size`
+        keeps the first so many values. With `query`, texts get the model's prefix for queries.
+        """
+        blocks = list(self.embedder(_listed(texts, "embed"), size=size, query=query))
         return np.concatenate(blocks) if blocks else self.embed([""], size=size)[:0]
 
     @property
@@ -142,9 +199,9 @@ class Pretrained:
         column: str = "",
         encoding: str = "utf-8",
     ) -> "Index":
-        """The documents in `data`, to `search`: embedded once, and kept at `path` or else in the cache.
+        """Embeds the documents in `data` once, and returns an index to `search(queries)`.
 
-        Without `data`, it opens the index that is at `path`.
+        It is kept at `path`, or else in the cache. Without `data`, the index at `path` is opened.
         """
         from mlm.inference.search import Index  # Arrow is slow to import.
 
@@ -168,15 +225,18 @@ class Pretrained:
     def generate(
         self, texts: Sequence[str], *, beams: int = 1, max_tokens: int = 64, length_penalty: float = 1.0
     ) -> list[str]:
-        """An encoder-decoder model's answer to each of `texts`, by greedy or beam search."""
+        """Writes an encoder-decoder model's answer to each text, of at most `max_tokens`.
+
+        One beam is greedy search. With more, a larger `length_penalty` favours longer answers.
+        """
         return self._current().writer(
             texts, beams=beams, max_tokens=max_tokens, length_penalty=length_penalty
         )
 
     def evaluate(self, data: str | os.PathLike[str], **options: Any) -> dict[str, float]:
-        """`examples` and the task's figures on files; for a model without a task, its pretraining loss.
+        """Measures the model on some files: its task's metrics, or without a task its pretraining loss.
 
-        `options` are the fields of `Use` and of `Reading`, or `documents` as for `Corpus.find`.
+        `options` are the flags of the `eval` command, such as `label_column="stars"` or `length=128`.
         """
         source, (use, reading) = os.fspath(data), _split(options)
         name = use.task or self._task_for(source, reading)
@@ -205,6 +265,7 @@ class Pretrained:
         predictor.task.report()
         return {"examples": count} | metrics
 
+    @trusting(any_code=True)  # It reads back what it writes, which names only this model's own code.
     def export(
         self,
         out: str | os.PathLike[str],
@@ -223,6 +284,11 @@ class Pretrained:
         with float32 on the texts in `data`, or else on some built-in ones.
         """
         self._refuse_onnx("cannot be exported again")
+        if self.architecture.has_custom_block:
+            raise UserError(
+                f"this model's block is {self.architecture.block}, which neither transformers nor the ONNX "
+                "export can express; share the work directory and that module instead."
+            )
         if format not in EXPORT_FORMATS:
             raise UserError(f"format={format} is not known; {suggest(format, EXPORT_FORMATS)}")
         if data and not int8:
@@ -307,6 +373,12 @@ class _Loaded:
     @functools.cached_property
     def generator(self) -> Pretrained:
         return Pretrained(self.loaded.generator())
+
+
+def _listed(texts: Iterable[Any], method: str) -> Iterable[Any]:
+    if isinstance(texts, str):
+        raise UserError(f"{method} takes a list of strings; put a single text in brackets.")
+    return texts
 
 
 def _split(options: dict[str, Any]) -> tuple[Use, Reading]:

@@ -10,8 +10,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from mlm.config import default_config
-from mlm.config.checks import check
 from mlm.console import Progress
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
@@ -64,9 +62,6 @@ class Scorer:
 
     def __init__(self, loaded: LoadedModel, precision: str = "float32") -> None:
         _check_head(loaded)
-        config = default_config()
-        config.compute.precision = precision
-        check(config)
         self._tokenizer, self._length = loaded.tokenizer, loaded.known_length
         self._mesh = Mesh(jax.local_devices())
         heads = {name: loaded.heads[name] for name in loaded.heads.keys() & {"masked_lm", "mask_decoder"}}
@@ -127,11 +122,11 @@ class Scorer:
         starts = self._tokenizer.starts_word[ids] if within_word else np.ones(len(ids), bool)
         edges = np.append(np.flatnonzero(starts), len(ids))
         word_ends = edges[np.searchsorted(edges, np.arange(len(ids)), side="right")].tolist()
-        for at, (target, word_end) in enumerate(zip(ids, word_ends, strict=True)):
-            first = max(0, min(at - room // 2, len(ids) - room))
+        for position, (target, word_end) in enumerate(zip(ids, word_ends, strict=True)):
+            first = max(0, min(position - room // 2, len(ids) - room))
             tokens = np.array([special.start, *ids[first : first + room], special.end], np.int32)
-            tokens[1:-1][at - first : word_end - first] = special.mask
-            yield Item(tokens, labels={"offset": np.int32(1 + at - first), "target": np.int32(target)})
+            tokens[1:-1][position - first : word_end - first] = special.mask
+            yield Item(tokens, labels={"offset": np.int32(1 + position - first), "target": np.int32(target)})
 
     def _run(self, copies: Sequence[Item]) -> list[float]:
         """Every batch is dispatched before any is read."""

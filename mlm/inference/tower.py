@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from mlm.config.trust import trusting
 from mlm.console import root_logger_kept
 from mlm.errors import UserError
 from mlm.hub.load import load_model
@@ -25,9 +26,9 @@ class TextTower(nnx.Module):
     `temperature.scale()` is the factor for cosines that `clip_text` learnt; other models have None there.
     """
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        """`model` is as for `mlm.load`. One that was not trained to embed gives the mean of its states."""
-        with root_logger_kept():
+    def __init__(self, model: str | os.PathLike[str], *, trust_code: bool = False) -> None:
+        """Opens `model` as `mlm.load` does. One not trained to embed gives the mean of its states."""
+        with root_logger_kept(), trusting(any_code=trust_code):
             loaded = load_model(os.fspath(model))
         loaded.check_pooling_is_known()
         heads = {"embed": MEAN_POOLED} | {

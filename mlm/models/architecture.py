@@ -30,7 +30,7 @@ CHOICES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The shape of an encoder. The defaults are today's block: pre-norm, rotary, gated, without biases."""
+    """The shape of an encoder. The defaults are today's block: pre-norm, RoPE, gated, without biases."""
 
     vocab_size: int
     layers: int
@@ -41,6 +41,7 @@ class Architecture:
     embedding_width: int  # If narrower than `width`, a projection follows the embeddings.
     max_length: int  # A hard limit with learned positions; otherwise the length that the model has met.
     decoder_layers: int = 0
+    block: str = "transformer"  # Or the `module:Class` of a user's own.
 
     learned_positions: bool = False
     position_offset: int = 0  # Rows of the position table that come before the first token's.
@@ -99,7 +100,7 @@ class Architecture:
     def _check_positions(self) -> None:
         kind = self.relative_positions
         if kind == "rotary" and self.head_width % 2:
-            raise UserError(f"rotary positions need an even head width, not {self.head_width}.")
+            raise UserError(f"RoPE (rotary positions) needs an even head width, not {self.head_width}.")
         if kind in ("buckets", "disentangled"):
             if self.window:
                 raise UserError(f"model.window={self.window} does not combine with {kind} positions.")
@@ -123,6 +124,11 @@ class Architecture:
         changes = [f"model.{name}={value}" for name, value in needed.items() if getattr(self, name) != value]
         if changes:
             raise UserError(f"model.decoder_layers={self.decoder_layers} needs {', '.join(changes)}.")
+
+    @property
+    def has_custom_block(self) -> bool:
+        """Whether the encoder's block is a user's code."""
+        return self.block != Architecture.block
 
     def window_of(self, layer: int) -> int:
         return self.window if layer % self.global_every else 0

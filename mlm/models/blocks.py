@@ -22,8 +22,11 @@ _Carry = tuple[Array, Array | int]  # The hidden states, and the number of times
 
 class Blocks(nnx.Module):
     def __init__(self, blocks: Sequence[nnx.Module], compute: Compute, alike: range, period: int = 1) -> None:
-        """Among the blocks that are `alike`, those a `period` apart differ in nothing but their weights."""
+        """With `compute.scan`, the blocks `alike` loop, in the least `period` at which they repeat."""
         self._remat = compute.remat
+        forms = [form_of(blocks[n]) for n in alike] if compute.scan else []
+        while forms[period:] != forms[:-period]:
+            period += 1
         turns = len(alike) // period if compute.scan else 0
         looped = alike[: turns * period if turns > 1 else 0]
         # A stage is one block, or the stacks that make up a loop's body.
@@ -33,7 +36,9 @@ class Blocks(nnx.Module):
         self._stages = tuple(stages)
         for layers in self._groups():
             group = [blocks[n] for n in layers]
-            setattr(self, label(layers), jax.tree.map(_stack, *group) if len(group) > 1 else group[0])
+            setattr(
+                self, label(layers), jax.tree.map(lambda *x: jnp.stack(x), *group) if group[1:] else group[0]
+            )
 
     def __len__(self) -> int:
         return sum(map(len, self._groups()))
@@ -85,8 +90,9 @@ class Blocks(nnx.Module):
         return [layers for stage in self._stages for layers in stage]
 
 
-def _stack(*arrays: Array) -> Array:
-    return jnp.stack(arrays)
+def form_of(block: nnx.Module) -> Any:
+    """All of a block but the values of its weights."""
+    return jax.tree.structure(block), [x.shape for x in jax.tree.leaves(block)]
 
 
 def _gathered(path: tuple[Any, ...], weight: Array) -> Array:

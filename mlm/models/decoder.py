@@ -82,14 +82,14 @@ class Attention(Projections):
 
 
 class Block(nnx.Module):
-    def __init__(self, parts: LayerFactory) -> None:
-        arch = self.architecture = parts.architecture
-        self.attention_norm = parts.norm(arch.width)
-        self.attention = Attention(parts)
-        self.cross_attention_norm = parts.norm(arch.width)
-        self.cross_attention = Attention(parts)
-        self.ffn_norm = parts.norm(arch.width)
-        self.ffn = FeedForward(parts)
+    def __init__(self, factory: LayerFactory) -> None:
+        arch = self.architecture = factory.architecture
+        self.attention_norm = factory.norm(arch.width)
+        self.attention = Attention(factory)
+        self.cross_attention_norm = factory.norm(arch.width)
+        self.cross_attention = Attention(factory)
+        self.ffn_norm = factory.norm(arch.width)
+        self.ffn = FeedForward(factory)
 
     def __call__(
         self, x: Array, inputs: Memory, context: Context, past: Memory | None = None
@@ -109,13 +109,13 @@ class Block(nnx.Module):
 class Decoder(nnx.Module):
     """It has no token table of its own: like a head, it is handed the encoder's."""
 
-    def __init__(self, parts: LayerFactory) -> None:
-        arch = self.architecture = parts.architecture
-        self.compute = parts.compute
-        self.relative = BucketBias(parts, causal=True)
+    def __init__(self, factory: LayerFactory) -> None:
+        arch = self.architecture = factory.architecture
+        self.compute = factory.compute
+        self.relative = BucketBias(factory, causal=True)
         layers = range(arch.decoder_layers)
-        self.blocks = Blocks([Block(parts) for _ in layers], parts.compute, layers)
-        self.final_norm = parts.norm(arch.width)
+        self.blocks = Blocks([Block(factory) for _ in layers], factory.compute, layers)
+        self.final_norm = factory.norm(arch.width)
 
     def __call__(
         self,

@@ -11,14 +11,14 @@ from mlm.models.output_loss import Scores, score_targets
 
 
 class Head(nnx.Module):
-    def __init__(self, parts: LayerFactory, spec: HeadSpec) -> None:
-        self.spec, self.compute = spec, parts.compute
-        width = parts.architecture.width
+    def __init__(self, factory: LayerFactory, spec: HeadSpec) -> None:
+        self.spec, self.compute = spec, factory.compute
+        width = factory.architecture.width
         inner = spec.dense_width or width
-        self.dense = parts.linear(width, inner, bias=spec.dense_bias) if spec.dense_width else None
-        self.norm = parts.norm(inner) if spec.norm else None
+        self.dense = factory.linear(width, inner, bias=spec.dense_bias) if spec.dense_width else None
+        self.norm = factory.norm(inner) if spec.norm else None
         # One row per output, like the token table that can stand in for it.
-        self.output = parts.table(spec.outputs, inner) if spec.outputs and not spec.tied else None
+        self.output = factory.table(spec.outputs, inner) if spec.outputs and not spec.tied else None
         self.bias = nnx.Param(jnp.zeros(spec.outputs)) if spec.outputs and spec.output_bias else None
 
     def __call__(self, hidden: Array, token_table: Array, segments: Array | None = None) -> Array:

@@ -90,12 +90,12 @@ class LayerFactory:
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, parts: LayerFactory) -> None:
-        arch = parts.architecture
+    def __init__(self, factory: LayerFactory) -> None:
+        arch = factory.architecture
         self.activation = arch.activation
-        self.up = parts.linear(arch.width, arch.ffn_width, bias=arch.ffn_bias)
-        self.gate = parts.linear(arch.width, arch.ffn_width, bias=arch.ffn_bias) if arch.gated else None
-        self.down = parts.linear(arch.ffn_width, arch.width, bias=arch.ffn_bias, residual=True)
+        self.up = factory.linear(arch.width, arch.ffn_width, bias=arch.ffn_bias)
+        self.gate = factory.linear(arch.width, arch.ffn_width, bias=arch.ffn_bias) if arch.gated else None
+        self.down = factory.linear(arch.ffn_width, arch.width, bias=arch.ffn_bias, residual=True)
 
     def __call__(self, x: Array) -> Array:
         @jax.checkpoint  # Doing this again costs less than storing and loading its steps.
@@ -105,11 +105,13 @@ class FeedForward(nnx.Module):
         return self.down(activate(self.up(x), 1 if self.gate is None else self.gate(x)))
 
 
-def select(x: Array, at: Array | None) -> Array:
-    """Takes positions `at` [B, T] from `x` [B, L, ...], in the one way that needs no all-gather."""
-    if at is None:
+def select(x: Array, positions: Array | None) -> Array:
+    """Takes `positions` [B, T] from `x` [B, L, ...], in the one way that needs no all-gather."""
+    if positions is None:
         return x
-    return jnp.take_along_axis(x, at.reshape(at.shape + (1,) * (x.ndim - 2)), axis=1, mode="clip")
+    return jnp.take_along_axis(
+        x, positions.reshape(positions.shape + (1,) * (x.ndim - 2)), axis=1, mode="clip"
+    )
 
 
 def padded(x: Array, multiple: int, value: int = 0) -> Array:

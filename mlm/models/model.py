@@ -12,9 +12,11 @@ from jax import Array
 from jax.sharding import Sharding
 
 from mlm.models.architecture import Architecture, HeadSpec
+from mlm.models.attention import SelfAttention
+from mlm.models.block_check import check_block
 from mlm.models.compute import EXACT, Compute
 from mlm.models.decoder import Decoder
-from mlm.models.encoder import Encoder
+from mlm.models.encoder import Encoder, block_class
 from mlm.models.layers import Draw, LayerFactory, draw_normal
 from mlm.models.layout import gathered
 from mlm.models.output_loss import Scores
@@ -37,12 +39,12 @@ class Model(nnx.Module):
         rngs: nnx.Rngs,
         draw: Draw = draw_normal,
     ) -> None:
-        parts = LayerFactory(architecture, compute, rngs, draw)
+        factory = LayerFactory(architecture, compute, rngs, draw)
         self.architecture = architecture
-        self.encoder = Encoder(parts)
-        self.decoder = Decoder(parts) if architecture.decoder_layers else None
+        self.encoder = Encoder(factory)
+        self.decoder = Decoder(factory) if architecture.decoder_layers else None
         self.heads: Any = nnx.Dict(
-            {name: make_head(parts, heads[name], self.encoder) for name in sorted(heads)}
+            {name: make_head(factory, heads[name], self.encoder) for name in sorted(heads)}
         )
 
     @property
@@ -55,9 +57,9 @@ class Model(nnx.Module):
         """The mask decoder's table, if there is one."""
         return self.heads["mask_decoder"].positions if "mask_decoder" in self.heads else None
 
-    def at_masks(self, tokens: Array, segments: Array, at: Array, **options: Array | None) -> Array:
-        """The states from which tokens `at` are predicted: the mask decoder's, if there is one."""
-        return self.encoder(tokens, segments, at=at, decoding=self.mask_positions, **options)
+    def at_masks(self, tokens: Array, segments: Array, positions: Array, **options: Array | None) -> Array:
+        """The states that predict the tokens at `positions`: the mask decoder's, if there is one."""
+        return self.encoder(tokens, segments, positions=positions, decoding=self.mask_positions, **options)
 
     def logits(self, head: str, hidden: Array, segments: Array | None = None) -> Array:
         """Applies the named head to the encoder's or the decoder's output."""
@@ -99,6 +101,8 @@ class ModelDef:
         self, architecture: Architecture, heads: Mapping[str, HeadSpec], compute: Compute = EXACT
     ) -> None:
         self.architecture, self.compute = architecture, compute
+        if architecture.has_custom_block:
+            check_block(architecture, heads)
         self._build = functools.partial(Model, architecture, heads)
         abstract = nnx.eval_shape(lambda: self._build(compute, rngs=nnx.Rngs(0)))
         self._graph, state = nnx.split(abstract)
@@ -109,17 +113,21 @@ class ModelDef:
         """Of the weights as they are saved and exchanged, a layer at a time."""
         for name, shape in self.stacked_shapes.items():
             self.shapes |= dict.fromkeys(members(name), shape[1:] if is_stack(name) else shape)
+        layers = ((_name(path), layer) for path, layer in nnx.iter_modules(abstract))
+        self.attention_layers = {name: layer for name, layer in layers if isinstance(layer, SelfAttention)}
+        """By name, and without their weights."""
 
     @classmethod
     def of(
         cls, architecture: Architecture, heads: Mapping[str, HeadSpec], compute: Compute = EXACT
     ) -> "ModelDef":
-        return cls._of(architecture, tuple(heads.items()), compute)
+        """As the constructor, but cached. A block whose class is defined again counts as another."""
+        return cls._of(architecture, tuple(heads.items()), compute, block_class(architecture))
 
     @classmethod
     @functools.lru_cache(maxsize=8)  # A base model takes half a second to lay out, on loading and on use.
     def _of(
-        cls, architecture: Architecture, heads: tuple[tuple[str, HeadSpec], ...], compute: Compute
+        cls, architecture: Architecture, heads: tuple[tuple[str, HeadSpec], ...], compute: Compute, _: type
     ) -> "ModelDef":
         return cls(architecture, dict(heads), compute)
 

@@ -14,7 +14,7 @@ _ONES = 8  # A column of ones makes a product add up its other operand. Eight ke
 _LARGEST_WHOLE = 65_536  # Logits over a larger vocabulary are computed twice rather than kept...
 _CHUNK = 16_384  # ...for at most this many ids at a time.
 _FLOAT16_HEADROOM = (
-    10.0  # In nats. The top chance is then 22,026, and the least that float16 holds 3e-12 of it.
+    10.0  # In nats. The top weight is then 22,026, and the least that float16 holds 3e-12 of it.
 )
 
 
@@ -87,7 +87,7 @@ def _with_ones(x: Array) -> Array:
 
 
 def _forward(compute: Compute, x: Array, matrix: Array, bias: Array, targets: Array) -> tuple[Scores, tuple]:
-    """Keeps the unnormalised chances, in the narrow type: both gradients are products with them.
+    """Keeps the unnormalised probabilities, in the narrow type: both gradients are products with them.
 
     The target's own stays apart in float32, since its gradient is a difference that rounding would swamp.
     """

@@ -31,12 +31,12 @@ def rotary_speeds(head_width: int, base: float) -> np.ndarray:
     return 1 / np.float32(base) ** (np.arange(half, dtype=np.float32) / half)
 
 
-def rotate(x_BLHK: Array, length: int, base: float, at: Array | None = None) -> Array:
-    """Rotary positions (Su et al. 2021), pairing each head's two halves. `at` says where `x` was taken."""
+def rotate(x_BLHK: Array, length: int, base: float, positions: Array | None = None) -> Array:
+    """RoPE (Su et al. 2021), pairing each head's two halves. `positions` says where `x` was taken."""
     angles = np.arange(length, dtype=np.float32)[:, None, None] * rotary_speeds(x_BLHK.shape[-1], base)
     cos, sin = jnp.asarray(np.cos(angles)), jnp.asarray(np.sin(angles))
-    if at is not None:
-        cos, sin = cos[at], sin[at]
+    if positions is not None:
+        cos, sin = cos[positions], sin[positions]
     first, second = jnp.split(x_BLHK, 2, axis=-1)
     turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
     return turned.astype(x_BLHK.dtype)
@@ -72,10 +72,10 @@ def log_buckets(distances: np.ndarray, buckets: int, furthest: int) -> np.ndarra
 class BucketBias(nnx.Module):
     """A learned attention bias per head and distance bucket, shared by a stack's layers."""
 
-    def __init__(self, parts: LayerFactory, *, causal: bool = False) -> None:
-        arch = parts.architecture
+    def __init__(self, factory: LayerFactory, *, causal: bool = False) -> None:
+        arch = factory.architecture
         self.buckets, self.furthest, self.causal = arch.relative_buckets, arch.relative_distance, causal
-        self.table = parts.table(arch.relative_buckets, arch.heads)
+        self.table = factory.table(arch.relative_buckets, arch.heads)
 
     def __call__(self, length: int) -> Array:
         """Returns [H, L, L]."""
@@ -89,12 +89,12 @@ class BucketBias(nnx.Module):
 class DistanceTable(nnx.Module):
     """The vectors of disentangled attention, one per distance, shared by all layers."""
 
-    def __init__(self, parts: LayerFactory) -> None:
-        arch = parts.architecture
+    def __init__(self, factory: LayerFactory) -> None:
+        arch = factory.architecture
         self.buckets, self.furthest = arch.relative_buckets, arch.relative_distance
         self.span = self.buckets or self.furthest
-        self.table = parts.table(2 * self.span, arch.width)
-        self.norm = parts.norm(arch.width) if arch.relative_norm else None
+        self.table = factory.table(2 * self.span, arch.width)
+        self.norm = factory.norm(arch.width) if arch.relative_norm else None
 
     def __call__(self, length: int) -> Array:
         """Returns [2L + 1, D], for query minus key from -L to L."""

@@ -20,12 +20,12 @@ OFFSET_WIDTH = 200
 class SpanBoundary(Head):
     """Predicts a token from the two states just outside its span (Joshi et al. 2020, section 3.2)."""
 
-    def __init__(self, parts: LayerFactory, spec: HeadSpec) -> None:
-        super().__init__(parts, spec)
-        width = parts.architecture.width
-        self.offsets = parts.table(spec.positions, OFFSET_WIDTH)
-        self.joining = parts.linear(2 * width + OFFSET_WIDTH, width, bias=spec.dense_bias)
-        self.joining_norm = parts.norm(width)
+    def __init__(self, factory: LayerFactory, spec: HeadSpec) -> None:
+        super().__init__(factory, spec)
+        width = factory.architecture.width
+        self.offsets = factory.table(spec.positions, OFFSET_WIDTH)
+        self.joining = factory.linear(2 * width + OFFSET_WIDTH, width, bias=spec.dense_bias)
+        self.joining_norm = factory.norm(width)
 
     def join(self, left: Array, right: Array, offsets: Array) -> Array:
         """The head's input, from two states [B, T, D] and each token's place in its span, [B, T]."""
@@ -36,9 +36,9 @@ class SpanBoundary(Head):
 class DetectorHead(Head):
     """DeBERTa v3's head for replaced tokens, which sees each state added to its document's first."""
 
-    def __init__(self, parts: LayerFactory, spec: HeadSpec) -> None:
-        super().__init__(parts, spec)
-        self.input_norm = parts.norm(parts.architecture.width)
+    def __init__(self, factory: LayerFactory, spec: HeadSpec) -> None:
+        super().__init__(factory, spec)
+        self.input_norm = factory.norm(factory.architecture.width)
 
     def __call__(self, hidden: Array, token_table: Array, segments: Array | None = None) -> Array:
         segments = jnp.ones(hidden.shape[:2], jnp.int32) if segments is None else segments
@@ -49,20 +49,22 @@ class DetectorHead(Head):
 class MaskDecoder(Head):
     """Holds the absolute positions of DeBERTa's enhanced mask decoder, which `Encoder` carries out."""
 
-    def __init__(self, parts: LayerFactory, spec: HeadSpec) -> None:
-        super().__init__(parts, spec)
-        self.positions = parts.table(spec.positions, parts.architecture.width)
+    def __init__(self, factory: LayerFactory, spec: HeadSpec) -> None:
+        super().__init__(factory, spec)
+        self.positions = factory.table(spec.positions, factory.architecture.width)
 
 
 class GeneratorHead(Head):
     """A small masked language model that proposes replacements (Clark et al. 2020, section 3.2)."""
 
-    def __init__(self, parts: LayerFactory, spec: HeadSpec, embeddings: Embeddings) -> None:
+    def __init__(self, factory: LayerFactory, spec: HeadSpec, embeddings: Embeddings) -> None:
         """`embeddings` are the discriminator's, and are shared unless the spec gives it its own."""
-        parts = dataclasses.replace(parts, architecture=generator_architecture(parts.architecture, spec))
-        super().__init__(parts, spec)
-        self.encoder = Encoder(parts)
-        self.positions = parts.table(spec.positions, parts.architecture.width) if spec.positions else None
+        factory = dataclasses.replace(
+            factory, architecture=generator_architecture(factory.architecture, spec)
+        )
+        super().__init__(factory, spec)
+        self.encoder = Encoder(factory)
+        self.positions = factory.table(spec.positions, factory.architecture.width) if spec.positions else None
         if not spec.own_embeddings:
             for name in ("tokens", "positions", "types", "norm"):
                 setattr(self.encoder.embeddings, name, getattr(embeddings, name))
@@ -71,19 +73,19 @@ class GeneratorHead(Head):
     def token_table(self) -> Array:
         return self.encoder.embeddings.tokens.embedding[...]
 
-    def states(self, tokens: Array, segments: Array, at: Array, dropout_keys: Array | None) -> Array:
+    def states(self, tokens: Array, segments: Array, positions: Array, dropout_keys: Array | None) -> Array:
         """Returns [B, T, D]. The keys may be the discriminator's."""
         keys = other_keys(dropout_keys)
-        return self.encoder(tokens, segments, at=at, dropout_keys=keys, decoding=self.positions)
+        return self.encoder(tokens, segments, positions=positions, dropout_keys=keys, decoding=self.positions)
 
-    def logits(self, tokens: Array, segments: Array, at: Array, dropout_keys: Array | None) -> Array:
+    def logits(self, tokens: Array, segments: Array, positions: Array, dropout_keys: Array | None) -> Array:
         """Returns [B, T, V]."""
-        return self(self.states(tokens, segments, at, dropout_keys), self.token_table)
+        return self(self.states(tokens, segments, positions, dropout_keys), self.token_table)
 
 
-def make_head(parts: LayerFactory, spec: HeadSpec, encoder: Encoder) -> nnx.Module:
+def make_head(factory: LayerFactory, spec: HeadSpec, encoder: Encoder) -> nnx.Module:
     if spec.kind == "generator":
-        return GeneratorHead(parts, spec, encoder.embeddings)
+        return GeneratorHead(factory, spec, encoder.embeddings)
     if spec.kind == "temperature":
         return Temperature()
     kinds = {
@@ -92,4 +94,4 @@ def make_head(parts: LayerFactory, spec: HeadSpec, encoder: Encoder) -> nnx.Modu
         "detector": DetectorHead,
         "mask_decoder": MaskDecoder,
     }
-    return kinds[spec.kind](parts, spec)
+    return kinds[spec.kind](factory, spec)

@@ -9,7 +9,7 @@ from jax.experimental import multihost_utils
 from mlm.config import Config
 from mlm.console import log
 from mlm.models.architecture import Architecture, HeadSpec
-from mlm.models.model import TOKEN_TABLE
+from mlm.models.model import TOKEN_TABLE, ModelDef
 from mlm.models.positions import rotary_speeds
 from mlm.objectives.text_data import Data
 
@@ -44,18 +44,18 @@ def local_attention_biases(architecture: Architecture) -> dict[str, np.ndarray]:
     Rotary positions turn two constant vectors into scores that depend on distance alone. A query that is
     already turned by some distance matches best the key that far away.
     """
-    heads = np.arange(architecture.heads)[:, None]
-    distances = (-1) ** heads * (1 + heads // 2)
     biases = {}
-    for layer in range(architecture.layers):
-        base = architecture.rotary_base_of(architecture.window_of(layer))
-        speeds = rotary_speeds(architecture.head_width, base)
+    for path, layer in ModelDef.of(architecture, {}).attention_layers.items():
+        own = layer.architecture
+        heads = np.arange(own.heads)[:, None]
+        distances = (-1) ** heads * (1 + heads // 2)
+        speeds = rotary_speeds(own.head_width, own.rotary_base_of(layer.window))
         # The fast pairs tell neighbours apart, so they get the weight. The slow ones stay free for content.
         scores = PEAK_SCORE * speeds / speeds.sum()
-        lengths = np.sqrt(scores * (architecture.head_width**0.5 if architecture.scale_attention else 1))
+        lengths = np.sqrt(scores * (own.head_width**0.5 if own.scale_attention else 1))
         for name, angles in {"query": distances * speeds, "key": 0 * distances * speeds}.items():
             bias = np.hstack([lengths * np.cos(angles), lengths * np.sin(angles)])
-            biases[f"encoder.blocks.{layer}.attention.{name}.bias"] = bias.astype(np.float32).ravel()
+            biases[f"{path}.{name}.bias"] = bias.astype(np.float32).ravel()
     return biases
 
 

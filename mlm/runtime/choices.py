@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mlm.config.checks import PRECISIONS
 from mlm.console import log
-from mlm.errors import UserError
+from mlm.errors import UserError, suggest
 from mlm.models.architecture import Architecture
 from mlm.models.compute import Compute
 from mlm.models.kernels.fused import FUSED
@@ -93,6 +94,9 @@ def _fall_back(plain: Compute, reason: str) -> Compute:
 
 
 def choose_precision(precision: str, device: Any) -> Compute:
+    """The types for mixed precision, or for float32, that `compute.precision` stands for on `device`."""
+    if precision not in PRECISIONS:
+        raise UserError(f"compute.precision={precision} is not known; {suggest(precision, PRECISIONS)}")
     if precision == "auto":
         precision = (
             "bfloat16" if has_bfloat16(device) else "float16" if device.platform == "gpu" else "float32"

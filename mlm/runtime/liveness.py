@@ -15,7 +15,7 @@ _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "shard_map
 _VIEWS = {"reshape", "squeeze", "copy", "stop_gradient", "sharding_constraint", "optimization_barrier"}
 _LOOPS = {"scan", "while", "cond"}
 _CUDNN = {f"dot_product_attention_{way}{suffix}" for way in ("fwd", "bwd") for suffix in ("", "_wrapper")}
-_UNFUSED = {"dot_general", "sort", "pallas_call", *_CUDNN, *_LOOPS}
+_UNFUSED = {"dot_general", "conv_general_dilated", "sort", "pallas_call", *_CUDNN, *_LOOPS}
 _REDUCTIONS = ("reduce_", "arg", "cum", "scatter")  # The beginnings of their names.
 _COSTLY = {"exp", "log", "erf", "tanh", "logistic", "rsqrt"}
 

@@ -99,7 +99,7 @@ class Task(Objective, Generic[Example]):
             batch["tokens"],
             batch["segments"],
             types=batch["types"] if model.architecture.token_types > 1 else None,
-            at=self.read_at(batch),
+            positions=self.read_at(batch),
             dropout_keys=dropout_keys,
         )
         return self.read_out(model, states, batch, dropout_keys)

@@ -15,7 +15,7 @@ from mlm.workdir.directory import Record, Workdir
 # These change neither the data nor, beyond rounding, the updates. The text is compared by content instead.
 FREE = (
     *("checkpoint.", "log.", "compute.", "mesh.", "hosts."),
-    *("name", "callbacks", "train.micro_batch", "data.train", "data.valid"),
+    *("name", "callbacks", "train.micro_batch", "data.train", "data.valid", "trust_code"),
 )
 
 

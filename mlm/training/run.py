@@ -25,6 +25,7 @@ from mlm.config import (
 )
 from mlm.config.checks import check
 from mlm.config.sizes import DEMONSTRATION
+from mlm.config.trust import trusts_its_configs
 from mlm.console import log
 from mlm.distillation.side_by_side import measure_both
 from mlm.distillation.student import describe_inheritance
@@ -59,6 +60,7 @@ from mlm.workdir.summary import sum_up
 _BYTES_PER_WEIGHT = 12  # Float32, with Adam's two moments.
 
 
+@trusts_its_configs
 def run(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
     """Trains to the end of the budget and returns the work directory, by default one under `runs/`."""
     check(config)

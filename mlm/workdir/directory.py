@@ -13,6 +13,7 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
+from mlm.config.trust import check_trusted
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import (
@@ -217,6 +218,7 @@ class Workdir:
                 )
             fields["architecture"] = Architecture(**fields["architecture"])
             fields["heads"] = {name: HeadSpec(**head) for name, head in fields["heads"].items()}
+            check_trusted(self.path, fields["architecture"], fields["heads"])
             record = Record(config=self._settings(), **fields)
             return _from_format_1(record) if version == 1 else record
         except (AttributeError, KeyError, TypeError) as error:
@@ -225,7 +227,7 @@ class Workdir:
     def _settings(self) -> dict[str, Any]:
         match config := read_json(self._config):
             case {"data": {"length": int()}, "train": {"batch": int()}}:
-                return config
+                return config | {"trust_code": False}  # Only the user can grant that.
         raise UserError(f"{self._config} is damaged: it does not hold a run's settings.")
 
     def kernels(self) -> dict[str, str]:

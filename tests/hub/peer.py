@@ -88,7 +88,7 @@ def _our_step(loaded, head, documents, types, targets):
             )
             selected = jnp.take_along_axis(hidden, at[..., None], axis=1)
         else:
-            selected = model.encoder(tokens, segments, at=jnp.asarray(at), **options)
+            selected = model.encoder(tokens, segments, positions=jnp.asarray(at), **options)
         logits = model.logits(head, selected)
         if head == "replaced":
             losses = optax.sigmoid_binary_cross_entropy(logits[..., 0], chosen.clip(0))

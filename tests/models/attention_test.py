@@ -34,7 +34,9 @@ RELATIVE = {"relative_buckets": 8, "relative_distance": 32}
 def gradients(model_def, weights, tokens, segments, at):
     def loss(weights):
         keys = jax.random.split(jax.random.key(0), len(tokens))
-        return jnp.sin(model_def.bind(weights).encoder(tokens, segments, at=at, dropout_keys=keys)).sum()
+        return jnp.sin(
+            model_def.bind(weights).encoder(tokens, segments, positions=at, dropout_keys=keys)
+        ).sum()
 
     return jax.grad(loss)(weights)
 

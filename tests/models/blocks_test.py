@@ -38,7 +38,7 @@ TOKENS = np.random.default_rng(0).integers(0, 20, (2, 16))
 def loss_of(model_def):
     def loss(weights):
         model, keys = model_def.bind(weights), jax.random.split(jax.random.key(1), 2)
-        hidden = model.encoder(TOKENS, at=TOKENS[:, :5] % 16, dropout_keys=keys)
+        hidden = model.encoder(TOKENS, positions=TOKENS[:, :5] % 16, dropout_keys=keys)
         if model.decoder:
             hidden = model.decoder(TOKENS[:, :6], model.token_table, hidden, dropout_keys=keys)
         return (hidden**3).mean()

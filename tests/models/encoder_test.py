@@ -12,7 +12,7 @@ class EncoderTest(parameterized.TestCase):
     def test_a_document_is_untouched_by_its_neighbour_and_chosen_states_equal_all(self, name):
         setup, at = recipes.setup(name), np.array([[40, 3, 20]])
         encoder = setup.model_def.bind(setup.first_weights()).encoder
-        encode = jax.jit(lambda tokens: (encoder(tokens, SEGMENTS), encoder(tokens, SEGMENTS, at=at)))
+        encode = jax.jit(lambda tokens: (encoder(tokens, SEGMENTS), encoder(tokens, SEGMENTS, positions=at)))
         tokens, others = np.random.default_rng(0).integers(5, 50, (2, 1, 48))
         (states, chosen), (altered, _) = encode(tokens), encode(np.where(SEGMENTS == 2, tokens, others))
         np.testing.assert_array_equal(states[SEGMENTS == 2], altered[SEGMENTS == 2])

@@ -17,6 +17,7 @@ from mlm.analysis.compare.vocabulary import shared_tokenizer
 from mlm.analysis.suite_tasks import find_tasks
 from mlm.config import Config, is_demonstration, is_task
 from mlm.config.checks import check
+from mlm.config.trust import trusts_its_configs
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.objectives.text_data import Texts
@@ -41,6 +42,7 @@ class Comparison:
     diverged: list[str]
 
 
+@trusts_its_configs
 def compare(
     configs: Mapping[str, Config],
     workdir: Place | None = None,

@@ -13,6 +13,7 @@ from mlm.analysis.report import charts, health
 from mlm.analysis.report.examples import Example, examples
 from mlm.analysis.report.text import data_of, objective_of, statistics_of
 from mlm.analysis.runs import Run, find_runs, held_out_metrics
+from mlm.config.trust import trusting
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.load import load_model
@@ -34,19 +35,25 @@ class Findings:
     gaps: list[str]  # What could not be shown, and why.
 
 
-def report(runs: Place | Sequence[Place], out: Place | None = None, *, text: bool | None = None) -> Path:
+def report(
+    runs: Place | Sequence[Place],
+    out: Place | None = None,
+    *,
+    text: bool | None = None,
+    trust_code: bool = False,
+) -> Path:
     """Writes the page for some work directories, or folders of them; by default into the first.
 
     The statistics and examples need each run's corpus. It is read if it is in local files; with `text`
-    true, wherever it is; and with `text` false, not at all.
+    true, wherever it is; and with `text` false, not at all. `trust_code` is as for `mlm.load`.
     """
     places = [runs] if isinstance(runs, str | os.PathLike) else runs
-    found = find_runs(places)
     path = files.user_path(out) if out else files.user_path(places[0]) / "report.html"
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UserError(f"--out={out} must name a file that ends in .html.")
     files.check_replaceable(path, _START, "report")
-    page = _render(found, text)
+    with trusting(any_code=trust_code):
+        page = _render(find_runs(places), text)
     with files.atomically(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
     return path

@@ -76,13 +76,13 @@ class Attention:
 
     def _by_distance(self, values: np.ndarray) -> Value:
         """[T, L], from `values` for query minus key around 0. The outermost hold for all that lie beyond."""
-        subset = len(values) // 2
-        return self._graph.constant(values).op("Gather", self._behind.op("Clip", -subset, subset) + subset)
+        reach = len(values) // 2
+        return self._graph.constant(values).op("Gather", self._behind.op("Clip", -reach, reach) + reach)
 
     def _make_rows(self, table: DistanceTable) -> tuple[Value, Value, Value]:
         """The start and end of the rows of `table` that this length uses, and each pair's among them."""
         for doublings in itertools.count():
-            behind = np.arange(-(subset := table.furthest << doublings), subset + 1)
+            behind = np.arange(-(reach := table.furthest << doublings), reach + 1)
             rows = table.span + (
                 log_buckets(behind, table.buckets, table.furthest) if table.buckets else behind
             )

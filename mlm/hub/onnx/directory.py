@@ -11,6 +11,7 @@ import xxhash
 from google.protobuf.message import DecodeError, Message
 
 from mlm import files
+from mlm.config.trust import check_trusted
 from mlm.errors import UserError
 from mlm.hub.contents import LastRun
 from mlm.hub.loaded_model import ONNX_MANIFEST, LoadedModel
@@ -91,6 +92,7 @@ def read_export(directory: Path, name: str) -> OnnxModel:
         if file.is_symlink() and not file.resolve().is_relative_to(directory.resolve()):
             raise UserError(f"{file} is a link that leads out of the export; put the file itself there.")
     description = _read_manifest(directory / ONNX_MANIFEST)
+    check_trusted(name, description["architecture"], description["heads"])
     tokenizer = load_tokenizer(directory / "tokenizer.json")
     description["architecture"].check_vocabulary(tokenizer.size)
     with files.reading(directory / GRAPH):

@@ -26,21 +26,21 @@ def attend(
     segments: Array,
     compute: Compute,
     *,
-    at: Array | None = None,
+    positions: Array | None = None,
     window: int = 0,
     bias: Array | None = None,
     drop: AttentionDropout | None = None,
 ) -> Array:
     """Self-attention by the path that suits. Vectors are [B, L, H, K], and `bias` [B or 1, H, T, L].
 
-    Queries that stand only `at` [B, T] take a plain path. No model has both a window and a bias.
+    Queries that stand only at `positions` [B, T] take a plain path. No model has both a window and a bias.
     """
-    if at is None and compute.attention != "plain":
+    if positions is None and compute.attention != "plain":
         return fused_attention(query, key, value, segments, compute, window, bias, drop)
-    if at is None and window:
+    if positions is None and window:
         return local_attention(query, key, value, segments, window, compute, drop)
     return document_attention(
-        query, key, value, segments, compute, at=at, window=window, bias=bias, drop=drop
+        query, key, value, segments, compute, positions=positions, window=window, bias=bias, drop=drop
     )
 
 
@@ -68,18 +68,18 @@ def document_attention(
     segments: Array,
     compute: Compute,
     *,
-    at: Array | None = None,
+    positions: Array | None = None,
     window: int = 0,
     bias: Array | None = None,
     drop: AttentionDropout | None = None,
 ) -> Array:
     """Plain attention whose memory, but for a bias, grows linearly with length.
 
-    Queries stand `at` [B, T], or everywhere.
+    Queries stand at `positions` [B, T], or everywhere.
     """
     length, count = segments.shape[1], query.shape[1]
     keys = jnp.arange(length)
-    places, documents = keys[None] if at is None else at, select(segments, at)
+    places, documents = keys[None] if positions is None else positions, select(segments, positions)
 
     def attend(query: Array, documents: Array, places: Array) -> Array:
         visible = same_document(documents, segments)

@@ -46,6 +46,9 @@ def product_flops(equation: core.JaxprEqn) -> int:
         (summed, _), _ = equation.params["dimension_numbers"]
         left, result = (cast(Any, side[0].aval) for side in (equation.invars, equation.outvars))
         return 2 * result.size * math.prod(left.shape[axis] for axis in summed)
+    if equation.primitive.name == "conv_general_dilated":
+        kernel, result = cast(Any, equation.invars[1].aval), cast(Any, equation.outvars[0].aval)
+        return 2 * result.size * kernel.size // kernel.shape[equation.params["dimension_numbers"].rhs_spec[0]]
     inner = sum(
         product_flops(each) for jaxpr in core.jaxprs_in_params(equation.params) for each in jaxpr.eqns
     )

@@ -114,6 +114,7 @@ class MemoryModel:
         objective, arch, ways = self.objective, self.architecture, self.mesh.layout.tensor
         # A device has its part of each layer, and of the vocabulary unless a teacher's must match it.
         pieces = arch.vocab_size if objective.frozen else -(-arch.vocab_size // ways)
+        ways = 1 if arch.has_custom_block else ways  # Tensor parallelism may leave any of that whole.
         own_part = dataclasses.replace(
             arch, heads=arch.heads // ways, ffn_width=arch.ffn_width // ways, vocab_size=pieces
         )

@@ -99,14 +99,19 @@ class AttentionTest(parameterized.TestCase):
     @parameterized.parameters((0, False), (9, False), (9, True))
     @mock.patch.multiple(kernels, LONGEST_WHOLE=16, QUERY_BLOCK=8)
     def test_blocks_of_queries_equal_the_whole(self, window, chosen):
-        segments, at = documents(37), np.random.default_rng(0).integers(37, size=(2, 19)) if chosen else None
+        segments, positions = (
+            documents(37),
+            np.random.default_rng(0).integers(37, size=(2, 19)) if chosen else None,
+        )
 
         def blocked(query, key, value):
             return kernels.document_attention(
-                select(query, at), key, value, segments, EXACT, at=at, window=window
+                select(query, positions), key, value, segments, EXACT, positions=positions, window=window
             )
 
-        self.assert_agree(blocked, lambda *x: select(plain(segments, window=window)(*x), at), heads(2, 37))
+        self.assert_agree(
+            blocked, lambda *x: select(plain(segments, window=window)(*x), positions), heads(2, 37)
+        )
 
     @mock.patch.multiple(kernels, LONGEST_WHOLE=16, QUERY_BLOCK=8)
     def test_each_block_drops_its_own_weights_and_the_same_on_the_way_back(self):
@@ -125,7 +130,7 @@ class AttentionTest(parameterized.TestCase):
         fused = functools.partial(kernels.fused_attention, segments=segments, compute=compute, window=window)
         self.assert_agree(fused, plain(segments, window=window), heads(*segments.shape, width))
 
-    def assert_path_matches_plain(self, path, segments, window=0, drop=None, bias_rows=0, at=None):
+    def assert_path_matches_plain(self, path, segments, window=0, drop=None, bias_rows=0, positions=None):
         """`drop` is applied to the whole matrix of weights for the reference, and the bias has a gradient."""
         (rows, length), places = segments.shape, np.arange(segments.shape[1])
         compute = Compute(attention=path, interpret=True)
@@ -134,22 +139,22 @@ class AttentionTest(parameterized.TestCase):
         )
 
         def ours(query, key, value, bias=None):
-            query = select(query, at)
+            query = select(query, positions)
             return kernels.attend(
-                query, key, value, segments, compute, at=at, window=window, bias=bias, drop=drop
+                query, key, value, segments, compute, positions=positions, window=window, bias=bias, drop=drop
             )
 
         def reference(query, key, value, bias=None):
             whole = drop and functools.partial(drop, queries=places, keys=places)
-            return select(plain(segments, window=window)(query, key, value, bias=bias, drop=whole), at)
+            return select(plain(segments, window=window)(query, key, value, bias=bias, drop=whole), positions)
 
         self.assert_agree(ours, reference, [*heads(rows, length), *bias])
 
     @parameterized.parameters((0, False), (5, False), (0, True))
     @mock.patch.multiple(kernels, LONGEST_WHOLE=16, QUERY_BLOCK=8)
     def test_blocks_local_layers_and_chosen_queries_drop_the_same_weights(self, window, chosen):
-        at = np.random.default_rng(0).integers(37, size=(2, 19)) if chosen else None
-        self.assert_path_matches_plain("plain", documents(37), window, dropout(), at=at)
+        positions = np.random.default_rng(0).integers(37, size=(2, 19)) if chosen else None
+        self.assert_path_matches_plain("plain", documents(37), window, dropout(), positions=positions)
 
     @parameterized.parameters((0, 0), (20, 0), (0, 1), (0, 2))
     def test_our_kernel_drops_what_plain_attention_drops_forward_and_backward(self, window, bias_rows):
