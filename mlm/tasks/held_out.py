@@ -1,6 +1,7 @@
 """Which of a task's examples are held out, so that no copy of one is trained on."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -43,11 +44,7 @@ def hold_out(examples: list[Any], texts: Texts) -> tuple[list[Any], list[Any]]:
     if distinct < MIN_HELD_OUT:
         return examples, []
     log.info(f"Holding out {count:,} of the {len(examples):,} examples, since data.valid names none.")
-    sides = chosen[groups].tolist()
-    return (
-        [example for example, is_out in zip(examples, sides, strict=True) if not is_out],
-        [example for example, is_out in zip(examples, sides, strict=True) if is_out],
-    )
+    return _parted(examples, chosen[groups])
 
 
 def hold_out_as_version_1(examples: list[Any], texts: Texts) -> tuple[list[Any], list[Any]]:
@@ -63,10 +60,7 @@ def hold_out_as_version_1(examples: list[Any], texts: Texts) -> tuple[list[Any],
         if sum(each <= last for each in lots) <= 2 * wanted:
             break
     last = -1 if last == max(lots) else last
-    return (
-        [example for example, each in zip(examples, lots, strict=True) if each > last],
-        [example for example, each in zip(examples, lots, strict=True) if each <= last],
-    )
+    return _parted(examples, np.array([each <= last for each in lots]))
 
 
 def without_copies(train: list[Any], valid: list[Any] | Collection, texts: Texts) -> list[Any] | None:
@@ -86,13 +80,18 @@ def without_copies(train: list[Any], valid: list[Any] | Collection, texts: Texts
         return None
     if count := int(are_copies.sum()):
         log.info(f"Not training on {count:,} of the {len(train):,} examples, whose text is in data.valid.")
-    return [example for example, is_copy in zip(train, are_copies.tolist(), strict=True) if not is_copy]
+    return _parted(train, are_copies)[0]
 
 
 def count_different(examples: list[Any] | Collection, texts: Texts) -> int:
+    """How many examples there are, without copies."""
     if isinstance(examples, Collection):
         return len(examples.queries)
     return len(np.unique(_mixed(_keys(examples, texts)).sum(axis=1)))
+
+
+def _parted(examples: list[Any], are_out: np.ndarray) -> tuple[list[Any], list[Any]]:
+    return list(compress(examples, ~are_out)), list(compress(examples, are_out))
 
 
 def _keys(examples: list[Any], texts: Texts) -> np.ndarray:

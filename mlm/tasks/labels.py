@@ -109,12 +109,13 @@ class Labels:
             log.info(remark)
 
     def _match(self, places: Mapping[str, str], reading: Reading) -> Mapping[str, int]:
-        given = given_names(reading) or split_names(reading.get("labels"))
+        given = reading.classes
         were_sorted = reading.remembered.get("labels") == ""
         return match_labels(places, self.renamed(reading).names, given, self.say, were_sorted=were_sorted)
 
 
 def given_names(reading: Reading) -> tuple[str, ...]:
+    """The classes that the user lists, each of which must be listed once."""
     names = split_names(reading.labels)
     if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise UserError(f"data.labels has {listed(twice)} twice; name each class once.")

@@ -77,6 +77,7 @@ def sole_builder(entry: Path) -> Iterator[None]:
 
 
 def builder_lock(entry: Path) -> filelock.BaseFileLock:
+    """The lock that a process holds while it builds `entry`."""
     return filelock.FileLock(entry.parent.parent / "locks" / f"{entry.parent.name}-{entry.name}")
 
 
@@ -119,6 +120,7 @@ def hold(directory: Path, reader: object) -> None:
 
 
 def is_held(directory: Path) -> bool:
+    """Whether a living reader holds `directory`."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(os.close, descriptor := os.open(directory, os.O_RDONLY))

@@ -35,6 +35,7 @@ class Entry:
 
 
 def entries() -> list[Entry]:
+    """Lists what the cache holds."""
     found = []
     for kind, folder in _folders():
         for path in sorted(folder.glob("*")):

@@ -87,6 +87,7 @@ class Corpus:
             yield from self.parts_of(file, stats)
 
     def parts_of(self, file: File, stats: ReadStats) -> Iterator[Part]:
+        """As `parts`, for one of the files."""
         if isinstance(file, Shard) or format_of(file) != "text":
             parts = self._read_column(file, stats)
         else:

@@ -88,6 +88,7 @@ class Mixture:
 
     @property
     def fingerprint(self) -> str:
+        """A hex digest of the sources and their weights."""
         contents = {name: corpus.fingerprint for name, corpus in self.sources.items()}
         return digest_of([contents, self.alpha, dict(self.weights)])
 

@@ -30,17 +30,12 @@ def _questions(table: Table, labelled: bool, numbers: Iterator[int]) -> Iterator
         table = Table(table.origin, (flat for record in table for flat in _flatten(record)))
         if not table.sample:
             return
-    answers = (
-        table.require("label_column", "the answers", ["answers"], ["answer", "answertext"])
-        if labelled
-        else None
-    )
-    texts = [LINE, LINE]
+    names, texts = (["answers"], ["answer", "answertext"]), [LINE, LINE]
+    answers = table.require("label_column", "the answers", *names) if labelled else None
     if not table.is_plain:
+        passages = (["context"], PASSAGE_NAMES + TEXT_NAMES, table.prose)
         texts[0] = table.require("column", "the question", ["question"], QUERY_NAMES)
-        texts[1] = table.require(
-            "pair_column", "the passage", ["context"], PASSAGE_NAMES + TEXT_NAMES, table.prose
-        )
+        texts[1] = table.require("pair_column", "the passage", *passages)
     table.announce()
     id_column = table.find_id()
     for record in table:

@@ -5,16 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from mlm.errors import UserError
-from mlm.text.readers.cells import (
-    as_number,
-    as_share,
-    as_text,
-    as_value,
-    as_whole,
-    cell,
-    split_names,
-    text_in,
-)
+from mlm.text.readers.cells import as_number, as_share, as_text, as_value, as_whole, cell, text_in
 from mlm.text.readers.examples import Label, Labelled, Reading
 from mlm.text.readers.inputs import FASTTEXT_LABEL, not_empty
 from mlm.text.readers.names import INPUT_NAMES, LABEL_NAMES, TARGET_NAMES, TEXT_NAMES, plain_name
@@ -47,7 +38,7 @@ def with_labels(
     table: Table, texts: Sequence[str], labels: Sequence[str], names: Sequence[str]
 ) -> Iterator[tuple[Record, Label]]:
     """Each record with its label, by its name in `names` if it is a number."""
-    given, kind = split_names(table.reading.get("labels")), table.reading.get("label_kind")
+    given, kind = table.reading.classes, table.reading.get("label_kind")
     is_nli = {"premise", "goldlabel"} & {plain_name(column) for column in (*texts, *labels)}
     is_decimal = kind == "number" or (kind == "auto" and not _could_be_lists(table.peek(labels[0])))
     for record in table:

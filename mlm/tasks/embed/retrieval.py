@@ -20,10 +20,8 @@ MAX_DOCUMENTS = 10_000_000
 def read_documents(source: str, reading: Reading) -> Iterator[Document]:
     """Streams a document for each record or line, empty or not. Of a BEIR folder, it reads the corpus."""
     folder = _folder_of(source)
-    return (
-        document
-        for document, _ in _documents(str(_part(folder, "corpus.jsonl")) if folder else source, reading)
-    )
+    found = _documents(str(_part(folder, "corpus.jsonl")) if folder else source, reading)
+    return (document for document, _ in found)
 
 
 def is_collection(source: str) -> bool:
@@ -47,9 +45,8 @@ def read_collection(source: str, split: str, encoding: str = "utf-8") -> Collect
     # BEIR's own ArguAna has some, and its scores count them as missed.
     if absent := [name for judged in relevance.values() for name in judged if name not in documents]:
         log.warning(f"{path}: {len(absent):,} judged documents are not in the corpus: {listed(absent, 3)}.")
-    return Collection(
-        list(documents.values()), [queries[name] for name in queries if name in relevance], relevance
-    )
+    judged_queries = [queries[name] for name in queries if name in relevance]
+    return Collection(list(documents.values()), judged_queries, relevance)
 
 
 def collection_files(source: str) -> list[Path]:
@@ -61,10 +58,8 @@ def collection_files(source: str) -> list[Path]:
 
 
 def _documents(source: str, reading: Reading) -> Iterator[tuple[Document, str]]:
-    numbers = itertools.count(1)
-    for table in read_tables(
-        source, Reading(column=reading.column, encoding=reading.encoding), needs_columns=False
-    ):
+    numbers, reading = itertools.count(1), Reading(column=reading.column, encoding=reading.encoding)
+    for table in read_tables(source, reading, needs_columns=False):
         (column,) = table.choose_texts(pair=False)
         is_beir = "_id" in table.columns and column == "text" and not reading.column
         id_column = "_id" if is_beir else table.find_id()
@@ -80,32 +75,27 @@ def _documents(source: str, reading: Reading) -> Iterator[tuple[Document, str]]:
 def _folder_of(source: str) -> Path | None:
     path = user_path(source)
     try:
-        folder = (
-            absolute(path).parent.parent if path.is_file() and absolute(path).parent.name == "qrels" else path
-        )
+        above = absolute(path).parent
+        folder = above.parent if path.is_file() and above.name == "qrels" else path
         return folder if _find(folder, "corpus.jsonl") and (folder / "qrels").is_dir() else None
     except OSError:  # Such as a list of files that is too long to be one name.
         return None
 
 
 def _find(folder: Path, name: str) -> Path | None:
-    return next(
-        (path for ending in ("", *DECOMPRESSORS) if (path := folder / f"{name}{ending}").is_file()), None
-    )
+    paths = (folder / f"{name}{ending}" for ending in ("", *DECOMPRESSORS))
+    return next((path for path in paths if path.is_file()), None)
 
 
 def _part(folder: Path, name: str) -> Path:
-    path = _find(folder, name)
-    if path is None:
+    if (path := _find(folder, name)) is None:
         raise UserError(f"{folder} has no {name}, which a BEIR folder needs.")
     return path
 
 
 def _splits(source: str, folder: Path) -> dict[str, Path]:
-    files = (
-        [user_path(source)] if user_path(source).is_file() else sorted((folder / "qrels").glob("[!.]*.tsv*"))
-    )
-    return {path.name.partition(".tsv")[0]: path for path in reversed(files)}
+    files = [named] if (named := user_path(source)).is_file() else [*(folder / "qrels").glob("[!.]*.tsv*")]
+    return {path.name.partition(".tsv")[0]: path for path in sorted(files, reverse=True)}
 
 
 def _by_id(path: Path, encoding: str) -> dict[str, Document]:

@@ -39,10 +39,8 @@ def is_conll(origin: Input, *, labelled: bool) -> bool:
 def conll_records(origin: Input) -> Iterator[Record]:
     """A record for each word. A gap in their lines ends a sentence."""
     sample, names, is_opening = _sample(origin), list[str](), True
-    width, is_tabbed = (
-        statistics.mode(map(len, sample or [[]])),
-        "\t" in "".join(origin.start[:_SAMPLE_LINES]),
-    )
+    width = statistics.mode(map(len, sample or [[]]))
+    is_tabbed = "\t" in "".join(origin.start[:_SAMPLE_LINES])
     is_numbered = width > 2 and all(_NUMBER.fullmatch(row[0]) for row in sample)
     for number, line in origin.whole_lines():
         cells = _cells(line)
@@ -56,9 +54,8 @@ def conll_records(origin: Input) -> Iterator[Record]:
             if is_opening := bool(known & {*WORD_NAMES, "form"} and known & set().union(*TAG_NAMES)):
                 names = cells
                 continue
-            names = list(
-                CONLLU_COLUMNS if _is_conllu(cells) else map(str, range(1, 1 + (width or len(cells))))
-            )
+            numbers = [str(at + 1) for at in range(width or len(cells))]
+            names = list(CONLLU_COLUMNS) if _is_conllu(cells) else numbers
         if len(cells) == len(names) - 1 and line[0] == " ":
             cells.insert(0, "")  # The word is a space.
         if len(cells) != len(names):
@@ -83,9 +80,8 @@ def tag_column(table: Table) -> list[str]:
     if not table.reading.column and len({*table.values(left[-1])}) > max(20, len({*table.values(words)})):
         raise table.unclear("column", "the last column has more different values than the words")
     # Chunks before entities share no type with them, as entities nested in others do.
-    return [name for name in left[:-1] if (own := _types(table, name)) and (own & last or not last)] + left[
-        -1:
-    ]
+    rivals = [name for name in left[:-1] if (own := _types(table, name)) and (own & last or not last)]
+    return [*rivals, left[-1]]
 
 
 def is_id(table: Table, column: str) -> bool:
@@ -101,14 +97,9 @@ def _types(table: Table, column: str) -> set[str]:
 
 def _sample(origin: Input) -> list[list[str]]:
     """The cells of the first lines, but for those that could be comments."""
-    runs = (
-        lines
-        for is_text, lines in groupby(origin.start[:_SAMPLE_LINES], lambda x: bool(x.strip()))
-        if is_text
-    )
-    return [
-        _cells(x) for lines in runs for x in dropwhile(lambda x: x.startswith(("#", _DOCUMENT_START)), lines)
-    ]
+    runs = (run for is_blank, run in groupby(origin.start[:_SAMPLE_LINES], str.isspace) if not is_blank)
+    lines = (x for run in runs for x in dropwhile(lambda x: x.startswith(("#", _DOCUMENT_START)), run))
+    return list(filter(None, map(_cells, lines)))
 
 
 def _cells(line: str) -> list[str]:

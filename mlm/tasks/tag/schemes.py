@@ -94,6 +94,7 @@ def entity_types(tags: Iterable[str]) -> list[str]:
 
 
 def is_bare(tag: str) -> bool:
+    """Whether a tag is neither O nor marked with a scheme's letter."""
     return _parse(tag)[0] == "?"
 
 

@@ -16,6 +16,7 @@ BLANK_WORDS = "blank words left out with their tags"
 
 
 def read_word_rows(table: Table, words: str, tags: str | None) -> Iterator[Tagged]:
+    """Streams the sentences of a table with a word in each row."""
     for rows in filter(None, _grouped(table, words)):
         text, spans = join_words([text_in(row, words).strip() for row in rows])
         found = [text_in(row, tags).strip() for row in rows] if tags else None

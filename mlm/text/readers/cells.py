@@ -20,12 +20,14 @@ _LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+\]")
 
 
 def cell(record: Record, column: str) -> Any:
+    """A record's value in a column, which it must have."""
     if column not in record.fields:
         raise UserError(f"{record.place}: there is no {column!r}, only {listed(record.fields)}; add it.")
     return record.fields[column]
 
 
 def text_in(record: Record, column: str) -> str:
+    """A record's text in a column, which it must have."""
     return as_text(cell(record, column), column, record.place)
 
 
@@ -95,8 +97,10 @@ class _WithoutArrays(ast.NodeTransformer):
 
 
 def as_list(value: Any) -> list[Any] | None:
+    """The list that a value is or spells, if any."""
     return found if isinstance(found := as_value(value), list) else None
 
 
 def split_names(setting: str) -> list[str]:
+    """The names in a comma-separated setting."""
     return [name.strip() for name in setting.split(",") if name.strip()]

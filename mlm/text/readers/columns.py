@@ -8,10 +8,12 @@ _TWO_WORDS = re.compile(r"[a-zA-Z][,.;:!?]?\s+[a-zA-Z]")
 
 
 def has_letters(value: Any) -> bool:
+    """Whether a value is text with a letter in it."""
     return isinstance(value, str) and any(map(str.isalpha, value[:1000]))
 
 
 def is_phrase(value: Any) -> bool:
+    """Whether a value is text of several words."""
     # Chinese, Japanese and Thai put no spaces between words, but identifiers and labels are mostly ASCII.
     return has_letters(value) and (bool(_TWO_WORDS.search(value[:1000])) or not value[:1000].isascii())
 

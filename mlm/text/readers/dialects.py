@@ -30,6 +30,7 @@ class Dialect(NamedTuple):
 
 
 def split_rows(lines: Iterable[str], separator: str, quoted: bool, *, strict: bool = False) -> Iterator[Row]:
+    """Splits lines into cells, however long those are."""
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     # Spaces may come between a separator and an opening quote.
     rows = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)

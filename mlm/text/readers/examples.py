@@ -28,6 +28,7 @@ class Reading:
 
     @property
     def settings(self) -> dict[str, str]:
+        """The user's values, by name."""
         return {name: value for name, value in vars(self).items() if name != "remembered"}
 
     @property
@@ -36,6 +37,11 @@ class Reading:
         by_number = "width" in self.remembered
         values = [getattr(self, each) if by_number else self.get(each) for each in COLUMN_SETTINGS]
         return [name for value in values for name in (value, *value.split(",")) if name]
+
+    @property
+    def classes(self) -> list[str]:
+        """The names in `labels`, set now or remembered."""
+        return [name.strip() for name in self.get("labels").split(",") if name.strip()]
 
     def get(self, setting: str) -> str:
         """The user's value, or else the remembered one."""
@@ -57,6 +63,7 @@ class Tagged(NamedTuple):
     lines: Sequence[int] = ()  # Of the words, where each has its own.
 
     def place_of(self, word: int) -> str:
+        """Where a word stands in the file, for messages."""
         if self.lines:
             return f"{self.place.rpartition(' ')[0]} {self.lines[word]}"
         return f"{self.place}, word {word + 1}"

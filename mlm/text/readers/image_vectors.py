@@ -95,6 +95,7 @@ def as_vector(value: Any) -> np.ndarray | None:
 
 
 def vector_in(record: Record, column: str) -> ImageVector:
+    """A record's image vector in a column, checked."""
     if (values := as_vector(value := cell(record, column))) is None:
         raise UserError(
             f"{record.place}: {column!r} is {value!r:.40}, not a list of 2 to {WIDEST:,} numbers; mend it or "

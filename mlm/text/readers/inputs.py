@@ -54,6 +54,7 @@ class Input:
 
     @property
     def format(self) -> str:
+        """The format that the name promises."""
         return format_of(self.path)
 
     @functools.cached_property
@@ -62,6 +63,7 @@ class Input:
         return list(stream_start(self.path, self.reading.encoding))
 
     def lines(self) -> Lines:
+        """Numbered lines, with their ends."""
         return read_lines(self.path, self.reading.encoding, ReadStats(), limit=LINE_LIMIT)
 
     def whole_lines(self) -> Lines:
@@ -92,6 +94,7 @@ class Input:
         return names
 
     def say(self, remark: str, *, warn: bool = False) -> None:
+        """Logs a remark about the file, once for a source."""
         if remark not in self.said:
             self.said.add(remark)
             named = remark if remark.startswith(str(self.path)) else f"{self.path.name}: {remark}"
@@ -163,6 +166,7 @@ class DataSet(Input):
 
 
 def find_inputs(source: str, reading: Reading, also: Container[str] = ()) -> list[Input]:
+    """What a source names: files, standard input or a data set."""
     reading, said = dataclasses.replace(reading, encoding=check_encoding(reading.encoding)), set[str]()
     if source == PIPE:
         return [Pipe(Path("standard input"), reading, said)]
@@ -180,10 +184,12 @@ def _is_header(line: str, wanted: list[str]) -> bool:
 
 
 def is_json(first_line: str) -> bool:
+    """Whether a line opens a JSON object."""
     return bool(re.match(r'\s*\{\s*("[^"]*"\s*:|$)', first_line))
 
 
 def not_empty(examples: Iterable[Example], source: str) -> Iterator[Example]:
+    """Passes the examples on, and raises if there were none."""
     is_empty = True
     for example in examples:
         is_empty = False

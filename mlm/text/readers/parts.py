@@ -32,6 +32,7 @@ def cut_point(text: str, start: int) -> int:
 
 
 def split_document(text: str) -> Iterator[Part]:
+    """Cuts a document into parts."""
     start = 0
     while start < len(text):
         end = cut_point(text, start)

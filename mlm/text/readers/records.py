@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ class Record(NamedTuple):
 
     @property
     def place(self) -> str:
+        """The file and line, for messages."""
         return f"{self.file}, {self.unit} {self.line}"
 
     def peek(self, column: str) -> Any:
@@ -53,19 +55,15 @@ def read_records(
         case "jsonl":
             return jsonl_records(read_lines(path, encoding, stats, limit=LINE_LIMIT), path, stats)
         case "csv" | "tsv" as kind:
-            start = list(stream_start(path, encoding))
-            dialect = find_dialect(start, path, "," if kind == "csv" else "\t", wanted)
+            usual = "," if kind == "csv" else "\t"
+            dialect = find_dialect(list(stream_start(path, encoding)), path, usual, wanted)
             return table_records(read_lines(path, encoding, stats, limit=LINE_LIMIT), path, dialect, stats)
         case "xlsx":
-            start_rows = list(itertools.islice(rows := sheet_rows(path, wanted, stats), SAMPLE_ROWS))
-            numbered = enumerate(itertools.chain(start_rows, rows), 1)
-            return _records(
-                numbered, Record({}, path, 0, "row"), find_header(start_rows, path, wanted), stats
-            )
+            start = list(itertools.islice(rows := sheet_rows(path, wanted, stats), SAMPLE_ROWS))
+            header, numbered = find_header(start, path, wanted), enumerate(itertools.chain(start, rows), 1)
+            return _records(numbered, Record({}, path, 0, "row"), header, stats)
         case "parquet":
-            return (
-                Record(row, path, number, "row") for number, row in enumerate(parquet_rows(path, stats), 1)
-            )
+            return (Record(row, path, at, "row") for at, row in enumerate(parquet_rows(path, stats), 1))
     raise UserError(f"{path} has no columns; give a .jsonl, .csv, .tsv, .xlsx or .parquet file.")
 
 
@@ -78,6 +76,7 @@ def whole(lines: Lines, path: Path) -> Iterator[tuple[int, str]]:
 
 
 def jsonl_records(lines: Lines, path: Path, stats: ReadStats) -> Iterator[Record]:
+    """Streams the object, or the text, on each line."""
     decode = json.JSONDecoder(strict=False).decode  # Lets a raw tab stand inside a string.
     for number, line in whole(lines, path):
         if not line.strip():
@@ -88,9 +87,7 @@ def jsonl_records(lines: Lines, path: Path, stats: ReadStats) -> Iterator[Record
         except RecursionError as error:
             raise UserError(f"{path}, line {number}: the JSON is nested too deeply; flatten it.") from error
         except ValueError as error:
-            cause = (
-                f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-            )
+            cause = re.sub(r"line 1 | \(char \d+\)", "", str(error))
             raise UserError(f"{path}, line {number}: not valid JSON ({cause}). {_ONE_A_LINE}") from error
         if not isinstance(value, dict | str):
             raise UserError(f"{path}, line {number}: not an object. {_ONE_A_LINE}")
@@ -98,6 +95,7 @@ def jsonl_records(lines: Lines, path: Path, stats: ReadStats) -> Iterator[Record
 
 
 def table_records(lines: Lines, path: Path, dialect: Dialect, stats: ReadStats) -> Iterator[Record]:
+    """Streams the rows of a CSV or TSV file."""
     blank = Record({}, path, 0, separator=dialect.separator)
     return _records(_rows(lines, path, dialect), blank, dialect.header, stats)
 

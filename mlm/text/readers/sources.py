@@ -22,19 +22,7 @@ FORMATS = {
     ".parquet": "parquet",
     ".xlsx": "xlsx",
 }
-NOT_TEXT = {
-    ".7z",
-    ".arrow",
-    ".doc",
-    ".docx",
-    ".epub",
-    ".pdf",
-    ".rar",
-    ".tar",
-    ".tgz",
-    ".xls",
-    ".zip",
-}
+NOT_TEXT = {".7z", ".arrow", ".doc", ".docx", ".epub", ".pdf", ".rar", ".tar", ".tgz", ".xls", ".zip"}
 READABLE = "plain text, JSONL, CSV, TSV, Parquet or xlsx"
 
 

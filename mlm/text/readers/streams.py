@@ -54,6 +54,7 @@ class ReadStats:
     dropped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def copy(self) -> "ReadStats":
+        """A copy that later counting leaves alone."""
         return ReadStats(self.bytes_read, self.dropped.copy())
 
 
@@ -88,6 +89,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def size_of(path: Path) -> int:
+    """The bytes of a file, on disk or in a bucket."""
     with reading(path):
         return describe_object(path)["size"] if files.is_remote(path) else path.stat().st_size
 

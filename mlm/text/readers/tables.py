@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from mlm.errors import UserError
-from mlm.text.readers.cells import as_number, as_text, split_names, text_in
+from mlm.text.readers.cells import as_number, as_text, text_in
 from mlm.text.readers.columns import has_letters, is_phrase, listed
 from mlm.text.readers.examples import COLUMN_SETTINGS, Reading
 from mlm.text.readers.inputs import LINE, Input, find_inputs
@@ -73,6 +73,7 @@ class Table:
         return [name for name in self.columns if name not in used and not self._is_id(name)]
 
     def values(self, column: str) -> list[Any]:
+        """A column's values in the sample."""
         return [record.fields.get(column) for record in self.sample]
 
     def peek(self, column: str) -> list[Any]:
@@ -80,9 +81,11 @@ class Table:
         return [record.peek(column) for record in self.sample]
 
     def called(self, *names: Collection[str]) -> list[str]:
+        """The free columns that have one of these names."""
         return [column for column in self.free() if any(plain_name(column) in tier for tier in names)]
 
     def prose(self) -> list[str]:
+        """The free columns that hold phrases."""
         return list(filter(self._is_prose, self.free()))
 
     def find_all(self, setting: str, *rules: Rule) -> list[str]:
@@ -96,24 +99,28 @@ class Table:
         return self.taken[setting]
 
     def find(self, setting: str, *rules: Rule) -> str | None:
+        """As `find_all`, for one column at most."""
         if len(found := self.find_all(setting, *rules)) > 1:
             raise self.unclear(setting, f"{listed(found)} could each be data.{setting}")
         return found[0] if found else None
 
     def require(self, setting: str, what: str, *rules: Rule) -> str:
+        """As `find`, for exactly one column, which holds `what`."""
         if (column := self.find(setting, *rules)) is None:
             raise self.unclear(setting, f"no column is clearly {what}")
         return column
 
     def find_id(self, names: Iterable[str] = ID_NAMES) -> str | None:
+        """The column with the first of these names that the file has."""
         return next((column for name in names for column in self.columns if plain_name(column) == name), None)
 
     def class_names(self, column: str) -> list[str]:
         """For the numbers in a column: the user's, or else the file's own, or else the remembered ones."""
         own = [] if self.reading.labels else self.origin.class_names(column)
-        return own or split_names(self.reading.get("labels"))
+        return own or self.reading.classes
 
     def known_pair(self) -> list[str]:
+        """The two free columns that are named as a pair, or none."""
         found = ((self.called([one]), self.called([two])) for one, two in PAIR_NAMES)
         return next((ones + twos for ones, twos in found if len(ones) == len(twos) == 1), [])
 
@@ -140,6 +147,7 @@ class Table:
         return [first, *(self.find_all("pair_column")[:1] if pair is not False else ())]
 
     def texts(self, record: Record, columns: Sequence[str]) -> tuple[str, ...]:
+        """A record's texts in these columns; in plain text, around its tab."""
         if not self.is_plain or len(columns) == 1:
             return tuple(text_in(record, column) for column in columns)
         if (line := record.fields[LINE]).count("\t") != 1 and line.strip():
@@ -161,6 +169,7 @@ class Table:
             self.origin.say(f"reading {', '.join(found)}.")
 
     def unclear(self, setting: str, problem: str) -> UserError:
+        """The refusal that lists the columns and the flag to set."""
         if self.is_plain:
             cure = "give a .csv, .tsv, .xlsx, .jsonl or .parquet file"
             return UserError(f"{self.origin.path} is plain text, with no column for data.{setting}; {cure}.")
@@ -222,5 +231,6 @@ def read_tables(source: str, reading: Reading, *, needs_columns: bool) -> Iterat
 
 
 def id_in(record: Record, column: str | None, otherwise: int) -> str:
+    """A record's own id, or `otherwise` if it has none."""
     name = as_text(record.fields.get(column), column, record.place).strip() if column else ""
     return name or str(otherwise)

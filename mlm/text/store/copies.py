@@ -27,7 +27,8 @@ _MIN_REMEMBERED_TOKENS = 1 << 27
 
 
 def canonical(text: str) -> str:
-    """
+    """What all copies of a text share.
+
     >>> canonical(" Caf\u00e9 au  lait") == canonical("CAFE\u0301 AU LAIT")
     True
     """

@@ -35,6 +35,7 @@ class Draft:
 
     @property
     def tokens(self) -> int:
+        """How many are written so far."""
         return self._writer.tokens
 
     def add(self, batch: list[Part], after: Bookmark, ids: np.ndarray, lengths: np.ndarray) -> None:
@@ -50,6 +51,7 @@ class Draft:
             self._saved_at = time.monotonic()
 
     def finish(self, unknown_id: int | None) -> None:
+        """Completes the store with its report."""
         writer, stats = self._writer, self.bookmark.stats
         dropped = dict(stats.dropped)
         if self._begun > writer.documents:

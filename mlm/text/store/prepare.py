@@ -18,7 +18,8 @@ from mlm.text.readers.parts import Part
 from mlm.text.store.bookmarks import Bookmark, read_batches
 from mlm.text.store.draft import Draft
 from mlm.text.store.token_store import Report, TokenStore
-from mlm.text.tokenizers.base import BATCH_CHARACTERS, Tokenizer
+from mlm.text.tokenizers import Tokenizer
+from mlm.text.tokenizers.base import BATCH_CHARACTERS
 from mlm.text.tokenizers.coverage import check_coverage, unknown_words
 
 HIGH_UNKNOWN_SHARE = 0.01

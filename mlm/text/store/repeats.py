@@ -28,6 +28,7 @@ class RepeatMeter:
         self._unmerged = 0
 
     def add(self, texts: Iterable[str]) -> None:
+        """Takes in more text."""
         lines = list(filter(None, map(bytes.strip, b"\n".join(map(str.encode, texts)).split(b"\n"))))
         lengths = np.fromiter(map(len, lines), np.int64, len(lines))
         hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, lines), np.uint64, len(lines))
@@ -41,6 +42,7 @@ class RepeatMeter:
             self._merge()
 
     def share(self) -> float:
+        """The share of the bytes so far that are repeats."""
         self._merge()
         distinct = np.maximum(self._lengths[0], 1 / self._threshold).sum()
         return max(0.0, 1 - float(distinct) / self._bytes) if self._bytes else 0.0
@@ -52,6 +54,7 @@ class RepeatMeter:
         return {"ranks": self._ranks[0], "lengths": self._lengths[0], **totals}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        """Goes on from another meter's `state`."""
         self._ranks, self._lengths = [state["ranks"]], [state["lengths"]]
         self._bytes, self._threshold = int(state["bytes"]), float(state["threshold"])
 

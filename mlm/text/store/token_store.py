@@ -30,7 +30,8 @@ class Report:
     dropped: dict[str, int]
 
     def describe(self) -> str:
-        """
+        """The figures in a line or two.
+
         >>> print(Report(1200, 345678, 0.0001, 0.023, {"empty records": 2}).describe())
         1,200 documents, 345,678 tokens; 0.01% unknown tokens, 2.3% repeated text.
         Dropped: empty records (2).
@@ -105,8 +106,10 @@ class TokenStore:
 
 
 def shard_paths(directory: Path, tokens: int, shard_tokens: int) -> list[Path]:
+    """The files that so many tokens lie in."""
     return [directory / f"tokens-{number:05}.bin" for number in range(-(-tokens // shard_tokens))]
 
 
 def token_type(vocabulary: int) -> str:
+    """The smallest dtype that holds every id."""
     return "<u2" if vocabulary <= 1 << 16 else "<u4"

@@ -42,6 +42,7 @@ class StoreWriter:
 
     @property
     def full_shards(self) -> int:
+        """How many files of tokens are complete."""
         return self.tokens // SHARD_TOKENS
 
     def add(self, ids: np.ndarray, starts: np.ndarray) -> None:
@@ -80,6 +81,7 @@ class StoreWriter:
         return None
 
     def finish(self, report: Report) -> None:
+        """Completes the store with its counts and manifest."""
         self._append(OFFSETS, self._directory / OFFSETS, np.array([self.tokens], INT64))
         (self._directory / COUNTS).write_bytes(self.counts.data)
         manifest = {

@@ -25,6 +25,7 @@ _DELETED = r"[\u0001-\u0008\u000b\u000e-\u001f\u007f\u008f\u009f]"
 
 
 def is_word(token: Spec) -> bool:
+    """Whether an added token is a whole word."""
     return token["single_word"] and token["lstrip"] and not token["special"]
 
 

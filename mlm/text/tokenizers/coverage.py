@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from mlm.errors import UserError
-from mlm.text.tokenizers.base import Tokenizer
+from mlm.text.tokenizers.pipeline import Tokenizer
 
 MAX_UNKNOWN_SHARE = 0.5
 

@@ -20,14 +20,9 @@ ROLE_KEYS = {
 
 
 def write_files(
-    directory: Path,
-    spec: Spec,
-    roles: Mapping[str, str],
-    separators: int,
-    *,
-    max_length: int,
-    token_types: bool,
+    directory: Path, spec: Spec, roles: Mapping[str, str], separators: int, max_length: int, token_types: bool
 ) -> None:
+    """Writes tokenizer.json and tokenizer_config.json."""
     framing = _framing(spec, roles, separators, second_type=int(token_types))
     spec = spec | {"truncation": None, "padding": None, "post_processor": describe(framing)}
     with files.atomically(directory / "tokenizer.json") as draft:

@@ -13,9 +13,8 @@ from typing import Any
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from mlm import files
-from mlm.text.tokenizers.base import Tokenizer
 from mlm.text.tokenizers.export import ROLE_KEYS
-from mlm.text.tokenizers.pipeline import PipelineTokenizer
+from mlm.text.tokenizers.pipeline import Tokenizer
 from mlm.text.tokenizers.sentence_piece import ModelProto, SentencePieceTokenizer, convert_model
 from mlm.text.tokenizers.spec import (
     CONTROL_TOKENS,
@@ -150,7 +149,7 @@ def from_spec(spec: Spec, path: Path) -> Tokenizer:
         return _build(family, spec, settings)
     spec = _with_added_tokens(spec, settings)
     roles = _roles(settings, _usual_roles(spec))
-    return PipelineTokenizer(_with_controls(spec, roles, settings), roles, _separators(spec))
+    return Tokenizer(_with_controls(spec, roles, settings), roles, _separators(spec))
 
 
 def from_sentencepiece(model: ModelProto, path: Path) -> Tokenizer:
@@ -172,13 +171,13 @@ def from_sentencepiece(model: ModelProto, path: Path) -> Tokenizer:
     spec = _with_controls(_with_added_tokens(with_controls(spec, own, mask=None), settings), roles, settings)
     if all(token["special"] for token in spec["added_tokens"]):
         return SentencePieceTokenizer(spec, roles, model.SerializeToString())
-    return PipelineTokenizer(spec, roles)
+    return Tokenizer(spec, roles)
 
 
 def _build(family: _Family, spec: Spec, settings: Settings) -> Tokenizer:
     spec = _with_added_tokens(family.build(spec, settings) | {"added_tokens": spec["added_tokens"]}, settings)
     roles = _roles(settings, family.roles)
-    return PipelineTokenizer(_with_controls(spec, roles, settings), roles, family.separators)
+    return Tokenizer(_with_controls(spec, roles, settings), roles, family.separators)
 
 
 def _read_settings(directory: Path) -> Settings:
@@ -200,13 +199,8 @@ def _read_settings(directory: Path) -> Settings:
 def _named_family(spec: Spec, settings: Settings) -> _Family | None:
     name = settings.get("tokenizer_class") or settings.get("model_type") or ""
     name = name.removesuffix("Fast").removesuffix("Tokenizer").lower().replace("-", "")
-    for family in _FAMILIES:
-        if (
-            name in (known.replace("-", "") for known in family.names)
-            and family.model == spec["model"]["type"]
-        ):
-            return family
-    return None
+    fitting = (family for family in _FAMILIES if family.model == spec["model"]["type"])
+    return next((each for each in fitting if name in (known.replace("-", "") for known in each.names)), None)
 
 
 def _spelling(token: str | Mapping[str, Any] | None) -> str | None:

@@ -11,8 +11,7 @@ from google.protobuf.message import DecodeError
 from mlm import files
 from mlm.errors import UserError
 from mlm.text.tokenizers import huggingface, vocabulary_files
-from mlm.text.tokenizers.base import Tokenizer
-from mlm.text.tokenizers.pipeline import FORMAT_VERSION, SAVED_FILE, PipelineTokenizer, checksum
+from mlm.text.tokenizers.pipeline import FORMAT_VERSION, SAVED_FILE, Tokenizer, checksum
 from mlm.text.tokenizers.sentence_piece import SentencePieceTokenizer
 
 _BY_PREFERENCE = ("tokenizer.json", *huggingface.VOCABULARY_FILES, "tokenizer.model")
@@ -97,4 +96,4 @@ def _restore(file: Path) -> Tokenizer:
         raise ValueError("it has changed since it was saved")
     if model := saved.get("sentencepiece_model"):
         return SentencePieceTokenizer(saved["spec"], saved["roles"], base64.b64decode(model))
-    return PipelineTokenizer(saved["spec"], saved["roles"], saved["separators"])
+    return Tokenizer(saved["spec"], saved["roles"], saved["separators"])

@@ -42,6 +42,7 @@ def _capitals() -> str:
 
 
 def for_bpe(*, lowercase: bool, strip_accents: bool) -> list[normalizers.Normalizer]:
+    """The normalizers of a BPE tokenizer."""
     rules: list[normalizers.Normalizer] = [normalizers.Lowercase()] if lowercase else []
     if strip_accents:
         rules += [normalizers.NFD(), normalizers.Replace(Regex(_any_of(_ACCENTS)), ""), normalizers.NFC()]
@@ -49,6 +50,7 @@ def for_bpe(*, lowercase: bool, strip_accents: bool) -> list[normalizers.Normali
 
 
 def for_wordpiece(*, lowercase: bool, strip_accents: bool) -> list[normalizers.Normalizer]:
+    """The normalizers of a WordPiece tokenizer."""
     return [
         normalizers.Replace(Regex(_any_of("\0" + _BLANKS.replace(" ", ""))), " "),
         *for_bpe(lowercase=lowercase, strip_accents=strip_accents),

@@ -1,4 +1,4 @@
-"""The tokenizer that the `tokenizers` library runs."""
+"""The tokenizer, which the `tokenizers` library runs."""
 
 import functools
 import hashlib
@@ -17,8 +17,9 @@ from tokenizers import decoders, pre_tokenizers
 
 from mlm import files
 from mlm.errors import UserError
-from mlm.text.tokenizers import added_words, export, spelling
-from mlm.text.tokenizers.base import MASK, Encoding, SpecialIds, Tokenizer, check_length, in_batches
+from mlm.text.tokenizers import added_words, spelling
+from mlm.text.tokenizers.base import MASK, Encoding, SpecialIds, check_length, in_batches
+from mlm.text.tokenizers.export import write_files
 from mlm.text.tokenizers.spec import (
     WORD_MARK,
     Spec,
@@ -41,8 +42,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _NO_SPACE_AFTER = tuple(mark.encode() for mark in "([{-/“")
 
 
-class PipelineTokenizer(Tokenizer):
-    """Runs a `spec`. `roles` spells the control token for each field of `SpecialIds` that has one."""
+class Tokenizer:
+    """Turns text into ids and back. No method adds the opening and closing tokens: rows do.
+
+    `kind` is `sentencepiece`, `wordpiece` or `bpe`, and ids run from 0 to `size - 1`. `roles` spells the
+    tokens of `special`. Between the texts of a pair stand `separators` end tokens: one, or two in RoBERTa.
+    """
 
     def __init__(self, spec: Spec, roles: Mapping[str, str], separators: int = 1) -> None:
         self._spec, self._roles, self.separators = spec, dict(roles), separators
@@ -81,21 +86,24 @@ class PipelineTokenizer(Tokenizer):
         return engine
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PipelineTokenizer, (self._spec, self._roles, self.separators)
+        return Tokenizer, (self._spec, self._roles, self.separators)
 
     @functools.cached_property
     def fingerprint(self) -> str:
+        """A hex digest that differs whenever some text would get other ids. It survives save and load."""
         stages = [self._spec.get(stage) for stage in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
         return hashlib.sha256(json.dumps([stages, self._roles], sort_keys=True).encode()).hexdigest()
 
     @functools.cached_property
     def is_text(self) -> np.ndarray:
+        """[size] flags: false for control, unknown and reserved ids, which are never drawn or predicted."""
         flags = ~np.fromiter(map(_RESERVED.fullmatch, self._pieces), bool, self.size)
         flags[list(self._controls.values())] = False
         return flags
 
     @functools.cached_property
     def starts_word(self) -> np.ndarray:
+        """[size] flags: whether a piece begins a word. Raises `UserError` if the vocabulary cannot tell."""
         texts = [self._bytes(token_id) for token_id in range(self.size)]
         learned = [text for token_id, text in enumerate(texts) if token_id not in self._added]
         spaces_lead = any(text.startswith(b" ") for text in learned)
@@ -112,19 +120,26 @@ class PipelineTokenizer(Tokenizer):
 
     @functools.cached_property
     def sentinels(self) -> np.ndarray:
+        """The ids of T5's `<extra_id_0>`, `<extra_id_1>` and so on, if the vocabulary has them."""
         names = itertools.takewhile(self._controls.__contains__, map(_SENTINEL.format, itertools.count()))
         return np.array([self._controls[name] for name in names], np.int32)
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Encodes corpus text on all cores: the ids of all texts end to end, and how many each text has.
+
+        Text that spells a control token stays text.
+        """
         rows = [row.ids for row in self._engine.encode_batch_fast(list(texts), add_special_tokens=False)]
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return np.fromiter(itertools.chain.from_iterable(rows), np.int32, lengths.sum()), lengths
 
     def encode(self, text: str) -> Encoding:
+        """Encodes one text as `encode_batch` does, with character offsets. See `check_length`."""
         encoded = self._engine.encode(valid_unicode(check_length(text)), add_special_tokens=False)
         return Encoding(encoded.ids, without_leading_space(text, encoded.offsets))
 
     def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
+        """As `encode` for each text, on all cores."""
         batches = in_batches([check_length(text) for text in texts], len)
         return [encoding for batch in batches for encoding in self._encode_together(batch)]
 
@@ -136,6 +151,7 @@ class PipelineTokenizer(Tokenizer):
         ]
 
     def encode_query(self, text: str) -> Encoding:
+        """As `encode`, but each `[MASK]`, or the vocabulary's own spelling of it, is exactly the mask id."""
         if self.special.mask is None:
             if MASK in text:
                 raise UserError(f"this model's vocabulary has no mask token, so it cannot fill in {MASK}.")
@@ -155,6 +171,7 @@ class PipelineTokenizer(Tokenizer):
         return Encoding(ids, without_leading_space(text, offsets))
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without control tokens."""
         shown = [i for i in map(int, ids) if i < self.size and (self.is_text[i] or i == self.special.unknown)]
         if self.kind == "wordpiece":
             prefix = self._spec["model"]["continuing_subword_prefix"]
@@ -166,9 +183,11 @@ class PipelineTokenizer(Tokenizer):
         return (text if self._byte_level else text.removeprefix(b" ")).decode(errors="replace")
 
     def piece(self, token_id: int) -> str:
+        """The vocabulary's own spelling of one id, such as `##ing` or `[CLS]`."""
         return self._pieces[token_id].removesuffix(added_words.TWIN_MARK)
 
     def surface(self, token_id: int) -> str:
+        """How one id reads in running text: with a leading space if it starts a word, and no markers."""
         return self._bytes(token_id).decode(errors="replace")
 
     def _is_added_word(self, token_id: int) -> bool:
@@ -185,6 +204,7 @@ class PipelineTokenizer(Tokenizer):
         return spelling.from_byte_level(piece) if self._byte_level else spelling.from_sentencepiece(piece)
 
     def save(self, directory: Path) -> None:
+        """Writes files into `directory` (made if missing) from which `load_tokenizer` restores this."""
         saved = {"format_version": FORMAT_VERSION, **self._state()}
         saved["checksum"] = checksum(saved)
         with files.atomically(directory / SAVED_FILE) as draft:
@@ -194,16 +214,14 @@ class PipelineTokenizer(Tokenizer):
         return {"roles": self._roles, "separators": self.separators, "spec": self._spec}
 
     def export(self, directory: Path, *, max_length: int, token_types: bool) -> None:
-        export.write_files(
-            directory,
-            self._spec,
-            self._roles,
-            self.separators,
-            max_length=max_length,
-            token_types=token_types,
-        )
+        """Writes files into `directory` from which transformers' `AutoTokenizer` gives the same ids.
 
-    def with_words(self, words: Sequence[str]) -> Tokenizer:
+        `token_types` says whether the model is told which text of a pair a token belongs to.
+        """
+        write_files(directory, self._spec, self._roles, self.separators, max_length, token_types)
+
+    def with_words(self, words: Sequence[str]) -> "Tokenizer":
+        """A copy with one new id, after the old ones, for each of `words` that is not yet a single piece."""
         missing: dict[str, str] = {}
         normalize = self._engine.normalizer.normalize_str if self._engine.normalizer else str
         for word in map(str.strip, words):
@@ -214,19 +232,19 @@ class PipelineTokenizer(Tokenizer):
                 missing.setdefault(normalize(word), word)
         if not missing:
             return self
-        return PipelineTokenizer(
-            added_words.add_words(self._spec, missing.values()), self._roles, self.separators
-        )
+        return Tokenizer(added_words.add_words(self._spec, missing.values()), self._roles, self.separators)
 
-    def with_sentinels(self, count: int) -> Tokenizer:
+    def with_sentinels(self, count: int) -> "Tokenizer":
+        """A copy in T5's manner: it has no opening token, and sentinels count down from a new last id."""
         spec = with_controls(self._spec, map(_SENTINEL.format, reversed(range(count))), mask=None)
         return self._with(spec, {role: token for role, token in self._roles.items() if role != "start"})
 
-    def _with(self, spec: Spec, roles: Mapping[str, str]) -> Tokenizer:
-        return PipelineTokenizer(spec, roles, self.separators)
+    def _with(self, spec: Spec, roles: Mapping[str, str]) -> "Tokenizer":
+        return Tokenizer(spec, roles, self.separators)
 
 
 def checksum(saved: Mapping[str, Any]) -> str:
+    """A digest of what `save` writes, by which damage is noticed."""
     return xxhash.xxh3_64_hexdigest(json.dumps(saved).encode())
 
 

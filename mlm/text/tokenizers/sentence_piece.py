@@ -13,7 +13,7 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.text.tokenizers.base import Encoding, check_length
-from mlm.text.tokenizers.pipeline import PipelineTokenizer, valid_unicode, without_leading_space
+from mlm.text.tokenizers.pipeline import Tokenizer, valid_unicode, without_leading_space
 from mlm.text.tokenizers.spec import Spec, assemble, has_step
 
 try:
@@ -25,7 +25,7 @@ except VersionError as error:  # Release 0.2.3 does not say which protobuf it ne
     ) from error
 
 
-class SentencePieceTokenizer(PipelineTokenizer):
+class SentencePieceTokenizer(Tokenizer):
     """Encodes text with a serialised SentencePiece `model`; its translation, `spec`, does the rest."""
 
     def __init__(self, spec: Spec, roles: Mapping[str, str], model: bytes) -> None:
@@ -38,11 +38,13 @@ class SentencePieceTokenizer(PipelineTokenizer):
         return SentencePieceTokenizer, (self._spec, self._roles, self._model)
 
     def encode_batch(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Encodes corpus text on all cores."""
         rows = self._processor.encode(list(texts), return_type="numpy") if len(texts) else []
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return np.concatenate(rows or [np.empty(0, np.int32)]), lengths
 
     def encode(self, text: str) -> Encoding:
+        """Encodes one text, with character offsets."""
         valid = valid_unicode(check_length(text))
         return self._encoding(text, self._processor.encode(valid, return_type="offset_mapping"))
 
@@ -59,6 +61,7 @@ class SentencePieceTokenizer(PipelineTokenizer):
         return Encoding(encoded["ids"], without_leading_space(text, offsets))
 
     def export(self, directory: Path, *, max_length: int, token_types: bool) -> None:
+        """Writes files for transformers, with a warning if it may split text otherwise."""
         if has_step(self._spec["normalizer"], "Precompiled"):
             log.warning(
                 "this SentencePiece model was trained elsewhere; "

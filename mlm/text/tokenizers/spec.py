@@ -21,6 +21,7 @@ def describe(component: Any) -> Spec | None:
 
 
 def assemble(model: Spec, *, normalizer: Any, pre_tokenizer: Any, decoder: Any) -> Spec:
+    """A spec from a model and the library's components around it."""
     return {
         "version": "1.0",
         "added_tokens": [],
@@ -32,6 +33,7 @@ def assemble(model: Spec, *, normalizer: Any, pre_tokenizer: Any, decoder: Any) 
 
 
 def wordpiece_model(vocabulary: dict[str, int], unknown: str) -> Spec:
+    """BERT's WordPiece model over `vocabulary`."""
     return {
         "type": "WordPiece",
         "unk_token": unknown,
@@ -52,6 +54,7 @@ def steps(stage: Spec | None) -> list[Spec]:
 
 
 def has_step(stage: Spec | None, name: str) -> bool:
+    """Whether a stage has a step of that type."""
     return any(step["type"] == name for step in steps(stage))
 
 

@@ -25,15 +25,18 @@ def to_byte_level(text: str) -> str:
 
 
 def from_byte_level(piece: str) -> bytes:
+    """The bytes of a byte-level BPE piece."""
     return piece.translate(_BYTE_OF_LETTER).encode("latin-1", errors="replace")
 
 
 def from_sentencepiece(piece: str) -> bytes:
+    """The bytes of a SentencePiece piece."""
     byte = _FALLBACK_BYTE.fullmatch(piece)
     return bytes.fromhex(byte[1]) if byte else piece.replace(WORD_MARK, " ").encode()
 
 
 def from_wordpiece(piece: str, prefix: str) -> bytes:
+    """The bytes of a WordPiece piece, after a space unless it continues a word."""
     continues = piece.startswith(prefix) and piece != prefix
     return (piece.removeprefix(prefix) if continues else f" {piece}").encode()
 

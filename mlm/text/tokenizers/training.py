@@ -13,8 +13,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from mlm.errors import UserError, suggest
 from mlm.text.tokenizers import normalization
-from mlm.text.tokenizers.base import MASK, Tokenizer
-from mlm.text.tokenizers.pipeline import PipelineTokenizer
+from mlm.text.tokenizers.base import MASK
+from mlm.text.tokenizers.pipeline import Tokenizer
 from mlm.text.tokenizers.sampling import sample_passages
 from mlm.text.tokenizers.sentence_piece import ModelProto, SentencePieceTokenizer, convert_model
 from mlm.text.tokenizers.spec import CONTROL_TOKENS, Spec, with_controls
@@ -51,6 +51,7 @@ class TokenizerSettings:
 
     @property
     def sample_characters(self) -> int:
+        """How much text a vocabulary of this size is learned from."""
         return max(SMALLEST_SAMPLE, SAMPLE_CHARACTERS_PER_PIECE * self.size)
 
 
@@ -198,4 +199,4 @@ def _train_bpe(sample: list[str], settings: TokenizerSettings) -> Tokenizer:
 def _run_trainer(engine: tokenizers.Tokenizer, trainer: trainers.Trainer, sample: list[str]) -> Tokenizer:
     engine.train_from_iterator(sample, trainer)
     spec = json.loads(engine.to_str()) | {"added_tokens": []}
-    return PipelineTokenizer(_with_controls(spec), CONTROL_TOKENS)
+    return Tokenizer(_with_controls(spec), CONTROL_TOKENS)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from mlm.text.tokenizers.base import Tokenizer, in_batches
-from mlm.text.tokenizers.pipeline import valid_unicode
+from mlm.text.tokenizers.base import in_batches
+from mlm.text.tokenizers.pipeline import Tokenizer, valid_unicode
 
 LONGEST_WORD = 100_000
 """A unigram model weighs a whole word at once, so text is cut inside one only past this many characters."""

@@ -8,6 +8,7 @@ from mlm.text.tokenizers.spec import CONTROL_TOKENS, Spec, wordpiece_model
 
 
 def read_tokenizer_json(path: Path) -> Spec:
+    """Reads the `tokenizers` library's own file."""
     spec = files.read_json(path)
     if not isinstance(spec, dict) or not isinstance(spec.get("model"), dict):
         raise ValueError("it describes no tokenizer model")
@@ -32,6 +33,7 @@ def read_vocab_txt(path: Path) -> Spec:
 
 
 def read_vocab_and_merges(path: Path) -> Spec:
+    """Reads a BPE vocabulary and the merges.txt beside it."""
     vocabulary, merges_path = files.read_json(path), path.with_name("merges.txt")
     if not isinstance(vocabulary, dict) or not all(isinstance(value, int) for value in vocabulary.values()):
         raise ValueError("it does not map pieces to ids")
@@ -49,6 +51,7 @@ def read_vocab_and_merges(path: Path) -> Spec:
 
 
 def read_sentencepiece(path: Path) -> ModelProto:
+    """Reads a SentencePiece model."""
     model = ModelProto.FromString(path.read_bytes())
     if not (model.pieces and model.HasField("trainer_spec") and model.HasField("normalizer_spec")):
         raise ValueError("it is empty or cut short")

@@ -55,7 +55,7 @@ class ResumingTest(parameterized.TestCase):
         self.folder = Path(self.create_tempdir().full_path)
         (text := self.folder / "text").mkdir()
         (text / "a.txt").write_text("\n".join([*sentences(40, 1), "~", *sentences(20, 1)]))
-        (text / "b.csv").write_text('id,text\n1,"Open\n2,swallowed\n3,a disk of 5"\n\n4,last\n')
+        (text / "b.csv").write_text('id,text\n1,"Two\nlines"\n\n4,last\n')
         (text / "c.txt.gz").write_bytes(gzip.compress(" ".join(["~ " * 1500, *sentences(50, 2)]).encode()))
         (text / "d.txt").write_text(" \n")
         rows = (json.dumps({"text": line * (number % 9 > 0)}) for number, line in enumerate(sentences(60, 3)))

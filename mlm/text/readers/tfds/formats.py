@@ -13,6 +13,7 @@ _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 
 
 def read_array_record(path: Path, start: int, stop: int) -> Iterator[bytes]:
+    """Streams the records from `start` to `stop`."""
     from array_record.python.array_record_module import ArrayRecordReader
 
     # The library reads few kinds of URL, and those with a client and credentials of its own.

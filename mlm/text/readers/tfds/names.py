@@ -12,6 +12,7 @@ _DIRECTORY = re.compile(r"[/.~]|\w+://")
 
 
 def is_tfds(source: str) -> bool:
+    """Whether a source names a TFDS data set."""
     return source.startswith(_PREFIX)
 
 
@@ -22,7 +23,8 @@ class Name(NamedTuple):
 
     @classmethod
     def parse(cls, source: str) -> Self:
-        """
+        """Splits a source into its data set and split.
+
         >>> Name.parse("tfds:c4/en:3.1.0@validation[:1%]")
         Name(data_set='c4/en:3.1.0', split='validation[:1%]')
         >>> Name.parse("tfds:/home/me@work/squad/v1.1/3.0.0")
@@ -39,4 +41,5 @@ class Name(NamedTuple):
 
     @property
     def is_directory(self) -> bool:
+        """Whether the data set is named by its path."""
         return bool(_DIRECTORY.match(self.data_set))

@@ -34,6 +34,7 @@ class Shard:
 
     @property
     def fingerprint(self) -> str:
+        """A hex digest of these records."""
         # The names of labels are kept beside the records, not in them.
         return digest_of([file_digest(self.path), self.start, self.stop, label_names(self.info.features)])
 
@@ -47,6 +48,7 @@ class Shard:
         return self.info.full_name.rpartition("/")[0] + (f"@{language}" if language else "")
 
     def records(self, stats: ReadStats, needed: Sequence[str] | None = None) -> Iterator[Record]:
+        """Streams the records, with the `needed` features or all."""
         from google.protobuf.message import DecodeError
 
         decode = make_decoder(self.info.features, needed)
@@ -67,6 +69,7 @@ class Shard:
 
 
 def find_shards(source: str) -> list[Shard]:
+    """The shards of a split, which is prepared first if need be."""
     name = Name.parse(source)
     info = prepared_builder(name).info
     if _file_format(info) not in READERS:
