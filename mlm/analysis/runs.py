@@ -39,6 +39,11 @@ class Run:
         predicts = self.settings["distil.soft"] or self.settings["distil.hard"]
         return bool(self.settings["teacher"]) and self.record.unit == "rows" and not predicts
 
+    @property
+    def names_code(self) -> bool:
+        """Whether loading its model would import a user's block or task."""
+        return self.record.architecture.has_custom_block or any(h.task for h in self.record.heads.values())
+
     @functools.cached_property
     def lines(self) -> list[Line]:
         """Those of `metrics.jsonl`, each with the `tokens`, `flops` and `minutes` of all steps so far."""

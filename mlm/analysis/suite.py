@@ -1,4 +1,4 @@
-"""Fine-tunes one model on a folder of tasks over several seeds, keeping each run's figures as it ends."""
+"""Fine-tunes one model on a folder of tasks over several seeds, keeping each run's metrics as it ends."""
 
 import copy
 import dataclasses
@@ -9,46 +9,34 @@ from pathlib import Path
 from typing import Any
 
 from mlm import files
+from mlm.analysis import stored
+from mlm.analysis.ranking import Spread
 from mlm.analysis.suite_tasks import Task, find_tasks
-from mlm.config import Config, flatten
+from mlm.config import TEACHERS_OBJECTIVE, Config, flatten
 from mlm.config.trust import trusts_its_configs
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.download import short_name
 from mlm.hub.load import load_model
 from mlm.hub.loaded_model import LoadedModel
+from mlm.objectives import find_objective
+from mlm.tasks.classify.objective import Classifying
 from mlm.tasks.fingerprint import fingerprint
 from mlm.text.readers.examples import Reading
 from mlm.training.resuming import is_free
 from mlm.training.run import run
 from mlm.workdir.directory import Workdir
 
-FORMAT_VERSION = 1
 MAX_SEEDS = 1_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Spread:
-    """One figure over the seeds."""
-
-    mean: float
-    deviation: float | None  # The sample's standard deviation, which one seed does not have.
-    values: list[float]
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread":
-        """
-        >>> Spread.of([0.25, 0.5, 0.75])
-        Spread(mean=0.5, deviation=0.25, values=[0.25, 0.5, 0.75])
-        """
-        return cls(statistics.fmean(values), statistics.stdev(values) if values[1:] else None, list(values))
-
-
-@dataclasses.dataclass(frozen=True)
 class Results:
+    """What `suite` found."""
+
     seeds: list[int]
-    tasks: dict[str, dict[str, Spread]]  # By task, then by figure.
-    average: Spread  # As in GLUE: a task's figures are averaged first, and then the tasks.
+    tasks: dict[str, dict[str, Spread]]  # By task, then by metric.
+    average: Spread  # As in GLUE: a task's metrics are averaged first, and then the tasks.
 
 
 @trusts_its_configs
@@ -63,7 +51,7 @@ def suite(
 ) -> Results:
     """Trains `config` from its `init` on each task under `data`, with seeds counted up from its own.
 
-    Runs whose figures are in `workdir` are not repeated. Only with `keep` do their checkpoints stay.
+    Runs whose metrics are in `workdir` are not repeated. Only with `keep` do their checkpoints stay.
     """
     _check(config, seeds)
     chosen = find_tasks(files.user_path(data), tasks)
@@ -78,14 +66,15 @@ def suite(
         for seed in numbers
         for task in chosen
     ]
-    waiting = [trial for trial in trials if trial.metrics() is None]
+    waiting = [trial for trial in trials if not trial.saved()]
     if len(waiting) < len(trials):
         log.info(f"{root} has {len(trials) - len(waiting)} of the {len(trials)} runs already.")
     for number, trial in enumerate(waiting, len(trials) - len(waiting) + 1):
         log.info(f"\nRun {number} of {len(trials)}: {trial.task.name}, seed {trial.seed}.")
         trial.carry_out(config, keep)
-    for name, caveat in {trial.task.name: trial.caveat() for trial in trials if trial.caveat()}.items():
-        log.warning(f"the figures of {name} were {caveat}.")
+    for name, caveat in {trial.task.name: trial.saved().get("caveat") for trial in trials}.items():
+        if caveat:
+            log.warning(f"the metrics of {name} were {caveat}.")
     return _summary(trials, numbers)
 
 
@@ -94,7 +83,7 @@ class _Trial:
     task: Task
     seed: int
     directory: Path
-    settings: dict[str, Any]  # All that its figures depend on, but for the seed.
+    settings: dict[str, Any]  # All that its metrics depend on, but for the seed.
 
     @property
     def _file(self) -> Path:
@@ -107,32 +96,21 @@ class _Trial:
         workdir = Workdir(self.directory)
         best = workdir.metrics_at(workdir.step_to_use())
         metrics = {name.removeprefix("valid_"): best[name] for name in best if name.startswith("valid_")}
-        saved = {"format_version": FORMAT_VERSION, "figures": metrics, "settings": self.settings}
-        files.write_json(self._file, saved | {"caveat": workdir.record().caveat})
+        saved = {"figures": metrics, "settings": self.settings, "caveat": workdir.record().caveat}
+        stored.write(self._file, saved)
         if not keep:
             files.remove_directory(self.directory)
 
-    def caveat(self) -> str:
-        return files.read_json(self._file).get("caveat", "")
+    def saved(self) -> dict[str, Any]:
+        """Empty until the run has finished, which must have been this very one."""
+        saved = stored.read(self._file, figures=dict, settings=dict)
+        stored.check_unchanged(self._file, saved.get("settings", {}), self.settings)
+        return saved
 
-    def metrics(self) -> dict[str, float] | None:
-        """Those of the finished run, which must have been this very one."""
-        if not self._file.exists():
-            return None
-        match files.read_json(self._file):
-            case {"format_version": int(version)} if version > FORMAT_VERSION:
-                raise UserError(f"{self._file} was written by a later release; upgrade mlm.")
-            case {"figures": dict(metrics), "settings": dict(before)}:
-                # A setting that came with a later release is not in the file.
-                if changed := [
-                    key for key, value in self.settings.items() if before.get(key, value) != value
-                ]:
-                    raise UserError(
-                        f"{self._file} is from a run that differs in {', '.join(changed)}; "
-                        "go back to those, or choose another --workdir."
-                    )
-                return metrics
-        raise UserError(f"{self._file} is damaged; remove it to repeat that run.")
+
+def trains_a(kind: type, config: Config) -> bool:
+    """Whether the objective that `config` names, a user's too, is a subclass of `kind`."""
+    return config.objective != TEACHERS_OBJECTIVE and issubclass(find_objective(config.objective), kind)
 
 
 def _identity(model: LoadedModel) -> dict[str, Any]:
@@ -145,7 +123,7 @@ def _check(config: Config, seeds: int) -> None:
         raise UserError(f"--seeds={seeds} must be a count from 1 to {MAX_SEEDS:,}; seed sets the first.")
     if not config.init:
         raise UserError("the suite needs a model to start from; set init.")
-    if config.objective != "classify":
+    if not trains_a(Classifying, config):
         raise UserError(f"the suite trains classifiers, but the config has objective={config.objective}.")
     if config.data.train or config.data.valid:
         raise UserError(
@@ -167,7 +145,7 @@ def _contents(task: Task) -> dict[str, str]:
 def _summary(trials: Sequence[_Trial], seeds: list[int]) -> Results:
     tasks: dict[str, dict[str, Spread]] = {}
     for task in dict.fromkeys(trial.task for trial in trials):
-        runs = [trial.metrics() or {} for trial in trials if trial.task == task]
+        runs = [trial.saved()["figures"] for trial in trials if trial.task == task]
         # A model that always gives one answer has no correlation, and GLUE counts that as 0.
         tasks[task.name] = {
             name: Spread.of([metrics.get(name, 0.0) for metrics in runs]) for name in task.judged_by(runs[0])

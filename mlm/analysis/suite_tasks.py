@@ -1,4 +1,4 @@
-"""The tasks in a folder that is laid out like GLUE, and the figures that each is judged by."""
+"""The tasks in a folder that is laid out like GLUE, and the metrics that each is judged by."""
 
 import dataclasses
 import re
@@ -11,7 +11,7 @@ from mlm.errors import UserError, suggest
 from mlm.text.readers.sources import format_of
 
 # Wang et al. 2018, table 1. Its other tasks go by accuracy.
-GLUE_FIGURES = {"cola": ("matthews",), "mrpc": ("f1", "accuracy"), "qqp": ("f1", "accuracy")}
+GLUE_METRICS = {"cola": ("matthews",), "mrpc": ("f1", "accuracy"), "qqp": ("f1", "accuracy")}
 
 _SPLITS = {"train": "train", "dev": "(dev|val|valid|validation)([-_]matched)?"}
 _SHARD = r"-\d+-of-\d+(-\w+)?"
@@ -19,15 +19,17 @@ _SHARD = r"-\d+-of-\d+(-\w+)?"
 
 @dataclasses.dataclass(frozen=True)
 class Task:
+    """A task's name and its files."""
+
     name: str
     train: str
     dev: str
 
     def judged_by(self, measured: Container[str]) -> tuple[str, ...]:
-        """GLUE's figures for its own tasks; for others, accuracy or else both correlations."""
+        """GLUE's metrics for its own tasks; for others, accuracy or else both correlations."""
         if "accuracy" not in measured:
             return ("pearson", "spearman")
-        return GLUE_FIGURES.get(_key(self.name), ("accuracy",))
+        return GLUE_METRICS.get(_key(self.name), ("accuracy",))
 
 
 def find_tasks(folder: Path, names: Sequence[str] = ()) -> list[Task]:

@@ -28,7 +28,7 @@ VERBS = {
     "embed": "write a vector for each text",
     "search": "find the texts of a corpus that are nearest to a query",
     "suite": "fine-tune on a folder of tasks over several seeds, and print the table",
-    "compare": "train recipes at an equal budget over several seeds, and rank them",
+    "compare": "train variants at an equal budget over several seeds, and rank them",
     "report": "write one HTML page about some runs",
     "plan": "say what a config would cost on a named device, without training",
     "export": "write a model for transformers or ONNX Runtime",

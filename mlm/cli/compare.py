@@ -1,4 +1,4 @@
-"""Trains several recipes at an equal budget over several seeds, and prints their rankings."""
+"""Trains several variants at an equal budget over several seeds, and prints their ranking."""
 
 import argparse
 import dataclasses
@@ -7,10 +7,12 @@ import json
 import math
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Sequence
 
-from mlm.analysis.compare.comparison import DEFAULT_WORKDIR, MAX_RUNS, PROBE_STEPS, Comparison, compare
-from mlm.analysis.compare.ranking import Standing
+from mlm.analysis.compare.comparison import DEFAULT_WORKDIR, MAX_RUNS, PROBE_STEPS, compare, with_objective
+from mlm.analysis.ranking import Comparison
+from mlm.analysis.report.charts import compact
 from mlm.cli import program
 from mlm.cli.arguments import Parser
 from mlm.cli.tables import aligned
@@ -22,7 +24,7 @@ from mlm.runtime.process import cache_compilations
 from mlm.text.readers.cells import split_names
 
 _SETTING = re.compile(r"([\w.]+)=(.*)", re.DOTALL)
-_TITLES = {"loss": "Held-out loss", "pairs": "Minimal pairs", "probes": "Mean of the probes"}
+WIDTH = 80
 
 
 def add_arguments(parser: Parser) -> None:
@@ -30,11 +32,17 @@ def add_arguments(parser: Parser) -> None:
         "recipes", nargs="+", metavar="CONFIG", help="CONFIG[:SIZE], then any KEY=VALUE that are its own"
     )
     parser.add_argument(
+        "--objectives",
+        default="",
+        metavar="A,B",
+        help="vary the objective alone, as masked_lm,electra",
+    )
+    parser.add_argument(
         "--vary", action="append", default=[], metavar="KEY=A,B", help="try each value with each config"
     )
     for kind in ("flops", "tokens", "minutes"):
         parser.add_argument(f"--{kind}", type=float, help="the budget of each run; give one of the three")
-    parser.add_argument("--seeds", type=int, default=3, help="runs of each recipe; by default 3")
+    parser.add_argument("--seeds", type=int, default=3, help="runs of each variant; by default 3")
     parser.add_argument("--pairs", help="minimal pairs to score, as for `score`")
     parser.add_argument("--probes", help="a folder of tasks to fine-tune on, as for `suite`")
     parser.add_argument("--tasks", default="", help="comma-separated sub-folders of it; by default all")
@@ -45,35 +53,32 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    configs = _configs(arguments.recipes, arguments.vary, arguments.settings)
+    configs = _configs(arguments)
     cache_compilations()
-    options = ("flops", "tokens", "minutes", "seeds", "pairs", "probes", "probe_steps")
-    comparison = compare(
-        configs,
-        arguments.workdir,
-        tasks=split_names(arguments.tasks),
-        **{name: getattr(arguments, name) for name in options},
-    )
+    passed = ("workdir", "flops", "tokens", "minutes", "seeds", "pairs", "probes", "probe_steps")
+    options = {name: getattr(arguments, name) for name in passed}
+    comparison = compare(configs, tasks=split_names(arguments.tasks), **options)
     print(json.dumps(dataclasses.asdict(comparison)) if arguments.json else described(comparison))
     log.info(f"\nSee the curves with `{program()} report {shlex.quote(arguments.workdir)}`.")
 
 
-def _configs(
-    words: Sequence[str], vary: Sequence[str], common: Mapping[str, str | None]
-) -> dict[str, Config]:
-    configs = {}
-    for (source, own), varied in itertools.product(_recipes(words), _variations(vary)):
-        own = own | varied
+def _configs(arguments: argparse.Namespace) -> dict[str, Config]:
+    configs, common, recipes = {}, arguments.settings, _recipes(arguments.recipes)
+    grid = itertools.product(recipes, split_names(arguments.objectives) or [""], _variations(arguments.vary))
+    for (source, settings), objective, varied in grid:
+        own = settings | varied
         if budgets := (own.keys() | common.keys()) & {f"train.{kind}" for kind in BUDGETS}:
             raise UserError(
                 f"all runs have one budget; in place of {min(budgets)}, give --tokens or the like."
             )
         if shared := [key for key in own if key == "seed" or key.startswith("tokenizer.")]:
-            raise UserError(f"all recipes share {shared[0]}; set it with --config.{shared[0]}=VALUE.")
-        short = re.sub(r"^configs/|\.py(?=:|$)", "", source)
-        if (name := " ".join([short, *(f"{key}={value}" for key, value in own.items())])) in configs:
+            raise UserError(f"all variants share {shared[0]}; set it with --config.{shared[0]}=VALUE.")
+        words = [re.sub(r"^configs/|\.py(?=:|$)", "", source), *map("=".join, own.items()), objective]
+        if objective and len(recipes) == 1:
+            words = [objective, *map("=".join, varied.items())]
+        if (name := " ".join(words).strip()) in configs:
             raise UserError(f"{name} is named twice; drop one.")
-        configs[name] = load_config(source)
+        configs[name] = with_objective(load_config(source), objective) if objective else load_config(source)
         override(configs[name], {**common, **own})
     return configs
 
@@ -108,43 +113,33 @@ def _variations(vary: Sequence[str]) -> list[dict[str, str]]:
 
 
 def described(comparison: Comparison) -> str:
-    costs = [
-        [printable(name), f"{cost['steps']:,}", *(f"{cost[k]:.3g}" for k in ("tokens", "flops", "minutes"))]
-        for name, cost in comparison.costs.items()
-    ]
-    parts = [aligned([["Each run", "steps", "tokens", "FLOPs", "minutes"], *costs])]
-    for evaluator, standings in comparison.rankings.items():
-        lines = [_ranking(evaluator, standings)]
-        if missing := [name for name in comparison.costs if name not in {each.name for each in standings}]:
-            lines.append(f"Not measured, for want of a masked-LM head: {printable(', '.join(missing))}.")
-        parts.append("\n".join([*lines, *_verdict(standings)]))
-    if comparison.diverged:
-        parts.append(f"Diverged, and so not ranked: {printable(', '.join(comparison.diverged))}.")
-    return "\n\n".join(parts)
+    """Lays out how the variants differ and then their ranking, with numbers for names that would not fit."""
+    results = comparison.table()
+    names = [*results, *comparison.diverged]
+    columns = [key for key in comparison.rankings if not ("/" in key and "probes" in comparison.rankings)]
+    costs = {"tokens": "tokens", "flops": "FLOPs", "minutes": "minutes"}
 
-
-def _ranking(evaluator: str, standings: Sequence[Standing]) -> str:
-    def cell(value: float | None) -> str:
-        return "-" if value is None else f"{value:.4f}" if evaluator == "loss" else f"{100 * value:.1f}"
-
-    ranks = {each.name: str(rank) for rank, each in enumerate(standings, 1)}
-    title = _TITLES.get(evaluator, printable(evaluator.replace("probe/", "Probe ", 1)))
-    rows = [
-        [
-            f"{ranks[each.name]}. {printable(each.name)}",
-            *map(cell, (each.mean, each.deviation)),
-            ", ".join(ranks[name] for name in each.within_spread_of) or "-",
+    def ranking(labels: Sequence[str]) -> str:
+        rows = [
+            [label, *(compact(comparison.costs[name][k]) for k in costs), *(cells[k] for k in columns)]
+            for label, (name, cells) in zip(labels, results.items(), strict=False)
         ]
-        for each in standings
-    ]
-    return aligned([[title, "mean", "sd", "within the spread of"], *rows])
+        return aligned([["Variant", *costs.values(), *columns], *rows])
 
+    def differences(labels: Sequence[str], part: slice) -> str:
+        rows = [[key, *(str(of[name]) for name in names[part])] for key, of in comparison.differences.items()]
+        return aligned([["Settings that differ", *labels[part]], *rows])
 
-def _verdict(standings: Sequence[Standing]) -> list[str]:
-    if len(standings) < 2:
-        return []
-    if standings[0].deviation is None:
-        return ["One seed has no spread, so this order may be chance."]
-    if rivals := standings[0].within_spread_of:
-        return [f"The lead over {printable(', '.join(rivals))} is within the spread of seeds."]
-    return ["The lead is beyond the spread of seeds."]
+    def fits(table: str) -> bool:
+        return max(map(len, table.splitlines())) <= WIDTH
+
+    labels, parts = names, []
+    if not (fits(ranking(names)) and fits(differences(names, slice(None)))):
+        labels = [f"#{number}" for number, _ in enumerate(names, 1)]
+        parts.append(aligned(list(zip(labels, names, strict=True)), names=2))
+    for count in range(len(names), 0, -1):  # As many variants side by side as there is room for.
+        blocks = [differences(labels, slice(at, at + count)) for at in range(0, len(names), count)]
+        if all(map(fits, blocks)):
+            break
+    notes = "\n".join(textwrap.fill(printable(note), WIDTH) for note in comparison.notes())
+    return "\n\n".join([*parts, *(blocks if comparison.differences else []), ranking(labels), notes])

@@ -4,12 +4,13 @@ import argparse
 import dataclasses
 import json
 
-from mlm.analysis.suite import Results, Spread, suite
+from mlm.analysis.ranking import Spread
+from mlm.analysis.suite import Results, suite
 from mlm.cli.arguments import Parser
 from mlm.cli.tables import aligned
-from mlm.cli.terminal import printable
 from mlm.errors import UserError
 from mlm.runtime.process import cache_compilations
+from mlm.text.readers.cells import split_names
 
 
 def add_arguments(parser: Parser) -> None:
@@ -17,7 +18,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--data", required=True, help="a folder whose sub-folders hold train and dev files")
     parser.add_argument("--tasks", default="", help="comma-separated sub-folders; by default all")
     parser.add_argument("--seeds", type=int, default=3, help="runs of each task; by default 3")
-    parser.add_argument("--workdir", help="where the figures are kept; by default under runs/")
+    parser.add_argument("--workdir", help="where the metrics are kept; by default under runs/")
     parser.add_argument("--keep", action="store_true", help="keep each run's checkpoints")
     parser.add_config(default="classify")
     parser.add_json()
@@ -28,29 +29,22 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--model and init={arguments.config.init} name two models; leave init out.")
     cache_compilations()
     arguments.config.init = arguments.model
-    tasks = [name.strip() for name in arguments.tasks.split(",") if name.strip()]
-    results = suite(
-        arguments.config,
-        arguments.data,
-        arguments.workdir,
-        tasks=tasks,
-        seeds=arguments.seeds,
-        keep=arguments.keep,
-    )
+    options = {"tasks": split_names(arguments.tasks), "seeds": arguments.seeds, "keep": arguments.keep}
+    results = suite(arguments.config, arguments.data, arguments.workdir, **options)
     print(json.dumps(dataclasses.asdict(results)) if arguments.json else table(results))
 
 
 def table(results: Results) -> str:
-    """In points out of 100."""
+    """Lays out the results, in points out of 100."""
 
     def cells(spread: Spread) -> list[str]:
         points = (spread.mean, spread.deviation, *spread.values)
         return ["-" if value is None else f"{100 * value:.1f}" for value in points]
 
     rows = [
-        ["task", "figure", "mean", "sd", *(f"seed {seed}" for seed in results.seeds)],
+        ["task", "metric", "mean", "sd", *(f"seed {seed}" for seed in results.seeds)],
         *(
-            [printable(task), name, *cells(spread)]
+            [task, name, *cells(spread)]
             for task, metrics in results.tasks.items()
             for name, spread in metrics.items()
         ),

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import json
 import shutil
@@ -7,12 +8,15 @@ from unittest import mock
 from absl.testing import absltest, parameterized
 
 import mlm
-from mlm.analysis.compare import Comparison, comparison, evaluators, variant
+from mlm.analysis import stored
+from mlm.analysis.compare import comparison, evaluators, variant
 from mlm.analysis.compare.budget import Budget
-from mlm.analysis.compare.ranking import ranked
+from mlm.analysis.compare.comparison import with_objective
+from mlm.analysis.ranking import Comparison, ranked
 from mlm.analysis.runs import Run
 from mlm.analysis.suite_tasks import find_tasks
 from mlm.cli.compare import described
+from mlm.config import flatten, resolve
 from mlm.training.experiment import Setup
 from tests import recipes, toy_run
 from tests.marks import slow
@@ -37,6 +41,10 @@ def tasks(*names):
     return folder
 
 
+def costs(names):
+    return {name: {"steps": 10, "tokens": 20, "flops": 3e9, "minutes": 0.5} for name in names}
+
+
 class RankingTest(absltest.TestCase):
     def test_a_lead_counts_from_the_tabulated_critical_value(self):
         # With deviations of 1 and three seeds a side, t is the gap over 0.8165, and 2.776 is critical.
@@ -44,25 +52,75 @@ class RankingTest(absltest.TestCase):
             best, _ = ranked({"low": [0, 1, 2], "high": [gap, gap + 1, gap + 2]}, lowest_first=False)
             self.assertEqual((best.name, best.within_spread_of), ("high", rivals))
 
-    def test_the_tables_say_what_the_seeds_can_tell(self):
+    def test_the_table_says_what_the_seeds_can_tell(self):
         rankings = {
             "loss": ranked({"a": [5.0, 5.2], "b": [4.9, 5.1]}, lowest_first=True),
-            "probe/rte": ranked({"a": [0.5, 0.5], "b": [0.5, 0.5], "c": [0.75, 0.75]}, lowest_first=False),
-            "pairs": ranked({"a": [0.5], "b": [0.9]}, lowest_first=False),
+            "probe/rte": ranked({"a": [0.5, 0.5], "b": [0.6, 0.6], "c": [0.75, 0.75]}, lowest_first=False),
         }
-        costs = {name: {"steps": 10, "tokens": 20, "flops": 3e9, "minutes": 0.5} for name in "abc"}
+        differences = {"masking.rate": {"a": 0.1, "b": 0.2, "c": 0.3, "d": 0.4}}
         self.assertContainsInOrder(
             [
-                "c 10 20 3e+09 0.5",
-                "1. b 5.0000 0.1414 2 2. a 5.1000 0.1414 1",
-                "masked-LM head: c. The lead over a is within the spread of seeds.",
-                "Probe rte mean sd within the spread of 1. c 75.0 0.0 - 2. a 50.0 0.0 3",
-                "The lead is beyond the spread of seeds.",
-                "One seed has no spread",
+                "Settings that differ c b a d masking.rate 0.3 0.2 0.1 0.4",
+                "Variant tokens FLOPs minutes loss probe/rte c 20 3G 0.5 - *75.0±0.0",
+                "b 20 3G 0.5 *5.000±0.141 60.0±0.0 a 20 3G 0.5 *5.100±0.141 50.0±0.0",
+                "for want of a masked-LM head",
                 "not ranked: d.",
             ],
-            " ".join(described(Comparison([0, 1], costs, rankings, ["d"])).split()),
+            " ".join(described(Comparison([0, 1], costs("abc"), rankings, ["d"], differences)).split()),
         )
+
+    def test_a_grid_with_long_names_and_many_probes_fits_80_columns(self):
+        names = [f"mlm_base:tiny masking.rate=0.{n} optimizer.kind=[red]\x1b" for n in range(12)]
+        standings = ranked({name: [n / 12, n / 11] for n, name in enumerate(names)}, lowest_first=False)
+        rankings = dict.fromkeys(["loss", "pairs", *(f"probe/{n}" for n in range(9)), "probes"], standings)
+        differences = {"masking.rate": {name: f"value-of-{n}" for n, name in enumerate(names)}}
+        text = described(Comparison([0, 1], costs(names), rankings, [], differences))
+        self.assertLessEqual(max(map(len, text.splitlines())), 80)
+        self.assertStartsWith(text, "#1   mlm_base:tiny masking.rate=0.11 optimizer.kind=[red]\\x1b\n")
+        self.assertContainsInOrder([f"value-of-{n}" for n in reversed(range(12))], text)
+
+    def test_a_report_shows_the_ranking_with_names_as_text(self):
+        shutil.copytree(toy_run.copy(up_to=0), (folder := toy_run.scratch()) / "a/seed-0")
+        rankings = {"loss": ranked({"<b>": [5.0], "a": [4.0]}, lowest_first=True)}
+        found = Comparison([0], costs(["<b>", "a"]), rankings, [], {"masking.rate": {"<b>": 0.1, "a": 0.2}})
+        stored.write(folder / "comparison.json", dataclasses.asdict(found))
+        page = mlm.report(folder, text=False).read_text(encoding="utf-8")
+        self.assertContainsInOrder(["Ranking", ">a<", "4.000", "&lt;b&gt;", "5.000", "One seed", "0.2"], page)
+
+
+class ObjectivesTest(parameterized.TestCase):
+    def configs(self, *arguments):
+        with mock.patch("mlm.cli.compare.compare", side_effect=mlm.UserError) as called:
+            command(toy_run.scratch(), *arguments, TOKENS)
+        return called.call_args.args[0]
+
+    @parameterized.parameters(
+        ("masked_lm", {}),
+        ("my.module:Mine", {"objective": "my.module:Mine"}),
+        ("spanbert", {"masking.unit": "span", "masking.random_by_frequency": True, "loss.span_boundary": 1}),
+        ("electra", {"objective": "replaced_tokens", "masking.mask_share": 0.85, "masking.random_share": 0}),
+    )
+    def test_nothing_but_the_objective_changes(self, name, expected):
+        base = toy_run.config()
+        usual, changed = flatten(base), flatten(with_objective(base, name))
+        self.assertEqual({key: value for key, value in changed.items() if value != usual[key]}, expected)
+        self.assertEqual(flatten(base), flatten(toy_run.config()))
+
+    def test_the_first_configs_objective_is_gone_and_typed_settings_hold(self):
+        configs = self.configs("electra:tiny", "--objectives=masked_lm,spanbert", "--vary=masking.rate=0.3")
+        self.assertEqual(list(configs), ["masked_lm masking.rate=0.3", "spanbert masking.rate=0.3"])
+        for config in map(resolve, configs.values()):
+            found = config.objective, config.masking.mask_share, config.masking.rate, config.model.norm_place
+            self.assertEqual(found, ("masked_lm", 0.8, 0.3, "post"))
+
+    def test_python_takes_one_config_and_its_objectives(self):
+        with mock.patch.object(comparison, "_enter", side_effect=mlm.UserError) as entered:
+            options = {"objectives": ["masked_lm", "electra"], "tokens": 512}
+            self.assertRaises(mlm.UserError, mlm.compare, toy_run.config(), toy_run.scratch(), **options)
+        found = {name: config.objective for name, config in entered.call_args.args[0].items()}
+        self.assertEqual(found, {"masked_lm": "masked_lm", "electra": "replaced_tokens"})
+        with self.assertRaisesRegex(mlm.UserError, "one config and a list of objectives"):
+            mlm.compare(toy_run.config(), tokens=512)
 
 
 class MistakesTest(parameterized.TestCase):
@@ -73,13 +131,16 @@ class MistakesTest(parameterized.TestCase):
         ([TOY, "--tokens=100"], "comes to 0.39 steps"),
         ([TOY, TOKENS, "--seeds=0"], "1 to 1,000 runs"),
         ([TOY, TOY, TOKENS], "named twice"),
-        ([TOY, TOY, "masking.rate=0.15", TOKENS], "are the same recipe"),
+        ([TOY, TOY, "masking.rate=0.15", TOKENS], "are the same variant"),
         (["masking.rate=0.3", TOY, TOKENS], "follows no config"),
         ([TOY, "train.steps=5", TOKENS], "one budget"),
         ([TOY, TOKENS, "--vary=masking.rate"], "a key and its values"),
-        ([TOY, TOKENS, "--vary=tokenizer.size=60,70"], "all recipes share tokenizer.size"),
+        ([TOY, TOKENS, "--vary=tokenizer.size=60,70"], "all variants share tokenizer.size"),
         ([TOY, TOKENS, "--vary=masking.rate=0.2,2"], "masking.rate=2: masking.rate=2.0 must be between"),
         ([TOY, "classify", TOKENS], "classify: it fine-tunes"),
+        ([TOY, TOKENS, "--objectives=electro"], "did you mean electra?"),
+        ([TOY, TOKENS, "--objectives=masked_lm,tag"], "tag: it fine-tunes"),
+        ([TOY, TOKENS, "--objectives=distilbert"], "distilbert distils"),
         ([TOY, "data.valid=", TOKENS], "hold out other rows"),
         ([TOY, TOY, f"data.valid={__file__}", TOKENS], "the same data.valid"),
         ([TOY, TOKENS, "--pairs=/no/such.jsonl"], "/no/such.jsonl"),
@@ -131,6 +192,9 @@ class ComparisonTest(absltest.TestCase):
         self.assertIn("after step 5", result.err)
         found = json.loads(result.out)
         self.assertEqual(found["diverged"], [f"{TOY} train.learning_rate=3e38"])
+        self.assertCountEqual(found["differences"], ["masking.valid_rate", "train.learning_rate"])
+        self.assertEqual(list(found["differences"]["train.learning_rate"].values()), [2e-3, 2e-3, 3e38])
+        self.assertEqual(dataclasses.asdict(Comparison.read(workdir)), found)
 
         # The two differ only in how they measure themselves, and the plain one does so by default.
         plain, other = (
@@ -142,11 +206,11 @@ class ComparisonTest(absltest.TestCase):
 
         with mock.patch.object(variant, "run", side_effect=AssertionError):
             self.assertEqual(json.loads(command(workdir, *arguments).out), found)
-            self.assertIn("differ in the budget;", command(workdir, TOY, "--tokens=1e4").err)
+            self.assertIn("differs in the budget;", command(workdir, TOY, "--tokens=1e4").err)
             smaller = command(workdir, TOY, TOKENS, changes={"train.batch": 8})
-            self.assertIn("differ in train.batch;", smaller.err)
+            self.assertIn("differs in train.batch;", smaller.err)
 
-    def test_seeds_and_yardsticks_can_be_added_later(self):
+    def test_seeds_and_evaluators_can_be_added_later(self):
         workdir, folder = toy_run.scratch(), tasks("pets", "cats")
         (folder / "pairs.csv").write_text("good,bad\nthe cat meows .,cat the . meows\n")
         configs, options = {"toy": toy_run.config()}, {"tokens": 512, "seeds": 1}

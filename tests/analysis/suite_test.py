@@ -57,7 +57,7 @@ class TasksTest(Case):
 
 
 class BookkeepingTest(Case):
-    """Training is a stand-in whose figures follow from the task and the seed, and are best half-way."""
+    """Training is a stand-in whose metrics follow from the task and the seed, and are best half-way."""
 
     def setUp(self):
         super().setUp()
@@ -82,17 +82,17 @@ class BookkeepingTest(Case):
             (directory / "checkpoints" / step).mkdir(parents=True)
         (directory / "metrics.jsonl").write_text(f'{json.dumps(best)}\n{{"step": 2, "valid_score": 0}}\n')
 
-    def test_a_caveat_stays_with_the_figures(self):
+    def test_a_caveat_stays_with_the_metrics(self):
         self.record.caveat = "measured on only 2"
         for _ in range(2):
             self.assertIn("of CoLA were measured on only 2.", self.command("--tasks=cola", "--seeds=1").err)
 
-    def test_the_table_has_glues_figures_and_their_spread(self):
+    def test_the_table_has_glues_metrics_and_their_spread(self):
         table = self.command("--tasks=cola,mnli,mrpc,stsb", "--seeds=2").out
         self.assertEqual(
             [" ".join(line.split()) for line in table.splitlines()],
             [
-                "task figure mean sd seed 0 seed 1",
+                "task metric mean sd seed 0 seed 1",
                 "CoLA matthews 20.0 0.0 20.0 20.0",
                 "MNLI accuracy 55.0 7.1 50.0 60.0",
                 "MRPC f1 90.0 0.0 90.0 90.0",
@@ -115,7 +115,7 @@ class BookkeepingTest(Case):
         self.assertEqual(results["tasks"]["MNLI"]["accuracy"]["values"], [0.5, 0.6, 0.7])
         self.assertLen(list(self.workdir.glob("*/*/checkpoints")), 3)
 
-    def test_figures_of_other_settings_models_or_data_are_never_mixed_in(self):
+    def test_metrics_of_other_settings_models_or_data_are_never_mixed_in(self):
         self.command("--tasks=cola", "--seeds=1")
         self.assertIn("differs in train.batch;", self.command("--config.train.batch=4").err)
         self.assertIn("differs in init;", self.command(model="other").err)

@@ -1,5 +1,5 @@
-"""Trains recipes at an equal budget over several seeds, and ranks them."""
+"""Trains variants at an equal budget over several seeds, and ranks them."""
 
-from mlm.analysis.compare.comparison import Comparison, compare
+from mlm.analysis.compare.comparison import compare
 
-__all__ = ["Comparison", "compare"]
+__all__ = ["compare"]

@@ -1,4 +1,4 @@
-"""What each run may spend, and the steps that this buys a recipe."""
+"""What each run may spend, and the steps that this buys a variant."""
 
 import math
 import statistics
@@ -22,11 +22,14 @@ _MAX_SECONDS_TIMED = 30
 
 
 class Budget(NamedTuple):
+    """What each run may spend."""
+
     kind: str  # `flops`, `tokens` or `minutes`.
     amount: float
 
     @classmethod
     def of(cls, **amounts: float | None) -> "Budget":
+        """The one of `amounts` that is given."""
         given = [cls(kind, float(amount)) for kind, amount in amounts.items() if amount is not None]
         if len(given) != 1:
             raise UserError("give one budget for each run: --flops, --tokens or --minutes.")
@@ -38,7 +41,7 @@ class Budget(NamedTuple):
         return f"--{self.kind}={self.amount:g}"
 
     def steps(self, setup: Setup) -> int:
-        """Counted once for all seeds, so that those differ by chance alone."""
+        """The steps that it buys, counted once for all seeds so that those differ by chance alone."""
         if self.kind == "minutes":
             with explain_out_of_memory(setup):
                 seconds = 60 * self.amount
@@ -62,7 +65,7 @@ def _phases(setup: Setup) -> list[tuple[Batches, float]]:
 
 
 def _seconds_per_step(setup: Setup, patience: float) -> float:
-    """Compiling does not count: the first recipe would pay for a program that others find in the cache."""
+    """Compiling does not count: the first variant would pay for a program that others find in the cache."""
     log.info("Timing some steps.")
     step, mean = fitted_step(setup), 0.0
     state = step.start(setup.first_weights())

@@ -1,6 +1,7 @@
 """A comparison from start to end."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import os
@@ -9,44 +10,50 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mlm import files
+from mlm.analysis import stored
 from mlm.analysis.compare.budget import Budget
 from mlm.analysis.compare.evaluators import Evaluator, HeldOutLoss, MinimalPairs, Probe
-from mlm.analysis.compare.ranking import Standing, ranked
-from mlm.analysis.compare.variant import COSTS, Variant, directory_name
-from mlm.analysis.compare.vocabulary import shared_tokenizer
+from mlm.analysis.compare.variant import COSTS, Variant, check_pretrains, directory_name
+from mlm.analysis.ranking import RESULTS, Comparison, ranked
 from mlm.analysis.suite_tasks import find_tasks
-from mlm.config import Config, is_demonstration, is_task
+from mlm.config import (
+    SIZES,
+    TEACHERS_OBJECTIVE,
+    Config,
+    default_config,
+    flatten,
+    is_demonstration,
+    load_config,
+    resolve,
+)
 from mlm.config.checks import check
+from mlm.config.loading import split_size
 from mlm.config.trust import trusts_its_configs
 from mlm.console import log
 from mlm.errors import UserError
+from mlm.hub.load import find_tokenizer
 from mlm.objectives.text_data import Texts
+from mlm.plugins import SHIPPED
 from mlm.runtime.plugins import check_accelerator
+from mlm.text.digests import digest_of
 from mlm.workdir.directory import Workdir
 
 DEFAULT_WORKDIR = Path("runs", "compare")
 MAX_RUNS = 1_000
 PROBE_STEPS = 300
-UNEVEN = 1.1  # Of the most that a recipe spent to the least.
+UNEVEN = 1.1  # Of the most that a variant spent to the least.
+OBJECTIVE_SETTINGS = ("objective", "masking", "loss", "generator", "heads")
+_NO_DIFFERENCE = {"name", "seed", "tokenizer.path"}
 
 Place = str | os.PathLike[str]
 
 
-@dataclasses.dataclass(frozen=True)
-class Comparison:
-    seeds: list[int]
-    costs: dict[
-        str, dict[str, float]
-    ]  # By recipe: a run's `steps`, and its mean `tokens`, `flops`, `minutes`.
-    rankings: dict[str, list[Standing]]  # By yardstick, best first. A recipe without the head is not in it.
-    diverged: list[str]
-
-
 @trusts_its_configs
 def compare(
-    configs: Mapping[str, Config],
+    configs: Config | Mapping[str, Config],
     workdir: Place | None = None,
     *,
+    objectives: Sequence[str] = (),
     flops: float | None = None,
     tokens: float | None = None,
     minutes: float | None = None,
@@ -58,9 +65,14 @@ def compare(
 ) -> Comparison:
     """Pretrains each of `configs` for so many `flops`, `tokens` or `minutes`, and ranks them by name.
 
-    Seeds count up from the first config's. The yardsticks are the held-out loss, the minimal `pairs` in some
+    One config may stand alone, to be trained with each of `objectives`, as `with_objective` takes them.
+    Seeds count up from the first config's. The evaluators are the held-out loss, the minimal `pairs` in some
     files, and fine-tuning on the `tasks` in the folder `probes`. What `workdir` holds is not done again.
     """
+    if isinstance(configs, Config) != bool(objectives) or isinstance(objectives, str):
+        raise UserError("give a dict of configs by name, or else one config and a list of objectives.")
+    if isinstance(configs, Config):
+        configs = {name: with_objective(configs, name) for name in objectives}
     budget, root = Budget.of(flops=flops, tokens=tokens, minutes=minutes), _root(workdir)
     _check(configs, seeds)
     if probe_steps < 1 or (tasks and not probes):
@@ -82,16 +94,36 @@ def compare(
         log.warning(f"without --probes, nothing ranks {', '.join(headless)}, for want of a masked-LM head.")
     first = next(iter(configs.values())).seed
     numbers = list(range(first, first + seeds))
-    # Every recipe has its turn before any has a second, so that a fault shows early.
+    # Every variant has its turn before any has a second, so that a fault shows early.
     for number, (seed, variant) in enumerate(itertools.product(numbers, variants), 1):
         if variant.lacks(seed, evaluators) and not variant.has_diverged(numbers):
             log.info(f"\nRun {number} of {seeds * len(variants)}: {variant.name}, seed {seed}.")
+            (root / RESULTS).unlink(missing_ok=True)  # A report must not rank runs that have been replaced.
             variant.carry_out(seed, evaluators)
     comparison = _summary(variants, evaluators, numbers)
+    stored.write(root / RESULTS, dataclasses.asdict(comparison))
     _warn_if_uneven(comparison, budget)
     if caveat := max(variant.caveat for variant in variants):
         log.warning(f"the held-out loss was {caveat}; name other or more text in data.valid.")
     return comparison
+
+
+def with_objective(config: Config, name: str) -> Config:
+    """A copy of `config` with another objective, but the same model, optimiser, start and data.
+
+    `name` is a value of `objective`, or a config such as `spanbert` to take the `OBJECTIVE_SETTINGS` from.
+    """
+    source, size = split_size(name)
+    if name in SHIPPED["objective"] or (size and size not in SIZES):
+        paper = default_config()
+        paper.objective = name
+    else:
+        paper = load_config(f"{source}:{size or config.size}")
+    if paper.teacher or paper.objective == TEACHERS_OBJECTIVE:
+        raise UserError(f"{name} distils, and so has a model of its own; compare it as a whole config.")
+    config = copy.deepcopy(config)
+    config.update_from_flattened_dict(flatten({key: paper[key] for key in OBJECTIVE_SETTINGS}))
+    return config
 
 
 def _root(workdir: Place | None) -> Path:
@@ -112,27 +144,24 @@ def _naming(name: str) -> Iterator[None]:
 
 def _check(configs: Mapping[str, Config], seeds: int) -> None:
     if not 1 <= seeds * len(configs) <= MAX_RUNS:
-        raise UserError(f"{len(configs):,} recipes at --seeds={seeds} must come to 1 to {MAX_RUNS:,} runs.")
+        raise UserError(f"{len(configs):,} variants at --seeds={seeds} must come to 1 to {MAX_RUNS:,} runs.")
     for one, other in itertools.combinations(configs, 2):
         if directory_name(one).casefold() == directory_name(other).casefold():
             raise UserError(f"{one} and {other} would share a directory; name one otherwise.")
     for name, config in configs.items():
         with _naming(name):
             check(config)
-            if is_task(config):
-                raise UserError("it fine-tunes, and only pretraining is compared; see `suite`.")
+            check_pretrains(config)
             if config.hosts.count or config.hosts.detect:
                 raise UserError("a comparison runs on one host; leave the hosts settings out.")
             if not (config.data.valid or is_demonstration(config)):
-                raise UserError(
-                    "each recipe would hold out other rows; name one text in --config.data.valid."
-                )
+                raise UserError("variants would hold out other rows; name one text in --config.data.valid.")
 
 
 def _enter(
     configs: Mapping[str, Config], texts: Mapping[str, Texts], budget: Budget, root: Path
 ) -> list[Variant]:
-    tokenizer = shared_tokenizer(configs, texts, root)
+    tokenizer = _shared_tokenizer(configs, texts, root)
     variants = [
         Variant(name, config, texts[name], tokenizer=tokenizer, budget=budget, root=root)
         for name, config in configs.items()
@@ -140,7 +169,7 @@ def _enter(
     for one, other in itertools.combinations(variants, 2):
         if one.settings == other.settings:
             raise UserError(
-                f"{one.name} and {other.name} are the same recipe once they share the tokenizer, the budget "
+                f"{one.name} and {other.name} are the same variant once they share the tokenizer, the budget "
                 "and the seeds; drop one."
             )
     for variant in variants:
@@ -148,6 +177,27 @@ def _enter(
             variant.settle()
         log.info(f"{variant.name} gets {variant.steps:,} steps.")
     return variants
+
+
+def _shared_tokenizer(configs: Mapping[str, Config], texts: Mapping[str, Texts], root: Path) -> str:
+    """Where to find that of the models which runs start from, if any do, or else the first config's."""
+    if len({config.tokenizer.add_words for config in configs.values()}) > 1:
+        raise UserError("the runs share one tokenizer, so tokenizer.add_words must be the same for all.")
+    models = [model for config in configs.values() for model in (config.init, config.teacher) if model]
+    if len({find_tokenizer(model).fingerprint for model in dict.fromkeys(models)}) > 1:
+        raise UserError(f"the runs share one tokenizer, but {', '.join(dict.fromkeys(models))} do not.")
+    name, first = next(iter(configs.items()))
+    log.info(f"All runs use the tokenizer of {models[0] if models else name}.")
+    if models or first.tokenizer.path:
+        return models[0] if models else first.tokenizer.path
+    # It is kept here as well as in the cache, since training it again need not give the same pieces.
+    first = resolve(first)
+    key = digest_of([first.tokenizer.to_dict(), first.size, texts[name].fingerprints()["train"]])
+    if not (directory := root / f"tokenizer-{key[:8]}").exists():
+        tokenizer = texts[name].tokenizer(first)
+        with files.atomically(directory) as draft:
+            tokenizer.save(draft)
+    return str(directory)
 
 
 def _summary(variants: Sequence[Variant], evaluators: Sequence[Evaluator], seeds: list[int]) -> Comparison:
@@ -169,7 +219,11 @@ def _summary(variants: Sequence[Variant], evaluators: Sequence[Evaluator], seeds
             if own[0][averaged[0]] is not None
         }
         rankings[evaluator] = ranked(values, lowest_first=evaluator == "loss")
-    return Comparison(seeds, costs, rankings, [variant.name for variant in variants if variant not in sound])
+    resolved = {variant.name: variant.resolved(seeds[0]) for variant in variants}
+    keys = sorted(flatten(default_config()).keys() - _NO_DIFFERENCE, key=lambda key: ("." in key, key))
+    settings = {key: {name: own[key] for name, own in resolved.items()} for key in keys}
+    differences = {key: values for key, values in settings.items() if len(set(values.values())) > 1}
+    return Comparison(seeds, costs, rankings, [name for name in resolved if name not in costs], differences)
 
 
 def _warn_if_uneven(comparison: Comparison, budget: Budget) -> None:
@@ -177,6 +231,6 @@ def _warn_if_uneven(comparison: Comparison, budget: Budget) -> None:
     if spent and max(spent) > UNEVEN * min(spent):
         cause = "the machine's speed changed" if budget.kind == "minutes" else "steps or rows differ in size"
         log.warning(
-            f"the recipes spent from {min(spent):.3g} to {max(spent):.3g} {budget.kind}, since {cause}; "
+            f"the variants spent from {min(spent):.3g} to {max(spent):.3g} {budget.kind}, since {cause}; "
             "read the ranking with that in mind."
         )

@@ -1,4 +1,4 @@
-"""Figures that are measured in the same way on every model, however it was trained."""
+"""Metrics that are measured in the same way on every model, however it was trained."""
 
 import abc
 import collections
@@ -22,18 +22,20 @@ from mlm.text.readers.examples import Reading
 
 
 class Evaluator(abc.ABC):
+    """One column of a comparison."""
+
     def __init__(self, name: str, *depends_on: object) -> None:
         self.name = name
         self.key = f"{name} {digest_of(depends_on)[:16]}"
-        """Under which its figures are kept. It changes with whatever they depend on, but for the model."""
+        """Under which its metrics are kept. It changes with whatever they depend on, but for the model."""
 
     @abc.abstractmethod
     def measure(self, run: Path, seed: int) -> float | None:
-        """None if the model lacks the head for it."""
+        """Measures the model of a run; None if it lacks the head for it."""
 
 
 class HeldOutLoss(Evaluator):
-    """Of single tokens, masked by the default settings at the same places in the same rows."""
+    """The loss on single tokens, masked by the default settings at the same places in the same rows."""
 
     def __init__(self, corpus: Corpus, length: int) -> None:
         super().__init__("loss", corpus.fingerprint, length)
@@ -47,6 +49,8 @@ class HeldOutLoss(Evaluator):
 
 
 class MinimalPairs(Evaluator):
+    """The share of pairs whose good sentence has the higher pseudo-log-likelihood."""
+
     def __init__(self, source: str) -> None:
         super().__init__("pairs", fingerprint(source, Reading()))
         self._pairs = list(read_minimal_pairs(source, Reading()))

@@ -1,4 +1,4 @@
-"""One recipe in a comparison: its settings, its steps and its runs, as they are kept on disk."""
+"""One variant in a comparison: its settings, its steps and its runs, as they are kept on disk."""
 
 import copy
 import json
@@ -7,28 +7,31 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlm import files
+from mlm.analysis import stored
 from mlm.analysis.compare.budget import Budget
 from mlm.analysis.compare.evaluators import Evaluator
 from mlm.analysis.runs import Run
-from mlm.config import BUDGETS, Config, default_config, flatten, inherits_shape, is_task
+from mlm.analysis.suite import trains_a
+from mlm.config import BUDGETS, Config, default_config, flatten, inherits_shape
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.load import find_tokenizer, load_model
 from mlm.objectives.text_data import Texts
+from mlm.tasks.base import Task
 from mlm.text.digests import digest_of
 from mlm.training.resuming import is_free
 from mlm.training.run import run
 from mlm.training.setups import set_up
 from mlm.workdir.directory import Workdir
 
-FORMAT_VERSION = 1
 COSTS = ("tokens", "flops", "minutes")
 _DIVERGED = "diverged"
 _LONGEST_DIRECTORY = 100
 
 
 class Variant:
+    """A config with the comparison's tokenizer and budget in place of its own."""
+
     def __init__(
         self, name: str, config: Config, texts: Texts, *, tokenizer: str, budget: Budget, root: Path
     ) -> None:
@@ -43,53 +46,56 @@ class Variant:
             "the tokenizer": find_tokenizer(tokenizer).fingerprint,
             "the budget": budget,
         }
-        self.settings = json.loads(
-            json.dumps({k: v for k, v in settings.items() if k not in ("name", "seed")})
-        )
-        """All that its figures depend on, but for the seed."""
+        del settings["name"], settings["seed"]
+        self.settings = json.loads(json.dumps(settings))
+        """All that its metrics depend on, but for the seed."""
         if not inherits_shape(config):
             self._config.tokenizer.path = tokenizer
-        self.steps = self.length = 0
-        self.fills_masks = True
-        self.caveat = ""
+        self.steps, self.length, self.fills_masks, self.caveat = 0, 0, True, ""
 
     def settle(self) -> None:
         """Checks the config, reads its text and counts its steps, unless an earlier call has."""
         file = self.directory / "settings.json"
-        saved = _read(file, settings=dict, steps=int, length=int)
-        if changed := saved and [key for key in self.settings if self._has_changed(key, saved["settings"])]:
+        saved = stored.read(file, settings=dict, steps=int, length=int)
+        fixed = {key: value for key, value in self.settings.items() if self._matters(key)}
+        try:
+            stored.check_unchanged(self.directory, saved.get("settings", {}), fixed)
+        except UserError:
             if any(self.directory.glob("seed-*.json")) or any(self.directory.glob("seed-*/checkpoints/*")):
-                raise UserError(
-                    f"{self.directory} holds runs that differ in {', '.join(changed)}; go back to those, or "
-                    "choose another --workdir."
-                )
+                raise
             saved = {}
         if not saved:
             setup = set_up(self._config)
-            if is_task(setup.config):
-                raise UserError("it fine-tunes, and only pretraining is compared; see `suite`.")
+            check_pretrains(setup.config)  # Only now is it known what a teacher teaches.
             saved = {
                 "steps": self._budget.steps(setup),
                 "length": setup.config.data.length,
                 "fills_masks": "masked_lm" in setup.heads,
                 "caveat": setup.caveat,
             }
-            _write(file, saved | {"settings": self.settings})
+            stored.write(file, saved | {"settings": self.settings})
         self.steps, self.length = saved["steps"], saved["length"]
         self.fills_masks, self.caveat = saved.get("fills_masks", True), saved.get("caveat", "")
 
     def metrics(self, seed: int) -> dict[str, Any]:
-        """What is known so far of one run: its `COSTS`, and figures by the yardsticks' keys."""
-        return _read(self._file(seed), figures=dict).get("figures", {})
+        """What is known so far of one run: its `COSTS`, and metrics by the evaluators' keys."""
+        return stored.read(self._file(seed), figures=dict).get("figures", {})
+
+    def resolved(self, seed: int) -> dict[str, Any]:
+        """The settings as one run filled them in; as they were given, if it has been deleted."""
+        path = self._file(seed).with_suffix("")
+        return Run(path).settings if Workdir(path).has_run() else flatten(self._config)
 
     def has_diverged(self, seeds: Sequence[int]) -> bool:
+        """Whether any of those runs has diverged."""
         return any(_DIVERGED in self.metrics(seed) for seed in seeds)
 
     def lacks(self, seed: int, evaluators: Sequence[Evaluator]) -> list[Evaluator]:
+        """The evaluators that have yet to measure one run."""
         return [evaluator for evaluator in evaluators if evaluator.key not in self.metrics(seed)]
 
     def carry_out(self, seed: int, evaluators: Sequence[Evaluator]) -> None:
-        """Trains or resumes one run, and keeps each figure as soon as it is measured."""
+        """Trains or resumes one run, and keeps each metric as soon as it is measured."""
         workdir, config = Workdir(self._file(seed).with_suffix("")), copy.deepcopy(self._config)
         config.seed, config.train.steps = seed, self.steps
         if workdir.saved_steps():  # The run has its own copy, and the comparison may have moved.
@@ -111,16 +117,21 @@ class Variant:
         return self.directory / f"seed-{seed}.json"
 
     def _add(self, seed: int, metrics: dict[str, Any]) -> None:
-        _write(self._file(seed), {"figures": self.metrics(seed) | metrics})
+        stored.write(self._file(seed), {"figures": self.metrics(seed) | metrics})
 
-    def _has_changed(self, key: str, before: dict[str, Any]) -> bool:
-        """A setting that came with a later release is not in the file."""
-        matters = not is_free(key) or (self._budget.kind == "minutes" and key.startswith("compute."))
-        return matters and before.get(key, self.settings[key]) != self.settings[key]
+    def _matters(self, key: str) -> bool:
+        return not is_free(key) or (self._budget.kind == "minutes" and key.startswith("compute."))
+
+
+def check_pretrains(config: Config) -> None:
+    """Refuses a config that fine-tunes."""
+    if trains_a(Task, config):
+        raise UserError("it fine-tunes, and only pretraining is compared; see `suite`.")
 
 
 def directory_name(name: str) -> str:
-    """
+    """Makes a variant's name safe as a directory's.
+
     >>> directory_name("mlm_base:tiny masking.unit=word")
     'mlm_base-tiny-masking.unit=word'
     """
@@ -128,19 +139,3 @@ def directory_name(name: str) -> str:
     if plain and len(plain) <= _LONGEST_DIRECTORY:
         return plain
     return plain[:_LONGEST_DIRECTORY] + digest_of(name)[:8]
-
-
-def _read(file: Path, **kinds: type) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    if not file.exists():
-        return {}
-    match saved := files.read_json(file):
-        case {"format_version": int(version)} if version > FORMAT_VERSION:
-            raise UserError(f"{file} was written by a later release; upgrade mlm.")
-        case dict() if all(isinstance(saved.get(key), kind) for key, kind in kinds.items()):
-            return saved
-    raise UserError(f"{file} is damaged; remove it, and it will be made again.")
-
-
-def _write(file: Path, content: dict[str, Any]) -> None:
-    files.write_json(file, {"format_version": FORMAT_VERSION} | content)

@@ -9,6 +9,7 @@ from pathlib import Path
 import jinja2
 
 from mlm import files
+from mlm.analysis.ranking import Comparison
 from mlm.analysis.report import charts, health
 from mlm.analysis.report.examples import Example, examples
 from mlm.analysis.report.text import data_of, objective_of, statistics_of
@@ -28,6 +29,8 @@ _START = rb"\s*<!doctype html>.*body:has\(#by-step:checked\) #against-step \{"
 
 @dataclasses.dataclass
 class Findings:
+    """What the page says of one run."""
+
     warnings: list[str]
     statistics: Table
     examples: list[Example]
@@ -35,31 +38,27 @@ class Findings:
     gaps: list[str]  # What could not be shown, and why.
 
 
-def report(
-    runs: Place | Sequence[Place],
-    out: Place | None = None,
-    *,
-    text: bool | None = None,
-    trust_code: bool = False,
-) -> Path:
+def report(runs: Place | Sequence[Place], out: Place | None = None, *, text: bool | None = None) -> Path:
     """Writes the page for some work directories, or folders of them; by default into the first.
 
     The statistics and examples need each run's corpus. It is read if it is in local files; with `text`
-    true, wherever it is; and with `text` false, not at all. `trust_code` is as for `mlm.load`.
+    true, wherever it is; and with `text` false, not at all. No code that a run names is imported.
     """
     places = [runs] if isinstance(runs, str | os.PathLike) else runs
+    with trusting(any_code=True):  # For reading the runs' records alone, which builds no model.
+        found = find_runs(places)
     path = files.user_path(out) if out else files.user_path(places[0]) / "report.html"
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UserError(f"--out={out} must name a file that ends in .html.")
     files.check_replaceable(path, _START, "report")
-    with trusting(any_code=trust_code):
-        page = _render(find_runs(places), text)
+    comparisons = [Comparison.read(files.user_path(place)) for place in places]
+    page = _render(found, [each for each in comparisons if each], text)
     with files.atomically(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
     return path
 
 
-def _render(runs: Sequence[Run], text: bool | None) -> str:
+def _render(runs: Sequence[Run], comparisons: Sequence[Comparison], text: bool | None) -> str:
     groups = list(dict.fromkeys(run.group for run in runs))
     leaders = [next(run for run in runs if run.group == group) for group in groups]
     # Seeds read the same text, so the first speaks for the rest.
@@ -74,6 +73,7 @@ def _render(runs: Sequence[Run], text: bool | None) -> str:
     )
     return environment.get_template("page.html").render(
         runs=runs,
+        comparisons=comparisons,
         groups=groups,
         leaders=leaders,
         findings=findings,
@@ -108,6 +108,8 @@ def _findings(run: Run, text: bool | None) -> Findings:
             log.warning(f"the text of {run.name} is left out: {error}")
     if run.learns_layers_alone:
         gaps.append("Nothing was masked: the student imitates its teacher's layers on plain text.")
+    elif data and run.names_code:
+        gaps.append("There are no predictions: the model has code of its own, which a report does not run.")
     elif data:
         try:
             loaded = load_model(str(run.workdir.path))
