@@ -14,9 +14,10 @@ def get_config(size: str = "") -> mlm.Config:
     config.name = "answer"
     config.objective = "answer"
 
-    config.task.question_length = 64
+    config.task.question_length = 64  # The longest question, in tokens.
 
+    # Optimiser: AdamW, with warm-up and a linear decay.
     config.train.warmup = 0.1
-    config.train.layer_decay = 0.9
+    config.train.layer_decay = 0.9  # Layer-wise learning-rate decay.
     config.optimizer.beta2 = 0.999
     return config

@@ -14,11 +14,13 @@ def get_config(size: str = "") -> mlm.Config:
     config.name = "clip_text"
     config.objective = "clip_text"
 
-    config.task.scale = 1 / 0.07  # Of cosines. It is learnt, and starts where CLIP's does.
+    # Objective: CLIP's contrastive loss.
+    config.task.scale = 1 / 0.07  # The inverse temperature. It is learnt, and starts where CLIP's does.
     config.task.templates = ""  # For zero-shot accuracy, such as "a photo of a {}.|a sketch of a {}."
 
-    config.train.batch = 128  # The other pairs of a batch are the negatives, so more is better.
+    # Optimiser: AdamW, with warm-up and a linear decay.
+    config.train.batch = 128  # The negatives are in-batch, so more is better.
     config.train.warmup = 0.1
-    config.train.layer_decay = 0.9
+    config.train.layer_decay = 0.9  # Layer-wise learning-rate decay.
     config.optimizer.beta2 = 0.999
     return config

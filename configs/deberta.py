@@ -11,10 +11,14 @@ def get_config(size: str = "") -> mlm.Config:
     config = mlm.default_config(size)
     config.name = "deberta"
 
+    # Objective: masked LM.
+    config.objective = "masked_lm"
     config.masking.rate = 0.15
-    config.heads.mask_decoder = True
+    config.heads.mask_decoder = True  # The enhanced mask decoder (EMD), which adds absolute positions.
 
-    config.model.update(mlm.DEBERTA_BLOCK)
+    # Architecture.
+    config.model.update(mlm.DEBERTA_BLOCK)  # Post-LN, disentangled attention over relative positions.
 
+    # Optimiser: AdamW, with warm-up and a linear decay.
     config.optimizer.beta2 = 0.999
     return config

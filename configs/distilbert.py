@@ -12,15 +12,19 @@ import mlm
 def get_config(size: str = "") -> mlm.Config:
     config = mlm.default_config(size)
     config.name = "distilbert"
-    config.objective = "teacher"
+    config.objective = "teacher"  # The teacher's own task, or else masked LM.
 
+    # Student.
     config.distil.depth_share = 1 / 2
-    config.distil.soft = 5.0
+
+    # Objective: the triple loss.
+    config.distil.soft = 5.0  # Soft targets: the teacher's distribution.
     config.distil.temperature = 2.0
     config.distil.hard = 2.0  # The masked-LM loss, or a task's own.
-    config.distil.cosine = 1.0
+    config.distil.cosine = 1.0  # Between the last hidden states.
 
+    # Optimiser: Adam, with warm-up and a linear decay.
     config.train.warmup = 0.05
     config.optimizer.weight_decay = 0.0
-    config.optimizer.clip = 5.0
+    config.optimizer.clip = 5.0  # Of the gradient's norm.
     return config

@@ -14,10 +14,12 @@ def get_config(size: str = "") -> mlm.Config:
     config.name = "embed"
     config.objective = "embed"
 
-    config.task.scale = 20.0  # Of cosines, before the softmax.
-    config.task.sizes = ""  # Such as "64,256": the first so many values are then a vector too.
+    # Objective: for pairs, InfoNCE with in-batch negatives.
+    config.task.scale = 20.0  # The inverse temperature, on cosine similarities.
+    config.task.sizes = ""  # Matryoshka dimensions, such as "64,256".
 
+    # Optimiser: AdamW, with warm-up and a linear decay.
     config.train.warmup = 0.1
-    config.train.layer_decay = 0.9
+    config.train.layer_decay = 0.9  # Layer-wise learning-rate decay.
     config.optimizer.beta2 = 0.999
     return config

@@ -13,21 +13,25 @@ import mlm
 def get_config(size: str = "") -> mlm.Config:
     config = mlm.default_config(size)
     config.name = "mlm_base"
-    config.objective = "masked_lm"
 
+    # Objective: masked LM, 80/10/10.
+    config.objective = "masked_lm"
     config.masking.rate = 0.15
     config.masking.mask_share = 0.8
     config.masking.random_share = 0.1  # The last tenth is kept as it is, and still predicted.
 
-    config.model.norm_place = "pre"
-    config.model.relative_positions = "rotary"
-    config.model.gated = True
-
-    # docs/results/speedrun.md says what each of these is worth.
-    config.start.token_vectors = True
-    config.start.gain = 3.0
-    config.start.local_attention = True
+    # Architecture.
+    config.model.norm_place = "pre"  # Pre-LN.
+    config.model.relative_positions = "rotary"  # RoPE.
+    config.model.gated = True  # GeGLU.
     config.model.attention_bias = None  # On where `local_attention` needs it.
+
+    # Initialisation. docs/results/speedrun.md says what each of these is worth.
+    config.start.token_vectors = True  # Embeddings from co-occurrence counts.
+    config.start.gain = 3.0
+    config.start.local_attention = True  # Attention begins on the neighbouring tokens.
+
+    # Optimiser, with a warmup-stable-decay (WSD) schedule.
     config.optimizer.kind = "auto"  # Muon, or AdamW with `init`.
     config.train.decay = None  # Over the second half, or throughout with `init`.
     return config

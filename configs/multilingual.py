@@ -12,15 +12,19 @@ import mlm
 def get_config(size: str = "") -> mlm.Config:
     config = mlm.default_config(size)
     config.name = "multilingual"
-    config.tokenizer.kind = "sentencepiece"
 
-    config.data.alpha = 0.3
+    # Objective: masked LM.
+    config.objective = "masked_lm"
     config.masking.rate = 0.15
+    config.data.alpha = 0.3  # Exponential smoothing: a language is sampled by its share to this power.
 
-    config.model.update(mlm.BERT_BLOCK)
+    # Architecture.
+    config.tokenizer.kind = "sentencepiece"
+    config.model.update(mlm.BERT_BLOCK)  # Post-LN, learned absolute positions, GELU, dropout 0.1.
     config.model.norm_epsilon = 1e-5
     config.model.token_types = 1
-    config.model.offset_by_padding = True
+    config.model.offset_by_padding = True  # Position ids begin after the padding id, as in fairseq.
 
+    # Optimiser: AdamW, with warm-up and a linear decay.
     config.optimizer.beta2 = 0.98
     return config

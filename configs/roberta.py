@@ -11,16 +11,22 @@ import mlm
 def get_config(size: str = "") -> mlm.Config:
     config = mlm.default_config(size)
     config.name = "roberta"
-    config.tokenizer.kind = "bpe"
 
+    # Objective: masked LM with dynamic masking, and no next-sentence prediction.
+    config.objective = "masked_lm"
     config.masking.rate = 0.15
 
-    config.model.update(mlm.BERT_BLOCK)
+    # Architecture.
+    config.tokenizer.kind = "bpe"
+    config.model.update(mlm.BERT_BLOCK)  # Post-LN, learned absolute positions, GELU, dropout 0.1.
     config.model.norm_epsilon = 1e-5
     config.model.token_types = 1
-    config.model.offset_by_padding = True
+    config.model.offset_by_padding = True  # Position ids begin after the padding id, as in fairseq.
 
+    # Optimiser: AdamW, with warm-up and a linear decay.
     config.optimizer.beta2 = 0.98
-    config.optimizer.clip = 0.0
+    config.optimizer.epsilon = 1e-6
+    config.optimizer.weight_decay = 0.01
+    config.optimizer.clip = 0.0  # No gradient clipping.
     config.train.warmup = 0.08
     return config

@@ -10,18 +10,22 @@ import mlm
 def get_config(size: str = "") -> mlm.Config:
     config = mlm.default_config(size)
     config.name = "spanbert"
-    config.tokenizer.kind = "wordpiece"
 
-    config.masking.unit = "span"
+    # Objective: span masking and the span boundary objective (SBO).
+    config.objective = "masked_lm"
     config.masking.rate = 0.15
-    config.masking.span_stop = 0.2
+    config.masking.unit = "span"
+    config.masking.span_stop = 0.2  # Span lengths, in words, are geometric with this p.
     config.masking.longest_span = 10
-    config.masking.random_by_frequency = True
+    config.masking.random_by_frequency = True  # Random tokens follow the unigram distribution.
     config.loss.span_boundary = 1.0
 
-    config.model.update(mlm.BERT_BLOCK)
+    # Architecture.
+    config.tokenizer.kind = "wordpiece"
+    config.model.update(mlm.BERT_BLOCK)  # Post-LN, learned absolute positions, GELU, dropout 0.1.
     config.model.token_types = 2
 
+    # Optimiser: AdamW, with warm-up and a linear decay.
     config.optimizer.beta2 = 0.999
     config.optimizer.epsilon = 1e-8
     return config

@@ -14,9 +14,10 @@ def get_config(size: str = "") -> mlm.Config:
     config.name = "text_to_text"
     config.objective = "text_to_text"
 
-    config.task.target_length = 128
+    config.task.target_length = 128  # The longest target, in tokens.
     config.model.update(mlm.T5_BLOCK)  # For a model that is made here.
 
+    # Optimiser: AdamW, with warm-up and a linear decay.
     config.train.warmup = 0.1
     config.optimizer.beta2 = 0.999
     return config
