@@ -69,7 +69,6 @@ class TrustTest(parameterized.TestCase):
         "fill --model=RUN/checkpoints/1 -- --trust-code",
         "export --model=RUN --out=out",
         "search --model=RUN --data=TEXT cat",
-        "report RUN",
         "plan --config=mlm_base --config.init=RUN",
         "train --config=mlm_base --config.init=RUN --config.data.train=TEXT",
         "train --config=distilbert --config.teacher=RUN --config.data.train=TEXT",
@@ -79,15 +78,21 @@ class TrustTest(parameterized.TestCase):
         line = line.replace("RUN", str(self.run_)).replace("TEXT", str(toy_run.texts()[0]))
         self.assert_refused(*line.split())
 
-    @parameterized.parameters("load", "TextTower", "report")
+    @parameterized.parameters("load", "TextTower")
     def test_python_is_refused_too_and_trust_lasts_for_one_call(self, name):
-        options = {"text": False} if name == "report" else {}
         with self.assertRaisesRegex(mlm.UserError, REFUSAL):
-            getattr(mlm, name)(self.run_, **options)
+            getattr(mlm, name)(self.run_)
         self.assertNotIn("their_block", sys.modules)
-        getattr(mlm, name)(self.run_, trust_code=True, **options)
+        getattr(mlm, name)(self.run_, trust_code=True)
         with self.assertRaisesRegex(mlm.UserError, REFUSAL):
-            getattr(mlm, name)(self.run_, **options)
+            getattr(mlm, name)(self.run_)
+
+    @parameterized.parameters([[]], [["--trust-code"]])
+    def test_a_report_needs_no_trust_and_never_imports_the_code(self, flags):
+        result = toy_run.command("report", self.run_, *flags)
+        self.assertEqual(result.status, 0, result.err)
+        self.assertIn("a report does not run", (self.run_ / "report.html").read_text(encoding="utf-8"))
+        self.assertNotIn("their_block", sys.modules)
 
     def test_the_flag_lets_it_be_imported_from_the_current_directory(self):
         result = toy_run.command("--trust-code", "fill", f"--model={self.run_}", "the [MASK] barks")
