@@ -114,7 +114,7 @@ def _optimiser_flops(setup: Setup) -> int:
     """Over all devices. Copies of the weights each repeat the work, unless it is dealt out among them."""
     settings, layout = setup.config.optimizer, setup.mesh.layout
     each = muon_flops(setup.model_def.shapes, settings.iterations) if settings.kind == "muon" else 0
-    return each if layout.dealing_axis == DATA_AXIS else each * layout.data
+    return each if layout.map_axis == DATA_AXIS else each * layout.data
 
 
 def _tokens_per_step(setup: Setup) -> int:

@@ -40,6 +40,7 @@ class Parser(argparse.ArgumentParser):
     _takes_config = False
 
     def add_config(self, default: str = "") -> None:
+        """Adds `--config`, and `--config.KEY` for each setting."""
         self.add_settings()
         self.add_argument(
             "--config",
@@ -54,11 +55,13 @@ class Parser(argparse.ArgumentParser):
         self.epilog = "Change any setting with --config.KEY=VALUE; docs/reference/settings.md lists them."
 
     def add_model(self, *, required: bool = True) -> None:
+        """Adds `--model`."""
         self.add_argument(
             "--model", required=required, help="a work directory, an exported one, or a hub NAME[@REVISION]"
         )
 
     def add_data(self, *, required: bool = True) -> None:
+        """Adds `--data`, and the flags that say how it is read."""
         self.add_argument("--data", required=required, help="a file, directory, glob or comma-separated list")
         for name, (default, purpose) in _READING.items():
             # The readers' messages suggest the second spelling.
@@ -74,9 +77,11 @@ class Parser(argparse.ArgumentParser):
         self.add_precision()
 
     def add_precision(self) -> None:
+        """Adds `--precision`."""
         self.add_argument("--precision", default="float32", help="bfloat16, float16 or auto can be faster")
 
     def add_json(self) -> None:
+        """Adds `--json`."""
         self.add_argument("--json", action="store_true", help="print JSON")
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
@@ -117,6 +122,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"there is no flag {extra[0]}; see {self.prog} --help.")
 
     def error(self, message: str) -> NoReturn:
+        """Raises a `UserError`, where argparse would exit."""
         raise UserError(f"{message}; see {self.prog} --help.")
 
 
@@ -143,6 +149,7 @@ def one_text(texts: list[str]) -> str:
 
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, str]:
+    """The values of the flags that say how `--data` is read."""
     return {name: getattr(arguments, name) for name in _READING}
 
 

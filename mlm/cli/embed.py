@@ -38,6 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def record_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """How to read `--data` where each line or record is one text."""
     if arguments.documents not in ("auto", "line"):
         raise UserError(
             f"--documents={arguments.documents} does not apply here, where each line or record is one text."

@@ -29,6 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def print_candidates(text: str, blanks: list[list[Candidate]]) -> None:
+    """Prints the text, and a line of candidates for each blank."""
     print(printable(text))
     for candidates in blanks:
         print("   ", ", ".join(f"{paint(printable(c.token), 'green')} {c.score:.1%}" for c in candidates))

@@ -75,6 +75,7 @@ def _one_input(model: Pretrained, texts: list[str], task: str | None) -> str | l
 
 
 def described(prediction: Any) -> str:
+    """One line for a prediction of any kind."""
     match prediction:
         case Choice(label, score):
             return f"{printable(label)}\t{score:.4f}"

@@ -60,6 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def table(results: PairResults) -> str:
+    """Lays out the accuracy of each phenomenon, and of all."""
     rows = [
         [printable(name), f"{each.examples:,}", f"{each.accuracy:.1%}"]
         for name, each in [*results.phenomena.items(), ("all", results)]

@@ -53,10 +53,12 @@ class Contents:
     usage: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # Of the placed heads.
 
     def to_metadata(self) -> dict[str, str]:
+        """Writes the list as safetensors metadata."""
         return {_KEY: json.dumps(dataclasses.asdict(self))}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "Contents | None":
+        """Reads the list, or gives None for a file that mlm did not write."""
         if _KEY not in metadata:
             return None
         try:

@@ -179,11 +179,8 @@ def _explain(name: str, error: Exception) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         model, _, revision = name.partition("@")
         return f"{model} on the hub has no branch, tag or commit {revision or 'main'}."
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (
-        401,
-        403,
-        404,
-    ):
+    is_unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+    if is_unknown or status in (401, 403, 404):
         return (
             f"{name} is neither a directory nor a model that the Hugging Face hub offers you; "
             "check the spelling, or run `hf auth login` if it is private."

@@ -59,6 +59,7 @@ def new_directory(out: Path) -> Iterator[Path]:
 
 
 def tokenizers_agree(before: Tokenizer, after: Tokenizer) -> bool:
+    """Whether two tokenizers have the same special ids, and split some awkward texts alike."""
     return _behaviour(before) == _behaviour(after)
 
 

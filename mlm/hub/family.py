@@ -22,9 +22,11 @@ class HeadLayout:
 
     @property
     def parts(self) -> set[str]:
+        """The names of all its modules."""
         return {self.dense, self.norm, self.output, self.bias_copy} - {""}
 
     def read(self, config: Config, architecture: Architecture) -> HeadSpec:
+        """The head that a Hugging Face config describes."""
         implied = {"dense_width": architecture.width if self.dense else 0, "norm": bool(self.norm)}
         return HeadSpec(**read_options({**implied, **self.options}, config))
 
@@ -48,6 +50,7 @@ class Family:
     headless_task: Callable[[Architecture], str] = lambda architecture: "Model"
 
     def read(self, config: Config) -> Architecture:
+        """The architecture that a Hugging Face config describes."""
         self.check(config)
         options = read_options(self.options, config)
         width, heads = options["width"], options["heads"]

@@ -106,6 +106,7 @@ def read_directory(directory: Path, source: str, *, on_host: bool = False) -> Lo
 
 
 def read_config(file: Path) -> tuple[Family, Config, Architecture]:
+    """Reads a `config.json`, and refuses one that no family expresses."""
     if not file.is_file():
         raise UserError(f"{file.parent} is not a model: it has no {file.name}.")
     config = files.read_json(file)

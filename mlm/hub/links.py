@@ -26,6 +26,7 @@ class Link:
 
     @property
     def shape(self) -> Shape:
+        """The shape of the PyTorch tensor."""
         rows, *rest = self.our_shape[::-1] if self._is_kernel else self.our_shape
         return (rows, rest[0] // self.taps, self.taps) if self.taps else (rows * len(self.ours), *rest)
 

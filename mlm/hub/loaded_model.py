@@ -80,10 +80,20 @@ class LoadedModel:
         return spec.length or min(TASK_LENGTHS.get(task, self.known_length), self.known_length)
 
     def warn_if_stale(self, head: str) -> None:
+        """Warns if the encoder has since been trained without `head`."""
         if head not in self.current_heads:
             log.warning(
                 f"the last run trained the encoder without the {head} head, which may no longer fit it."
             )
+
+    def check_fills_masks(self) -> None:
+        """Refuses a model that cannot predict a masked token."""
+        if "masked_lm" not in self.heads or self.tokenizer.special.mask is None:
+            raise UserError(
+                "this model has no trained masked-LM head to give the probabilities of masked tokens "
+                f"(its heads: {', '.join(self.heads) or 'none'}); choose one that has."
+            )
+        self.warn_if_stale("masked_lm")
 
     def check_pooling_is_known(self) -> None:
         """For those who take the mean of the states where there is no `embed` head."""

@@ -68,6 +68,7 @@ def read_modules(
 
 
 def dense_links(architecture: Architecture, spec: HeadSpec) -> list[tuple[str, Link]]:
+    """Links the weights of an `embed` head to the tensors of a `Dense` module."""
     shapes = ModelDef.of(architecture, {"embed": spec}).shapes
     return [
         ("linear.bias" if name.endswith(".bias") else "linear.weight", Link((name,), shape))
@@ -111,6 +112,7 @@ def write_modules(directory: Path, architecture: Architecture, spec: HeadSpec, w
 
 
 def default_prompt(settings: Config) -> str:
+    """The prompt that sentence-transformers uses when none is named."""
     name = settings.get("default_prompt_name")
     return str(settings["prompts"][name] or "") if name else ""
 

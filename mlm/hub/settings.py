@@ -62,6 +62,7 @@ def _of_kind(key: str, value: Any, kind: type) -> Any:
 
 
 def refuse(key: str, value: Any, supported: Iterable[str] = ()) -> NoReturn:
+    """Raises the error for a config entry whose value is not supported."""
     choices = f"; these are: {', '.join(supported)}" if supported else ""
     raise UserError(f"{key}={json.dumps(value)} is not supported{choices}.")
 
@@ -87,6 +88,7 @@ def blaming(path: Path, cure: str = "") -> Iterator[None]:
 
 
 def read_options(options: Options, config: Config) -> dict[str, Any]:
+    """The value of each option under `config`."""
     return {name: each.read(config) if isinstance(each, Setting) else each for name, each in options.items()}
 
 

@@ -22,6 +22,7 @@ Tensors = dict[str, Callable[[], np.ndarray]]
 
 
 def find_weights(directory: Path) -> Path | None:
+    """The preferred weight file or index in `directory`, if it has any."""
     return next((directory / name for name in WEIGHT_FILES if (directory / name).is_file()), None)
 
 
@@ -58,8 +59,7 @@ def open_tensors(directory: Path) -> tuple[Tensors, dict[str, str]]:
                 metadata |= opened.metadata() or {}
             tensors |= {name: functools.partial(_read, shard, name) for name in names}
         else:
-            pickled = read_torch_file(shard)
-            tensors |= {name: functools.partial(pickled.__getitem__, name) for name in pickled}
+            tensors |= read_torch_file(shard)
     return tensors, metadata
 
 

@@ -7,13 +7,14 @@ restricted `pickle.Unpickler` lets a few damaged bytes ask for gigabytes.
 
 import contextlib
 import dataclasses
+import functools
 import io
 import math
 import pickletools
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -62,8 +63,8 @@ class _Extent:
     checksum: int = 0  # The stream format has none, and `torch.save` can be told to leave it at 0.
 
 
-def read_torch_file(path: Path) -> Mapping[str, np.ndarray]:
-    """The tensors of a state dict saved by `torch.save`, each read from the file when it is asked for.
+def read_torch_file(path: Path) -> dict[str, Callable[[], np.ndarray]]:
+    """For each tensor of a state dict saved by `torch.save`, a function that reads it from the file.
 
     Raises `UserError` for any other file: at once if its structure is at fault, and on reading a tensor that
     fails its checksum. Only the zip format has checksums.
@@ -87,35 +88,21 @@ def read_torch_file(path: Path) -> Mapping[str, np.ndarray]:
             _require(tensor.storage.size * item == extent.size <= file_size - extent.start)
             # A stride of 0 would let a few bytes stand for any number of elements.
             _require(math.prod(tensor.shape) * item <= file_size)
-    return _LazyTensors(path, state, extents)
+    read = functools.partial(_read, path.absolute(), set())
+    return {name: functools.partial(read, each, extents[each.storage.key]) for name, each in state.items()}
 
 
-class _LazyTensors(Mapping[str, np.ndarray]):
-    def __init__(self, path: Path, tensors: dict[str, _Tensor], extents: dict[str, _Extent]) -> None:
-        self._path, self._tensors, self._extents = path.absolute(), tensors, extents
-        self._verified: set[_Extent] = set()
-
-    def __len__(self) -> int:
-        return len(self._tensors)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._tensors  # The inherited method would read the tensor.
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        tensor = self._tensors[name]
-        extent, dtype = self._extents[tensor.storage.key], tensor.storage.dtype
-        with _opened(self._path) as file:
-            if extent not in self._verified:
-                _verify(file, extent)
-                self._verified.add(extent)
-            raw = np.empty(tensor.span * dtype.itemsize, np.uint8)
-            file.seek(extent.start + tensor.offset * dtype.itemsize)
-            _require(file.readinto(raw.data) == raw.size)
-            strides = [stride * dtype.itemsize for stride in tensor.strides]
-            return np.asarray(np.ndarray(tensor.shape, dtype, raw, strides=strides), order="C")
+def _read(path: Path, verified: set[_Extent], tensor: _Tensor, extent: _Extent) -> np.ndarray:
+    dtype = tensor.storage.dtype
+    with _opened(path) as file:
+        if extent not in verified:
+            _verify(file, extent)
+            verified.add(extent)
+        raw = np.empty(tensor.span * dtype.itemsize, np.uint8)
+        file.seek(extent.start + tensor.offset * dtype.itemsize)
+        _require(file.readinto(raw.data) == raw.size)
+        strides = [stride * dtype.itemsize for stride in tensor.strides]
+        return np.asarray(np.ndarray(tensor.shape, dtype, raw, strides=strides), order="C")
 
 
 @contextlib.contextmanager
@@ -132,9 +119,7 @@ def _opened(path: Path) -> Iterator[io.BufferedReader]:
             raise UserError(f"{path} {refusal}.") from None
         except MemoryError:
             raise
-        except (
-            Exception
-        ) as error:  # Damage makes `zipfile` and `pickletools` raise errors of nearly any type.
+        except Exception as error:  # On damage, `zipfile` and `pickletools` raise nearly any type.
             raise UserError(f"{path} is damaged or cut short; download it again.") from error
 
 

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.model import ModelDef, Weights
 from mlm.pipeline.buckets import framed_row
@@ -34,11 +33,6 @@ class Detection:
 class Detector:
     def __init__(self, loaded: LoadedModel, length: int) -> None:
         """`length` is the most tokens that the model is shown at once; a longer text is cut evenly."""
-        if "replaced" not in loaded.heads:
-            raise UserError(
-                "predict needs a model that was trained to detect replaced tokens, such as ELECTRA's "
-                f"discriminator (this one's heads: {', '.join(loaded.heads) or 'none'})."
-            )
         loaded.warn_if_stale("replaced")
         self._tokenizer, self._length = loaded.tokenizer, length
         model_def = ModelDef.of(loaded.architecture, {"replaced": loaded.heads["replaced"]})

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax import Array
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.compute import Compute
 from mlm.models.model import ModelDef, Weights
-from mlm.pipeline.buckets import SHORTEST_BUCKET, bucket
+from mlm.pipeline.buckets import padded_batches
 from mlm.pipeline.framing import Framer
 from mlm.tasks.predictor import as_texts
 
@@ -50,25 +49,18 @@ def encode(
     rows = [framer.frame(each.ids).tokens.tolist() for each in encodings]
     framer.report("texts")
 
-    def padded_length(number: int) -> int:
-        return min(bucket(len(rows[number]), SHORTEST_BUCKET), framer.length)
-
     def result(number: int, row: int, states: list[np.ndarray], maps: list[np.ndarray]) -> Encoded:
         ids, size = rows[number], len(rows[number])
         offsets = [(0, 0)] * framer.text_start + encodings[number].offsets[: framer.room()] + [(0, 0)]
         own = [x[row, :size].copy() for x in states]
-        weights = [x[row, :, :size, :size].copy() for x in maps] or None
+        attention = [x[row, :, :size, :size].copy() for x in maps] or None
         pieces = list(map(tokenizer.piece, ids))
-        return Encoded(pieces, ids, offsets, own[-1], own if hidden_states else None, weights)
+        return Encoded(pieces, ids, offsets, own[-1], own if hidden_states else None, attention)
 
     found = {}
-    for length, group in itertools.groupby(sorted(range(len(rows)), key=padded_length), padded_length):
-        while batch := list(itertools.islice(group, max(1, _TOKENS_AT_ONCE // length))):
-            tokens, segments = np.zeros((2, bucket(len(batch)), length), np.int32)
-            for row, ids in enumerate(rows[number] for number in batch):
-                tokens[row, : len(ids)], segments[row, : len(ids)] = ids, 1
-            outputs = jax.device_get(_run(model_def, hidden_states, attentions, weights, tokens, segments))
-            found |= {number: result(number, row, *outputs) for row, number in enumerate(batch)}
+    for numbers, *batch in padded_batches(rows, _TOKENS_AT_ONCE, longest=framer.length):
+        outputs = jax.device_get(_run(model_def, hidden_states, attentions, weights, *batch))
+        found |= {number: result(number, row, *outputs) for row, number in enumerate(numbers)}
     return [found[number] for number in range(len(rows))]
 
 

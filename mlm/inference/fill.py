@@ -28,12 +28,7 @@ class Candidate:
 class Filler:
     def __init__(self, loaded: LoadedModel, length: int) -> None:
         """`length` is the most tokens that the model is shown at once."""
-        if "masked_lm" not in loaded.heads or loaded.tokenizer.special.mask is None:
-            raise UserError(
-                "this model has no trained masked-LM head, so its guesses would be noise "
-                f"(its heads: {', '.join(loaded.heads) or 'none'})."
-            )
-        loaded.warn_if_stale("masked_lm")
+        loaded.check_fills_masks()
         self._tokenizer, self._weights, self._length = loaded.tokenizer, loaded.weights, length
         self._session = loaded.session("masked_lm")
         model_def = ModelDef.of(loaded.architecture, loaded.heads)

@@ -18,7 +18,7 @@ MAX_CANDIDATES = 100
 MAX_TOKENS = 2_048
 
 _BLANK = re.compile(rf"{re.escape(MASK)}|<extra_id_\d+>")
-_STAND_IN = "the"
+_PLACEHOLDER = "the"
 
 
 class SpanFiller:
@@ -69,11 +69,11 @@ class SpanFiller:
         plain = ""
         places: list[int] = []
         for stretch in _BLANK.split(text):
-            # Spaces keep the stand-in from fusing with letters that touch it.
+            # Spaces keep the placeholder from fusing with letters that touch it.
             plain += " " * bool(places and stretch[:1].isalnum()) + stretch
             plain += " " * plain[-1:].isalnum()
             places.append(len(plain))
-            plain += _STAND_IN
+            plain += _PLACEHOLDER
         encoding = self._tokenizer.encode(plain[: places.pop()])
         if len(blanks) > len(sentinels) or len(encoding.ids) > MAX_TOKENS:
             raise UserError(
@@ -84,7 +84,7 @@ class SpanFiller:
         for start, sentinel in zip(places, sentinels, strict=False):
             # The space before a blank belongs to it, even where that is a piece of its own.
             first = start - (not plain[start - 1 : start].strip())
-            ids[(starts < start + len(_STAND_IN)) & (ends > first)] = sentinel
+            ids[(starts < start + len(_PLACEHOLDER)) & (ends > first)] = sentinel
         repeats = np.isin(ids, sentinels) & (np.diff(ids, prepend=-1) == 0)
         return np.append(ids[~repeats], self._tokenizer.special.end)
 

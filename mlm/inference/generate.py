@@ -5,7 +5,7 @@ Shapes in names: B batch, N beams, S room for generated tokens, V vocabulary.
 
 import functools
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,14 +19,13 @@ from mlm.models.compute import EXACT, Compute
 from mlm.models.decoder import Cache
 from mlm.models.layers import select
 from mlm.models.model import Model, ModelDef, Weights
-from mlm.pipeline.buckets import SHORTEST_BUCKET, bucket
+from mlm.pipeline.buckets import SHORTEST_BUCKET, bucket, padded_batches
 
 HEAD = "generate"
 MAX_BEAMS = 32
 MAX_TOKENS = 1024
 MAX_PENALTY = 10  # Beyond it, a length to that power overflows float32.
 MAX_INPUT_TOKENS = 2048  # Unless the model has met longer ones. Memory grows with the square.
-BATCH_ROWS = 32
 BATCH_POSITIONS = 8192  # Of inputs and of all beams together: it bounds the cache.
 
 
@@ -80,7 +79,7 @@ class Generator:
         self._check_inputs(inputs)
         room, end = bucket(max_tokens, SHORTEST_BUCKET), self._tokenizer.special.end
         outputs: list[list[int]] = [[] for _ in inputs]
-        for indices, tokens, segments in _batches(inputs, beams * room):
+        for indices, tokens, segments in padded_batches(inputs, BATCH_POSITIONS, beams * room):
             limits = np.int32(max_tokens), np.float32(length_penalty)
             found = self._search(self._weights, tokens, segments, *limits, beams=beams, room=room)
             for index, ids in zip(indices, np.asarray(found)[:, :max_tokens].tolist(), strict=False):
@@ -102,24 +101,6 @@ def _check_range(name: str, value: Any, kind: type, least: int, most: int) -> No
     if not (isinstance(value, kind) and least <= value <= most):  # type: ignore[operator]
         number = "a whole number" if kind is numbers.Integral else "a number"
         raise UserError(f"{name}={value!r} must be {number} from {least} to {most}.")
-
-
-def _batches(
-    inputs: Sequence[Sequence[int]], generated_positions: int
-) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
-    """Yields the indices of inputs of like length, with their tokens and segments. Spare rows are padding."""
-    waiting = sorted(range(len(inputs)), key=lambda index: len(inputs[index]))
-    while waiting:
-        length = bucket(len(inputs[waiting[-1]]), SHORTEST_BUCKET)
-        rows = min(BATCH_ROWS, bucket(len(inputs)))
-        while rows > 1 and rows * (length + generated_positions) > BATCH_POSITIONS:
-            rows //= 2
-        indices, waiting[-rows:] = waiting[-rows:], []
-        tokens, segments = np.zeros((2, rows, length), np.int32)
-        for row, index in enumerate(indices):
-            tokens[row, : len(inputs[index])] = inputs[index]
-            segments[row, : len(inputs[index])] = 1
-        yield indices, tokens, segments
 
 
 def _search(

@@ -93,4 +93,5 @@ class IndexFile:
         return (chunk.values.to_numpy().reshape(len(chunk), -1) for chunk in self._table["vector"].chunks)
 
     def document(self, row: int) -> Document:
+        """The id and the text in one row."""
         return Document(*(self._table[column][row].as_py() for column in Document._fields))

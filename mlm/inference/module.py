@@ -1,4 +1,4 @@
-"""From a snapshot to the Flax module that a user may change, and back."""
+"""Notices the changes that a user has made to a model's Flax module."""
 
 import dataclasses
 import functools
@@ -12,10 +12,6 @@ from flax import nnx
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.model import Model, ModelDef, weights_of
-
-
-def module_of(loaded: LoadedModel) -> Model:
-    return ModelDef.of(loaded.architecture, loaded.heads).bind(loaded.weights)
 
 
 def changed_model(loaded: LoadedModel, module: Model) -> LoadedModel | None:

@@ -21,10 +21,10 @@ from mlm.inference.fill import Candidate, Filler
 from mlm.inference.fill_spans import SpanFiller
 from mlm.inference.generate import Generator
 from mlm.inference.minimal_pairs import read_minimal_pairs
-from mlm.inference.module import changed_model, module_of
+from mlm.inference.module import changed_model
 from mlm.inference.opening import Use, open_predictor, refuse_skipped_prefix, task_of
 from mlm.inference.score import PairResults, Score, Scorer
-from mlm.models.model import Model
+from mlm.models.model import Model, ModelDef
 from mlm.runtime.choices import choose_precision
 from mlm.tasks.classify.data import read_rewrites
 from mlm.tasks.embed.predict import Embedder
@@ -89,7 +89,7 @@ class Pretrained:
         Changes to its weights hold for every other method from then on.
         """
         self._refuse_onnx("has no Flax module")
-        return module_of(self.loaded)
+        return ModelDef.of(self.architecture, self.loaded.heads).bind(self.loaded.weights)
 
     @property
     def loaded(self) -> LoadedModel:

@@ -61,7 +61,7 @@ class Scorer:
     """Makes a copy of a sentence for each of its tokens, with that token masked, and packs the copies."""
 
     def __init__(self, loaded: LoadedModel, precision: str = "float32") -> None:
-        _check_head(loaded)
+        loaded.check_fills_masks()
         self._tokenizer, self._length = loaded.tokenizer, loaded.known_length
         self._mesh = Mesh(jax.local_devices())
         heads = {name: loaded.heads[name] for name in loaded.heads.keys() & {"masked_lm", "mask_decoder"}}
@@ -149,12 +149,3 @@ class Scorer:
         most = _TOKENS_AT_ONCE.get(self._mesh.device.platform, _ON_ACCELERATORS)
         each = most if tokens > most // 4 else most // 4
         return Shape(self._mesh.size * max(1, each // length), length, -(-length // _TOKENS_A_SLOT))
-
-
-def _check_head(loaded: LoadedModel) -> None:
-    if "masked_lm" not in loaded.heads or loaded.tokenizer.special.mask is None:
-        raise UserError(
-            "a score is made of the probabilities of masked tokens, and this model has no trained masked-LM "
-            f"head to give them (its heads: {', '.join(loaded.heads) or 'none'}); choose one that has."
-        )
-    loaded.warn_if_stale("masked_lm")

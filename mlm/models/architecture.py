@@ -48,7 +48,7 @@ class Architecture:
     token_types: int = 0
     embedding_norm: bool = True
 
-    relative_positions: str = "rotary"
+    relative_positions: str = "rotary"  # RoPE.
     rotary_base: float = 10_000.0
     relative_buckets: int = 0  # Distances share this many rows; 0 gives each disentangled one its own.
     relative_distance: int = 0  # Tokens further apart than this look equally far.
@@ -131,9 +131,11 @@ class Architecture:
         return self.block != Architecture.block
 
     def window_of(self, layer: int) -> int:
+        """The keys that `layer` sees on each side, or 0 if it is global."""
         return self.window if layer % self.global_every else 0
 
     def rotary_base_of(self, window: int) -> float:
+        """The RoPE base of a layer with this window."""
         return self.local_rotary_base if window else self.rotary_base
 
     def check_length(self, length: int, setting: str) -> None:
@@ -142,6 +144,7 @@ class Architecture:
             raise UserError(f"{setting}={length} is beyond the model's {self.max_length} learned positions.")
 
     def check_vocabulary(self, tokenizer_size: int) -> None:
+        """Refuses a tokenizer with more ids than the embedding table has rows."""
         if tokenizer_size > self.vocab_size:
             raise UserError(
                 f"the tokenizer has {tokenizer_size:,} ids but the embedding table (model.vocab_size) has "
@@ -192,6 +195,7 @@ class HeadSpec:
         object.__setattr__(self, "reading", tuple((str(key), str(value)) for key, value in self.reading))
 
     def prefix_for(self, *, query: bool) -> str:
+        """The text that goes before a query, or else before a document."""
         return self.prefix if query else self.document_prefix
 
     @property
@@ -200,6 +204,7 @@ class HeadSpec:
         return not self.include_prompt and bool(self.prefix or self.document_prefix)
 
     def without_usage(self) -> "HeadSpec":
+        """A copy with only the options that bear on its weights."""
         return dataclasses.replace(self, **{name: getattr(HeadSpec, name) for name in USAGE})
 
 

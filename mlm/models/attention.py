@@ -64,9 +64,11 @@ class Projections(nnx.Module):
         self.output = factory.linear(inner, arch.width, bias=bias, residual=True)
 
     def split_heads(self, x: Array) -> Array:
+        """Reshapes [..., HK] to [..., H, K]."""
         return x.reshape(*x.shape[:-1], self.architecture.heads, self.architecture.head_width)
 
     def join_heads(self, x: Array) -> Array:
+        """Projects [..., H, K] to [..., D]."""
         return self.output(x.reshape(*x.shape[:-2], -1))
 
 

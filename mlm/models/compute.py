@@ -19,7 +19,7 @@ _EXPONENT_BITS = 0x7F80_0000  # Of a float32.
 class Compute:
     """Weights, norms, softmax and the residual stream stay float32 under every setting."""
 
-    dtype: DTypeLike = jnp.float32  # Of the operands of matrix products.
+    dtype: DTypeLike = jnp.float32  # Of the operands of matrix products: narrow under mixed precision.
     result: DTypeLike = jnp.float32  # Float32, or bfloat16 for operands that are.
     attention: str = "plain"  # Or a key of `kernels.FUSED`.
     interpret: bool = False  # Runs a fused kernel on the CPU, slowly, to check it.
@@ -27,12 +27,14 @@ class Compute:
     remat: bool = False  # A layer's activations are computed again for the backward pass, not kept.
 
     def einsum(self, axes: str, left: Array, right: Array, result: DTypeLike | None = None) -> Array:
+        """Multiplies two arrays in this precision. `result` overrides the type of the product."""
         if self.dtype == jnp.float32:
             # Left to themselves, GPUs and TPUs multiply float32 with fewer digits.
             return jnp.einsum(axes, left, right, precision=jax.lax.Precision.HIGHEST)
         return _narrow_einsum(axes, self, left, right, result or self.result)
 
     def describe(self) -> str:
+        """Names the precision and the attention kernel, for messages."""
         return f"{jnp.dtype(self.dtype).name}, {self.attention} attention"
 
 

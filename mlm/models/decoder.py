@@ -69,6 +69,7 @@ class Attention(Projections):
     """Attention to a memory, which may be of the target itself or of the input."""
 
     def remember(self, x: Array) -> Memory:
+        """The keys and values of `x` [B, positions, D]."""
         return Memory(self.split_heads(self.key(x)), self.split_heads(self.value(x)))
 
     def __call__(

@@ -61,6 +61,7 @@ class Dropout:
         return _drop(x, rate, jnp.expand_dims(self._draw(self._seeds), range(1, x.ndim)), places)
 
     def for_attention(self, rate: float, heads: int) -> AttentionDropout | None:
+        """Draws the dropout of one layer's attention weights, or None if none is dropped."""
         if self._seeds is None or not rate:
             return None
         return AttentionDropout(

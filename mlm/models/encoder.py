@@ -182,10 +182,12 @@ class Trace:
 
     @property
     def last(self) -> Array:
+        """[B, L, D]: the encoder's output."""
         return self.states[-1]
 
     @property
     def same_document(self) -> Array:
+        """[B, L, L]: whether two tokens are of one document."""
         return self.context.same_document
 
     def state(self, index: int) -> Array:

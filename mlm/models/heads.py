@@ -26,6 +26,7 @@ class Head(nnx.Module):
         return self.after_pooling(pool(hidden, segments, self.spec.pooling), token_table)
 
     def after_pooling(self, states: Array, token_table: Array) -> Array:
+        """Applies the head to states that are pooled already, or need no pooling."""
         x = self._transform(states)
         if self.spec.outputs:
             rows = x.reshape(-1, x.shape[-1])

@@ -50,6 +50,7 @@ Draw = Callable[[Array, tuple[int, ...], float], Any]
 
 
 def draw_normal(key: Array, shape: tuple[int, ...], std: float) -> Array:
+    """Draws a matrix from a truncated normal distribution."""
     return nnx.initializers.truncated_normal(std)(key, shape)
 
 
@@ -65,7 +66,7 @@ class LayerFactory:
     def linear(
         self, inputs: int, outputs: int, *, bias: bool, residual: bool = False, gain: float = 1.0
     ) -> Linear:
-        """`residual` marks a branch's last layer, which starts small where no norm follows the sum."""
+        """Makes a dense layer. A branch's last, `residual` one starts small in a pre-norm stack."""
         arch, std = self.architecture, gain * self._std(inputs)
         if residual and arch.norm_place == "pre" and not arch.init_by_fan_in:
             std /= math.sqrt(2 * arch.layers)
@@ -73,6 +74,8 @@ class LayerFactory:
         return Linear(kernel, jnp.zeros(outputs) if bias else None, self.compute)
 
     def table(self, rows: int, width: int, fan_in: int = 0) -> nnx.Embed:
+        """Makes an embedding table of [rows, width]."""
+
         def init(key: Array, shape: Any, *_: Any, **__: Any) -> Array:
             return self.draw(key, shape, self._std(fan_in or width))
 
@@ -82,6 +85,7 @@ class LayerFactory:
         return fan_in**-0.5 if self.architecture.init_by_fan_in else self.architecture.init_std
 
     def norm(self, width: int) -> nnx.LayerNorm | nnx.RMSNorm:
+        """Makes a LayerNorm or an RMSNorm, as `model.norm` says."""
         epsilon, bias = self.architecture.norm_epsilon, self.architecture.norm_bias
         if self.architecture.norm == "rms":
             return nnx.RMSNorm(width, epsilon=epsilon, rngs=self.rngs)
@@ -90,6 +94,8 @@ class LayerFactory:
 
 
 class FeedForward(nnx.Module):
+    """The feed-forward layer, [..., D] to the same: gated, as in GeGLU, if `model.gated` says so."""
+
     def __init__(self, factory: LayerFactory) -> None:
         arch = factory.architecture
         self.activation = arch.activation

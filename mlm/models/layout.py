@@ -1,4 +1,4 @@
-"""Which part of each weight a device holds. It follows from names, shapes and numbers, without devices."""
+"""FSDP and tensor parallelism: which part of each weight a device holds, by its name and shape alone."""
 
 import dataclasses
 import math
@@ -31,12 +31,13 @@ _ROLES: dict[str, tuple[str | None, ...]] = {
 class Layout:
     """The sizes of the mesh's three axes."""
 
-    data: int = 1  # Groups of devices that each hold the whole state.
-    shards: int = 1  # Parts in which a weight is stored. They are gathered for use.
-    tensor: int = 1  # Parts in which a matrix is stored and also used. These devices have the same rows.
+    data: int = 1  # Data parallelism: groups of devices that each hold the whole state.
+    shards: int = 1  # FSDP: a weight is stored in so many shards, which are gathered for use.
+    tensor: int = 1  # Tensor parallelism: so many devices have the same rows, and each uses part of a matrix.
 
     @property
     def devices(self) -> int:
+        """The number of devices in the mesh."""
         return self.data * self.shards * self.tensor
 
     @property
@@ -45,8 +46,8 @@ class Layout:
         return self.data * self.shards
 
     @property
-    def dealing_axis(self) -> str | None:
-        """For `map_sharded`. The compiler cannot move two axes at once, so `tensor` has its own way."""
+    def map_axis(self) -> str | None:
+        """The axis that `map_sharded` uses. With tensor parallelism none: XLA cannot move two at once."""
         if self.tensor > 1 or self.devices == 1:
             return None
         return SHARD_AXIS if self.shards > 1 else DATA_AXIS
@@ -74,7 +75,8 @@ class Layout:
         return math.prod(shape) // math.prod(self._sizes()[axis] for axis in axes)
 
     def describe(self) -> str:
-        """
+        """Names the axes that have more than one device.
+
         >>> Layout(data=4, tensor=2).describe()
         '4 data x 2 tensor'
         """
@@ -114,7 +116,7 @@ def by_row(x: Array) -> Array:
 
 def map_sharded(function: Callable[[Array], Array], stack: Array) -> Array:
     """Applies `function` to a stack of matrices, of which the devices each take some whole ones."""
-    if (axis := current_layout().dealing_axis) is None:
+    if (axis := current_layout().map_axis) is None:
         return function(stack)
 
     def as_copies(x: Array) -> Array:

@@ -75,6 +75,7 @@ def _name(path: tuple[Any, ...]) -> str:
 
 
 def weights_of(module: nnx.Module) -> Weights:
+    """A module's arrays by dotted name."""
     return {_name(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(module))}
 
 

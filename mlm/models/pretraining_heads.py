@@ -71,6 +71,7 @@ class GeneratorHead(Head):
 
     @property
     def token_table(self) -> Array:
+        """[V, D]: the generator's token embeddings."""
         return self.encoder.embeddings.tokens.embedding[...]
 
     def states(self, tokens: Array, segments: Array, positions: Array, dropout_keys: Array | None) -> Array:
@@ -84,6 +85,7 @@ class GeneratorHead(Head):
 
 
 def make_head(factory: LayerFactory, spec: HeadSpec, encoder: Encoder) -> nnx.Module:
+    """Builds the head of the kind that `spec` names."""
     if spec.kind == "generator":
         return GeneratorHead(factory, spec, encoder.embeddings)
     if spec.kind == "temperature":

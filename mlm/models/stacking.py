@@ -13,10 +13,12 @@ _SLICE = re.compile(r"(\d+):(\d+):(\d+)")
 
 
 def label(layers: range) -> str:
+    """Names a stack by its slice, and a single layer by its number."""
     return f"{layers.start}:{layers.stop}:{layers.step}" if len(layers) > 1 else str(layers.start)
 
 
 def is_stack(name: str) -> bool:
+    """Whether the array of this name holds several layers."""
     return ":" in name
 
 
@@ -36,6 +38,7 @@ def stack(weights: Mapping[str, Array], names: Iterable[str]) -> dict[str, Array
 
 
 def unstack(weights: Mapping[str, Array]) -> dict[str, Array]:
+    """The inverse of `stack`: each layer's weights under their own names."""
     apart: dict[str, Array] = {}
     for name, array in weights.items():
         apart.update(zip(members(name), jnp.unstack(array) if is_stack(name) else [array], strict=True))

@@ -26,6 +26,7 @@ class Temperature(nnx.Module):
 
 
 def scale_of(log_scale: Array) -> Array:
+    """The factor for cosines that a stored `log_scale` stands for."""
     return jnp.exp(_clamped(log_scale[0]))
 
 

@@ -107,6 +107,7 @@ def choose_precision(precision: str, device: Any) -> Compute:
 
 
 def has_bfloat16(device: Any) -> bool:
+    """Whether the device multiplies bfloat16 in hardware."""
     if device.platform == "gpu":
         # NVIDIA's have it from Ampere, 8.0, on. AMD names its chips instead of numbering them.
         major = str(device.compute_capability).partition(".")[0]

@@ -32,9 +32,11 @@ class Accelerator:
 
     @property
     def platform(self) -> str:
+        """Either `gpu` or `tpu`."""
         return "gpu" if self.compute_capability else "tpu"
 
     def memory_stats(self) -> dict[str, int]:
+        """The bytes that JAX would be allowed, as `jax.Device.memory_stats` gives them."""
         return {"bytes_limit": int(_USABLE[self.platform] * self.gibibytes * GIB)}
 
     def per_host(self, devices: int) -> int:

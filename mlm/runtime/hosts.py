@@ -57,9 +57,11 @@ class Hosts:
         return self.gather(value)[0]
 
     def wait(self) -> None:
+        """Returns once every host has come this far."""
         self.gather(None)
 
     def check_same(self, facts: Mapping[str, Any], cure: str) -> None:
+        """Refuses to go on unless all hosts have the same `facts`."""
         first, *others = self.gather(dict(facts))
         for index, theirs in enumerate(others, 1):
             for name in first | theirs:
@@ -99,6 +101,7 @@ class Hosts:
         self.wait()
 
     def announce_failure(self, reason: str) -> None:
+        """Tells the other hosts that this one has failed."""
         if not self.failure():  # Those that follow from the first would only hide it.
             self._store.key_value_set(f"{self._prefix}/failed/{self.index}", json.dumps(reason))
 

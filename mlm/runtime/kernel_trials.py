@@ -41,6 +41,7 @@ class Layer(NamedTuple):
 
 
 def layers_of(architecture: Architecture) -> collections.Counter[Layer]:
+    """Counts a model's attention layers of each kind."""
     arch = architecture
     bias = SCORE_BIASES.get(arch.relative_positions, "")
     windows = map(arch.window_of, range(arch.layers))
@@ -99,6 +100,7 @@ def worst_error(found: Any, exact: Any) -> float:
 
 
 def first_line(failure: Exception) -> str:
+    """The start of an error's message."""
     return str(failure).strip().partition("\n")[0][:200]
 
 

@@ -53,6 +53,7 @@ class Mesh:
         return jax.set_mesh(self._mesh)
 
     def sharding(self, name: str, shape: Sequence[int]) -> NamedSharding:
+        """How the weight of this name and shape lies on the devices."""
         return NamedSharding(self._mesh, self.layout.stored(name, shape))
 
     def shardings(self, tree: Any) -> Any:
@@ -66,6 +67,7 @@ class Mesh:
         return jax.tree.map(_put, weights, self.shardings(weights))
 
     def replicate(self, tree: Any) -> Any:
+        """Puts a whole copy of each array on every device."""
         return jax.tree.map(lambda x: _put(x, self.everywhere), tree)
 
     def split(self, rows: Any) -> Any:
@@ -88,9 +90,11 @@ class Mesh:
         return jax.device_get(tree)
 
     def round_up(self, rows: int) -> int:
+        """The least number, from `rows` on, that divides among the devices."""
         return -(-rows // self.size) * self.size
 
     def check_divides(self, rows: int, setting: str) -> None:
+        """Refuses a number of `rows` that does not divide among the devices."""
         if rows % self.size:
             near = [n for n in (self.round_up(rows) - self.size, self.round_up(rows)) if n]
             groups = f"groups of mesh.tensor={self.layout.tensor} " if self.layout.tensor > 1 else ""
@@ -100,6 +104,7 @@ class Mesh:
             )
 
     def describe(self) -> str:
+        """Names the devices and their layout, for messages."""
         layout = self.layout.describe()
         return f"{len(self.devices)} x {self.device.device_kind}" + (layout and f" (mesh: {layout})")
 
@@ -113,9 +118,9 @@ def choose_layout(
     shards: int | None = None,
     tensor: int | None = None,
 ) -> Layout:
-    """Follows `shards` and `tensor` where they are set. `memory` is one device's, in bytes, if it is known.
+    """Chooses the mesh's axes, following `shards` and `tensor` if set. `memory` is one device's, in bytes.
 
-    A state that fits easily is copied. Another is sharded over a host, whose own links are the fastest,
+    A state that fits easily is copied. Another gets FSDP over a host, whose own links are the fastest,
     or over as few hosts as it takes.
 
     >>> choose_layout(32, per_host=8, memory=16 << 30, parameters=400_000_000)
@@ -123,12 +128,15 @@ def choose_layout(
     """
     tensor = tensor or 1
     if devices % tensor:
-        raise UserError(f"mesh.tensor={tensor} does not divide {_count(devices)}; use {_divisors(devices)}.")
+        raise UserError(
+            f"for tensor parallelism, mesh.tensor={tensor} must divide {_count(devices)}; "
+            f"use {_divisors(devices)}."
+        )
     ways = devices // tensor
     if shards and ways % shards:
         beside = f" with mesh.tensor={tensor}" if tensor > 1 else ""
         raise UserError(
-            f"mesh.shards={shards}{beside} does not divide {_count(devices)}; use {_divisors(ways)}."
+            f"for FSDP, mesh.shards={shards}{beside} must divide {_count(devices)}; use {_divisors(ways)}."
         )
     if not shards:
         needed = _STATE_BYTES * parameters / (_STATE_SHARE * memory) if memory else 1
@@ -144,8 +152,8 @@ def check_tensor(layout: Layout, stacks: Sequence[Architecture]) -> None:
         parts = [f"{stack.heads} heads and feed-forward width of {stack.ffn_width}" for stack in stacks]
         owners = ", and the generator's ".join(parts)
         raise UserError(
-            f"mesh.tensor={layout.tensor} must divide the model's {owners}; use "
-            f"{_divisors(int(np.gcd.reduce([layout.devices, *sizes])))}, and mesh.shards to save more memory."
+            f"for tensor parallelism, mesh.tensor={layout.tensor} must divide the model's {owners}; use "
+            f"{_divisors(int(np.gcd.reduce([layout.devices, *sizes])))}, and mesh.shards (FSDP) to save more."
         )
 
 

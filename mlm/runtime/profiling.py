@@ -23,6 +23,7 @@ class Profile:
         self._tracing = contextlib.ExitStack()
 
     def before(self, step: int, state: Any) -> None:
+        """Starts tracing if `step` is the first to be traced."""
         if self._wanted and step == self._first:
             jax.block_until_ready(state)
             remove_directory(self._directory)
@@ -32,6 +33,7 @@ class Profile:
             self._tracing.enter_context(jax.profiler.trace(draft, profiler_options=options))
 
     def after(self, step: int, state: Any) -> None:
+        """Writes the trace if `step` is the last to be traced."""
         if self._wanted and step == self._last:
             jax.block_until_ready(state)
             self._tracing.close()

@@ -84,7 +84,7 @@ class TorchFileTest(parameterized.TestCase):
 
     def open(self, content):
         self.path.write_bytes(content)
-        return read_torch_file(self.path)
+        return {name: read() for name, read in read_torch_file(self.path).items()}
 
     def assert_refused(self, content, reason=""):
         with self.assertRaisesRegex(UserError, f"pytorch_model.bin .*{reason}"):
@@ -124,7 +124,8 @@ class TorchFileTest(parameterized.TestCase):
         self.path.write_bytes(intact(True))
         script = (
             "import pathlib, sys; from mlm.hub.torch_file import read_torch_file;"
-            "dict(read_torch_file(pathlib.Path(sys.argv[1]))); sys.exit('torch' in sys.modules)"
+            "[f() for f in read_torch_file(pathlib.Path(sys.argv[1])).values()];"
+            "sys.exit('torch' in sys.modules)"
         )
         subprocess.run([sys.executable, "-c", script, self.path], check=True, cwd=Path(__file__).parents[2])
 
@@ -135,9 +136,9 @@ class TorchFileTest(parameterized.TestCase):
         with self.assert_allocates_under(large.nbytes // 4):
             tensors = read_torch_file(self.path)
             self.assertIn("large", tensors)
-            self.assertEqual(tensors["tail"].tolist(), large[-2:].tolist())
+            self.assertEqual(tensors["tail"]().tolist(), large[-2:].tolist())
         with self.assert_allocates_under(large.nbytes * 1.1):
-            np.testing.assert_equal(tensors["large"][-1], 3_999_999)
+            np.testing.assert_equal(tensors["large"]()[-1], 3_999_999)
 
     @parameterized.product(zipped=(True, False), protocol=(2, 4))
     def test_a_function_outside_the_allow_list_is_refused_uncalled(self, zipped, protocol):
@@ -162,7 +163,7 @@ class TorchFileTest(parameterized.TestCase):
             content[random.randrange(len(content))] ^= random.randrange(1, 256)
         with self.assert_allocates_under(2 * torch_file.MAX_PICKLE_BYTES):
             try:
-                tensors = dict(self.open(content))
+                tensors = self.open(content)
             except UserError as error:
                 self.assertIn(str(self.path), str(error))
                 return
@@ -171,10 +172,11 @@ class TorchFileTest(parameterized.TestCase):
 
     @both_formats
     def test_a_file_cut_after_opening_is_refused_on_reading(self, zipped):
-        tensors = self.open(intact(zipped))
+        self.path.write_bytes(intact(zipped))
+        tensors = read_torch_file(self.path)
         self.path.write_bytes(intact(zipped)[:100])
         with self.assertRaisesRegex(UserError, "cut short"):
-            tensors["table"]
+            tensors["table"]()
 
     @parameterized.named_parameters(
         ("offset", 1, (4,), (1,)),

@@ -135,7 +135,7 @@ class GeneratorTest(parameterized.TestCase):
 
     def test_batches_hold_every_input_once_and_stay_within_bounds(self):
         inputs = [[1] * length for length in np.random.default_rng(2).integers(1, 2049, size=500)]
-        batches = list(generate._batches(inputs, generated_positions=256))
+        batches = list(generate.padded_batches(inputs, generate.BATCH_POSITIONS, 256))
         self.assertCountEqual([index for indices, _, _ in batches for index in indices], range(500))
         self.assertLessEqual(len({tokens.shape for _, tokens, _ in batches}), 7)
         for indices, tokens, segments in batches:

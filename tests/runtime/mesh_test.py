@@ -47,12 +47,16 @@ class MeshTest(parameterized.TestCase):
         self.assertEqual(choose_layout(devices, parameters=millions * 10**6, **sizes, **asked), expected)
 
     @parameterized.parameters(
-        (8, {"tensor": 3}, "mesh.tensor=3 does not divide the 8 devices; use 1, 2, 4 or 8."),
-        (1, {"shards": 2}, "mesh.shards=2 does not divide the one device; use 1."),
+        (
+            8,
+            {"tensor": 3},
+            "for tensor parallelism, mesh.tensor=3 must divide the 8 devices; use 1, 2, 4 or 8.",
+        ),
+        (1, {"shards": 2}, "for FSDP, mesh.shards=2 must divide the one device; use 1."),
         (
             8,
             {"shards": 4, "tensor": 4},
-            "mesh.shards=4 with mesh.tensor=4 does not divide the 8 devices; use 1 or 2.",
+            "for FSDP, mesh.shards=4 with mesh.tensor=4 must divide the 8 devices; use 1 or 2.",
         ),
     )
     def test_an_impossible_mesh_is_refused_with_the_possible_ones(self, devices, asked, message):

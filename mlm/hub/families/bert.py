@@ -61,6 +61,7 @@ BLOCK = {
 
 
 def modules(prefix: str, block: dict[str, str] = BLOCK, layer: str = "encoder.layer.{}.") -> dict[str, str]:
+    """The names of the embeddings and the layers in a family that is laid out as BERT is."""
     embeddings = within("encoder.embeddings.", prefix + "embeddings.", EMBEDDINGS)
     return embeddings | within("encoder.blocks.{}.", prefix + layer, block)
 
@@ -80,6 +81,7 @@ PER_TOKEN_HEADS = {
 
 
 def classifier(activation: str | Setting, dense: str, output: str = "classifier") -> HeadLayout:
+    """The layout of a head that classifies a text by its first token."""
     options = {**CLASSIFYING, "pooling": "first", "activation": activation}
     return HeadLayout("ForSequenceClassification", options, dense=dense, output=output)
 

@@ -1,4 +1,4 @@
-"""ModernBERT. Transformers 4 and 5 spell its layer pattern and rotary bases differently; both are written."""
+"""ModernBERT. Transformers 4 and 5 spell its layer pattern and RoPE bases differently; both are written."""
 
 from mlm.hub.families import bert
 from mlm.hub.family import Family, HeadLayout, within

@@ -41,6 +41,7 @@ class Agreement(NamedTuple):
 
     @property
     def is_enough(self) -> bool:
+        """Whether the level reaches the one that is needed."""
         return self.level >= self.needed
 
     @property
@@ -68,9 +69,11 @@ class Measure:
         self._is_choice = not (self._is_continuous or self._is_multi_label or head == "replaced")
 
     def built_in(self) -> Inputs:
+        """Built-in English text: pairs if the head reads pairs."""
         return _built_in(pairs=bool(self._spec.pair) or self.head == "answer")
 
     def items(self, inputs: Inputs, max_length: int = 512) -> list[Item]:
+        """Tokenizes `inputs`, and corrupts them for a pretraining head."""
         length = min(self._loaded.usual_length(self.head, self._spec), max_length)
         items = Framer(self._loaded.tokenizer, length).frame_texts(inputs, self._spec.prefix)
         for item in items:  # Copying a token that it can see, or passing clean text, would be too easy.
@@ -92,6 +95,7 @@ class Measure:
         return float((moved.var(axis=1) if self._is_choice else np.square(moved).mean(axis=1)).sum())
 
     def answers(self, session: Session, items: Sequence[Item]) -> np.ndarray:
+        """The decisions or vectors that a graph gives for `items`, end to end."""
         found: dict[int, np.ndarray] = {}
         with Progress("Comparing", len(items), unit="texts") as progress:
             for start in range(0, len(items), _TEXTS_AT_ONCE):
@@ -101,6 +105,7 @@ class Measure:
         return np.concatenate([found[number] for number in range(len(items))])
 
     def agreement(self, exact: np.ndarray, rounded: np.ndarray) -> Agreement:
+        """Compares the `answers` of the float graph with those of an int8 one."""
         if self._is_continuous:
             # Unlike a cosine, this gives no credit for what all vectors have in common.
             variance = exact.var(axis=0).sum() or np.square(exact[0]).sum() or 1.0

@@ -9,7 +9,7 @@ from mlm.hub.onnx.graph import Value
 from mlm.hub.onnx.layers import Layers
 from mlm.models.attention import SelfAttention
 from mlm.models.layers import Linear
-from mlm.models.positions import BucketBias, DistanceTable, distance_buckets, log_buckets
+from mlm.models.positions import BucketBias, DistanceTable, distance_buckets, log_buckets, rotary_speeds
 
 _UNSEEN = -1e30  # Added to a score. Two of them still add up to a finite number.
 
@@ -32,7 +32,7 @@ class Attention:
         self._rows = functools.cache(self._make_rows)
 
     def __call__(self, layer: SelfAttention, x: Value, query_states: Value) -> Value:
-        """What the states `query_states` [B, T, D] gather from `x` [B, L, D]."""
+        """What the `query_states` [B, T, D] gather from `x` [B, L, D]."""
         arch = layer.architecture
         query = self._heads(layer, layer.query, query_states)
         key, value = self._heads(layer, layer.key, x), self._heads(layer, layer.value, x)
@@ -70,7 +70,7 @@ class Attention:
         return bias
 
     def _make_turn(self, places: Value, base: float, width: int) -> tuple[Value, Value]:
-        speeds = 1 / np.float32(base) ** (np.arange(width // 2, dtype=np.float32) / (width // 2))
+        speeds = rotary_speeds(width, base)
         angles = places.as_float().unsqueeze(1) * np.concatenate([-speeds, speeds])
         return angles.op("Cos"), angles.op("Sin")
 

@@ -22,6 +22,7 @@ class Value:
     name: str
 
     def op(self, kind: str, *others: Any, **attributes: Any) -> "Value":
+        """Applies the ONNX operator `kind` to this value and `others`."""
         return self.graph.node(kind, self, *others, **attributes)[0]
 
     def __add__(self, other: Any) -> "Value":
@@ -40,9 +41,11 @@ class Value:
         return self.op("MatMul", other)
 
     def transpose(self, *axes: int) -> "Value":
+        """Puts the axes in this order."""
         return self.op("Transpose", perm=axes)
 
     def unsqueeze(self, *axes: int) -> "Value":
+        """Inserts axes of size 1."""
         return self.op("Unsqueeze", axes)
 
     def slice(self, axis: int, start: Any, stop: Any) -> "Value":
@@ -50,9 +53,11 @@ class Value:
         return self.op("Slice", *([end] if isinstance(end, int) else end for end in (start, stop, axis)))
 
     def halves(self) -> list["Value"]:
+        """Splits the last axis in two."""
         return self.graph.node("Split", self, outputs=2, axis=-1)
 
     def as_float(self) -> "Value":
+        """Casts to float32."""
         return self.op("Cast", to=onnx.TensorProto.FLOAT)
 
 
@@ -69,12 +74,14 @@ class Graph:
         self._numbers = itertools.count()
 
     def input(self, name: str, axes: Axes, kind: int = onnx.TensorProto.INT64) -> Value:
+        """Declares an input, once however often it is asked for."""
         if name not in self._stored:
             self._graph.input.append(helper.make_tensor_value_info(name, kind, axes))
             self._stored.add(name)
         return Value(self, name)
 
     def output(self, name: str, value: Value, axes: Axes) -> None:
+        """Declares `value` as an output."""
         self._graph.node.append(helper.make_node("Identity", [value.name], [name], name))
         self._graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, axes))
 
@@ -92,6 +99,7 @@ class Graph:
         return Value(self, name)
 
     def node(self, kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
+        """Adds a node, and returns its outputs."""
         name = f"{kind}_{next(self._numbers)}"
         given = [(each if isinstance(each, Value) else self.constant(each)).name for each in inputs]
         made = [f"{name}_{number}" for number in range(outputs)]

@@ -31,10 +31,12 @@ class Layers:
         self._names = {id(part): ".".join(map(str, path)) for path, part in nnx.iter_graph(model)}
 
     def weight(self, weight: nnx.Variable) -> Value:
+        """Stores a weight in the graph, in float32."""
         name, array = self._named(weight)
         return self.graph.constant(array, name)
 
     def look_up(self, table: nnx.Embed, rows: Value) -> Value:
+        """Takes some rows of an embedding table."""
         return self.matrices.rows(rows, *self._named(table.embedding))
 
     def against(self, table: nnx.Embed, x: Value) -> Value:
@@ -42,10 +44,12 @@ class Layers:
         return self.matrices.product(x, *self._named(table.embedding), transposed=True)
 
     def linear(self, layer: Linear, x: Value) -> Value:
+        """Applies a dense layer."""
         y = self.matrices.product(x, *self._named(layer.kernel))
         return y if layer.bias is None else y + self.weight(layer.bias)
 
     def norm(self, layer: nnx.LayerNorm | nnx.RMSNorm | None, x: Value) -> Value:
+        """Applies a norm, if there is one."""
         if layer is None:
             return x
         assert layer.scale is not None
@@ -56,6 +60,7 @@ class Layers:
         return x.op("LayerNormalization", scale, *bias, axis=-1, epsilon=float(layer.epsilon))
 
     def feed_forward(self, layer: FeedForward, x: Value) -> Value:
+        """Applies a feed-forward layer."""
         up = ACTIVATION[layer.activation](self.linear(layer.up, x))
         return self.linear(layer.down, up if layer.gate is None else up * self.linear(layer.gate, x))
 

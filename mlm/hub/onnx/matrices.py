@@ -32,6 +32,7 @@ class Matrices:
         return x @ (stored.transpose(1, 0) if transposed else stored)
 
     def rows(self, numbers: Value, name: str, table: np.ndarray) -> Value:
+        """Looks up rows of `table`."""
         return numbers.graph.constant(table, name).op("Gather", numbers)
 
 

@@ -56,6 +56,7 @@ def search(
 
 
 def describe(matrices: Int8Matrices) -> str:
+    """Says which precautions an int8 graph takes, as words to follow "int8"."""
     if matrices.in_float:
         return f" with rotations and {len(matrices.in_float)} of {len(matrices.layers)} layers in float32"
     return " with rotations" * matrices.rotated

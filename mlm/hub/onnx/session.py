@@ -23,6 +23,7 @@ _ONLY_FATAL = 4  # Other errors arrive as exceptions too.
 
 
 def output_names(head: str) -> list[str]:
+    """The names of a head's outputs in the graph."""
     return _OUTPUTS.get(head, ["logits"])
 
 
@@ -37,6 +38,7 @@ def padded(items: Sequence[Item]) -> dict[str, np.ndarray]:
 
 @contextlib.contextmanager
 def blaming(name: str) -> Iterator[None]:
+    """Turns an error of ONNX Runtime into a message that names the graph."""
     try:
         yield
     except (UserError, MemoryError):
@@ -76,6 +78,7 @@ class Session:
         return zip(itertools.chain(*batches), itertools.chain.from_iterable(outputs), strict=True)
 
     def batch(self, items: Sequence[Item], threads: int = _ALL_CORES) -> list[np.ndarray]:
+        """Runs `items` as one padded batch, and gives each one's output."""
         rows, (runtime, inputs) = padded(items) | self.other_inputs, self._runtime(threads)
         with blaming(self._name):
             outputs = runtime.run(output_names(self._head), {name: rows[name] for name in inputs})

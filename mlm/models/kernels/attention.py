@@ -141,4 +141,5 @@ def _between(drop: AttentionDropout | None, queries: Array, keys: Array) -> Call
 
 
 def same_document(query_segments: Array, key_segments: Array) -> Array:
+    """[..., T, L]: whether each query is in the same document as each key."""
     return query_segments[..., :, None] == key_segments[..., None, :]

@@ -17,7 +17,7 @@ from mlm.training.tuning import TaskSetup
 
 _USABLE = 0.95  # Of a device's limit; the rest is for batches, and for the allocator's gaps.
 _WORTH_HALVING = 0.99  # Half the rows must take less than this share of the memory.
-_DOUBTFUL = 1 / 3  # An estimate under this share of the room is trusted, and the run starts sooner.
+_SURE_SHARE = 1 / 3  # An estimate under this share of the room is trusted, and the run starts sooner.
 
 
 class Phase(NamedTuple):
@@ -27,6 +27,7 @@ class Phase(NamedTuple):
 
 
 def phases_of(setup: Setup) -> list[Phase]:
+    """The run's phases: one, or a second with longer rows."""
     config, mesh = setup.config, setup.mesh
 
     def phase(share: float, rows: int, length: int) -> Phase:
@@ -43,6 +44,7 @@ def phases_of(setup: Setup) -> list[Phase]:
 
 
 def estimated_memory(setup: Setup, phase: Phase) -> Memory:
+    """Estimates one device's memory in a phase, without compiling."""
     parts = setup.parts
     if not isinstance(setup, TaskSetup):  # Which pads its rows to suit.
         parts = count_parts(phase.rows, parts)
@@ -93,7 +95,7 @@ def fitted_step(setup: Setup, gather: Callable[[bool], list[bool]] = lambda own:
     if setup.config.train.micro_batch:
         return step
     phases = phases_of(setup)
-    if not any(gather(any(_is_doubtful(setup, phase) for phase in phases))):
+    if not any(gather(any(_may_not_fit(setup, phase) for phase in phases))):
         return step
     memory = compiled_memory(setup, step, phases)
     while not all(gather(_fits(memory, setup.mesh.memory_limit))) and (fewer := fewer_rows(setup)):
@@ -109,11 +111,11 @@ def fitted_step(setup: Setup, gather: Callable[[bool], list[bool]] = lambda own:
     return step
 
 
-def _is_doubtful(setup: Setup, phase: Phase) -> bool:
+def _may_not_fit(setup: Setup, phase: Phase) -> bool:
     if setup.memory.is_small(phase.sample, phase.rows):
         return False
     memory = estimated_memory(setup, phase)
-    return memory.activations > _DOUBTFUL * setup.memory.room(memory)
+    return memory.activations > _SURE_SHARE * setup.memory.room(memory)
 
 
 def _fits(memory: Memory | None, limit: int | None) -> bool:

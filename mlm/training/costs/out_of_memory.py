@@ -18,11 +18,13 @@ _ALLOCATION_ERRORS = jax.errors.JaxRuntimeError, ValueError, MemoryError
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether `error` reports a failed allocation."""
     return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 @contextlib.contextmanager
 def explain_out_of_memory(setup: Setup) -> Iterator[None]:
+    """Raises a failed allocation as a `UserError` that lists the `remedies`."""
     try:
         yield
     except (*_ALLOCATION_ERRORS, UserError) as error:
@@ -42,14 +44,15 @@ def remedies(setup: Setup) -> list[str]:
     if mesh.device.platform == "cpu":  # There XLA puts off no work, unless a loop makes it.
         remat, recomputes = f"{remat} --config.compute.scan=true", recomputes and config.compute.scan
     helps = {
-        f"train.micro_batch={fewer} (now {setup.micro_batch}): the same update in more parts": fewer > 0,
+        f"train.micro_batch={fewer} (now {setup.micro_batch}): more gradient accumulation": fewer > 0,
         f"{remat}: keeps few activations, for a third more arithmetic": not recomputes,
-        f"mesh.shards={layout.rows} (now {layout.shards}): splits weights and optimiser state": layout.data
-        > 1,
-        f"mesh.tensor=2 --config.mesh.shards={layout.rows // 2}: splits each layer's activations": (
+        f"mesh.shards={layout.rows} (now {layout.shards}): FSDP, which shards weights and optimiser state": (
+            layout.data > 1
+        ),
+        f"mesh.tensor=2 --config.mesh.shards={layout.rows // 2}: tensor parallelism, in each layer": (
             can_pair and not fewer
         ),
-        "compute.precision=bfloat16: narrows most activations": (
+        "compute.precision=bfloat16: mixed precision, which narrows most activations": (
             setup.compute.dtype == jnp.float32 and has_bfloat16(mesh.device)
         ),
         f"train.long_share=0: leaves out the rows of {longest_row(config):,}": longest_row(config) > length,
@@ -59,7 +62,7 @@ def remedies(setup: Setup) -> list[str]:
 
 
 def fewer_rows(setup: Setup) -> int:
-    """A micro-batch of about half the size that the run would accept, or 0."""
+    """A microbatch of about half the size that the run would accept, or 0."""
     if is_task(setup.config):
         return setup.micro_batch // 2
     ways = setup.mesh.size

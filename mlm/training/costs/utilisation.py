@@ -28,12 +28,14 @@ class Utilisation:
         return self._by_shapes[shapes]
 
     def metrics(self, flops_per_s: float) -> dict[str, float]:
+        """The FLOP/s, and their share of the devices' peak if that is known."""
         share = {"utilisation": flops_per_s / self._peak} if self._peak else {}
         return {"flops_per_s": flops_per_s} | share
 
 
 def describe_utilisation(line: Mapping[str, float]) -> str:
-    """
+    """Words the utilisation in a line of metrics, or else its FLOP/s.
+
     >>> describe_utilisation({"flops_per_s": 4e14, "utilisation": 0.404})
     '40.4% utilisation'
     >>> describe_utilisation({"flops_per_s": 8.25e10})
