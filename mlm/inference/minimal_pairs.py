@@ -7,10 +7,9 @@ from mlm.errors import UserError
 from mlm.text.readers.cells import as_text, text_in
 from mlm.text.readers.examples import Reading
 from mlm.text.readers.inputs import not_empty
+from mlm.text.readers.names import BAD_NAMES, GOOD_NAMES
 from mlm.text.readers.tables import Table, read_tables
 
-_GOOD_NAMES = ("sentencegood", "goodsentence", "good", "grammatical", "acceptable")
-_BAD_NAMES = ("sentencebad", "badsentence", "bad", "ungrammatical", "unacceptable")
 _PHENOMENON_NAMES = (("phenomenon",), ("linguisticsterm",), ("paradigm",), ("category",))
 
 
@@ -40,7 +39,7 @@ def read_sentences_or_pairs(source: str, reading: Reading) -> Iterator[str | Min
 
 def _has_pairs(table: Table, reading: Reading) -> bool:
     is_named = reading.pair_column or reading.label_column
-    return bool(is_named or (not reading.column and table.called(_GOOD_NAMES) and table.called(_BAD_NAMES)))
+    return bool(is_named or (not reading.column and table.called(GOOD_NAMES) and table.called(BAD_NAMES)))
 
 
 def _sentences(table: Table) -> Iterator[str]:
@@ -51,8 +50,8 @@ def _sentences(table: Table) -> Iterator[str]:
 
 def _pairs(table: Table) -> Iterator[MinimalPair]:
     # Their order is never guessed: a wrong guess would turn every accuracy on its head.
-    good = table.require("column", "the good sentence", _GOOD_NAMES)
-    bad = table.require("pair_column", "the bad sentence", _BAD_NAMES)
+    good = table.require("column", "the good sentence", GOOD_NAMES)
+    bad = table.require("pair_column", "the bad sentence", BAD_NAMES)
     group = table.find("label_column", *_PHENOMENON_NAMES)
     table.announce()
     for record in table:

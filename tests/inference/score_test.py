@@ -118,7 +118,7 @@ class PairsTest(parameterized.TestCase):
 
     def test_named_columns_decide_which_is_the_good_one(self):
         file = self.file("pairs.csv", ["first;second", *(f"{good};{bad}" for good, bad, _ in PAIRS)])
-        with self.assertRaisesRegex(mlm.UserError, "no column is clearly the good sentence"):
+        with self.assertRaisesRegex(mlm.UserError, "not clear whether the row .* is the header"):
             model().score_pairs(file)
         turned = command(f"--data={file}", "--column=second", "--pair_column=first").out
         self.assertEqual(turned.split()[-3:], ["all", "5", f"{1 - model().score_pairs(PAIRS).accuracy:.1%}"])

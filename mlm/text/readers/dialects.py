@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from mlm.errors import UserError
 from mlm.text.readers.columns import has_letters, listed
-from mlm.text.readers.names import HEADER_NAMES, plain_name
+from mlm.text.readers.names import BAD_NAMES, GOOD_NAMES, HEADER_NAMES, plain_name
 
 SEPARATORS = ",\t;|"
 SAMPLE_ROWS = 1000
@@ -73,6 +73,7 @@ def named_rows(rows: Sequence[Row], wanted: Collection[str]) -> dict[int, tuple[
     for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
         names = [plain_name(x) for x, below in _above(row, rows[index:]) if has_letters(x) and x not in below]
         count = sum(2 if name in wanted else name in HEADER_NAMES for name in names)
+        count += 2 * all({*names} & {*side} for side in (GOOD_NAMES, BAD_NAMES))  # Alone, each is a label.
         if count > any(map(_is_sentence, row)) and _folded(row) not in map(_folded, rows[:index]):
             found[index] = (count, _width(row))
     return found

@@ -41,6 +41,8 @@ CAPTION_NAMES = (
 )
 _VECTORS = ("vector", "vectors", "embedding", "embeddings", "emb", "embeds", "features")
 VECTOR_NAMES = (tuple(f"{image}{name}" for image in ("image", "img") for name in (*_VECTORS, "")), _VECTORS)
+GOOD_NAMES = ("sentencegood", "goodsentence", "good", "grammatical", "acceptable")
+BAD_NAMES = ("sentencebad", "badsentence", "bad", "ungrammatical", "unacceptable")
 ID_NAMES = ("id", "docid", "documentid", "qid", "uid", "idx", "index")
 
 _PROSE = ("comment", "review", "tweet", "message", "post", "title", "headline", "abstract", "feedback")
