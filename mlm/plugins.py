@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,8 @@ SHIPPED: dict[str, dict[str, str]] = {
         "clip_text": "mlm.tasks.clip_text.objective:LockedImage",
     },
     "model.block": {"transformer": "mlm.models.encoder:Block"},
+    "optimizer.kind": {name: f"mlm.optim.optimizer:{name}" for name in ("adamw", "adafactor", "muon")},
+    "train.decay_shape": {name: f"mlm.optim.schedule:{name}" for name in ("linear", "sqrt", "cosine")},
 }
 """For each setting that takes a plug-in, what its short names stand for."""
 
@@ -51,3 +54,9 @@ def find_plugin(setting: str, name: str) -> Any:
         return functools.reduce(getattr, attribute.split("."), imported)
     except AttributeError as error:
         raise UserError(f"{setting}={name} cannot be imported: {error}.") from error
+
+
+def call_plugin(plugin: Any, *arguments: Any, **offered: Any) -> Any:
+    """Calls `plugin` with the `arguments`, and with those of the `offered` ones that its signature names."""
+    wanted = inspect.signature(plugin).parameters
+    return plugin(*arguments, **{name: value for name, value in offered.items() if name in wanted})

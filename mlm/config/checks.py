@@ -5,6 +5,7 @@ import math
 from mlm.config.defaults import BUDGETS, Config, flatten, is_task
 from mlm.errors import UserError, suggest
 from mlm.models.architecture import CHOICES
+from mlm.plugins import SHIPPED
 from mlm.text.readers.plain import LAYOUTS
 from mlm.text.tokenizers import KINDS
 
@@ -73,8 +74,8 @@ _POSITIVE = (
 _CHOICES = {
     "masking.unit": ("token", "word", "span"),
     "generator.embeddings": ("shared", "disentangled"),
-    "train.decay_shape": ("linear", "sqrt", "inverse_sqrt"),
-    "optimizer.kind": ("adamw", "adafactor", "muon", "auto"),
+    "train.decay_shape": (*SHIPPED["train.decay_shape"], "inverse_sqrt"),
+    "optimizer.kind": (*SHIPPED["optimizer.kind"], "auto"),
     "compute.precision": PRECISIONS,
     "data.label_kind": ("auto", "single", "multiple", "number"),
     "task.pooling": ("auto", "first", "mean", "max"),
@@ -95,7 +96,7 @@ def check(config: Config) -> None:
             raise UserError(f"{key}={value} must be above 0.")
         if key in _BETWEEN and not _BETWEEN[key][0] <= value <= _BETWEEN[key][1]:
             raise UserError(f"{key}={value} must be between {_BETWEEN[key][0]:,} and {_BETWEEN[key][1]:,}.")
-        if key in _CHOICES and value not in _CHOICES[key]:
+        if key in _CHOICES and value not in _CHOICES[key] and not (key in SHIPPED and ":" in value):
             raise UserError(f"{key}={value} is not known; {suggest(value, _CHOICES[key])}")
 
     budgets = [f"train.{name}={config.train[name]}" for name in BUDGETS if config.train[name] is not None]

@@ -17,16 +17,18 @@ class EmbeddingSubset:
     ids: np.ndarray | None = None  # Sorted. Without them, the whole table is trained.
 
     def narrowed(self, weights: Weights) -> Weights:
+        """Cuts the token table down to the subset."""
         return weights if self.ids is None else weights | {TOKEN_TABLE: weights[TOKEN_TABLE][self.ids]}
 
     def renumbered(self, rows: dict[str, Array]) -> dict[str, Array]:
-        """The same rows, with tokens that count into the narrowed table."""
+        """Turns token ids into row numbers of the narrowed table."""
         if self.ids is None:
             return rows
         places = np.searchsorted(self.ids, np.arange(self.ids[-1] + 1)).astype(np.int32)
         return rows | {"tokens": jnp.asarray(places)[rows["tokens"]]}
 
     def widened(self, narrow: Weights, whole: Weights) -> Weights:
+        """Writes the narrowed table back into the `whole` one."""
         if self.ids is None:
             return narrow
         reached = whole[TOKEN_TABLE].at[self.ids]

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from mlm.config import Config
 from mlm.models.compute import Compute
 from mlm.models.layout import map_sharded
 from mlm.models.model import Weights
@@ -27,10 +28,10 @@ class MuonState(NamedTuple):
     others: Any
 
 
-def muon(
-    others: optax.GradientTransformation, *, momentum: float, iterations: int, decay: float, compute: Compute
+def with_muon(
+    others: optax.GradientTransformation, rate: Any, settings: Config, compute: Compute
 ) -> optax.GradientTransformation:
-    """At a rate of 1. Tables, biases and norm scales are left to the optimiser `others`."""
+    """Updates the matrices by Muon, and leaves tables, biases and norm scales to the optimiser `others`."""
 
     def init(weights: Any) -> MuonState:
         matrices, rest = _split(weights)
@@ -40,20 +41,20 @@ def muon(
         of_matrices, of_rest = _split(gradients)
         updates: Any
         updates, of_others = others.update(of_rest, state.others, _split(weights)[1])
-        moments = optax.tree.add_scale(of_matrices, momentum, state.momentum)
-        ahead = optax.tree.add_scale(of_matrices, momentum, moments)  # Nesterov's.
-        for name, direction in orthogonalised(ahead, iterations, compute).items():
+        moments = optax.tree.add_scale(of_matrices, settings.momentum, state.momentum)
+        ahead = optax.tree.add_scale(of_matrices, settings.momentum, moments)  # Nesterov's.
+        for name, direction in orthogonalised(ahead, settings.iterations, compute).items():
             inputs, outputs = direction.shape
             # Each output then changes by as much at any width, so that a rate carries over between sizes.
             step = math.sqrt(max(1, outputs / inputs)) * direction
-            updates[name] = -RATE_FACTOR * (step + decay * weights[name])
+            updates[name] = -RATE_FACTOR * rate * (step + settings.weight_decay * weights[name])
         return updates, MuonState(moments, of_others)
 
     return optax.GradientTransformation(init, update)
 
 
 def orthogonalised(matrices: Weights, iterations: int, compute: Compute) -> Weights:
-    """Each with its singular values near 1, by Newton-Schulz iteration. Those of one shape go together."""
+    """Brings singular values near 1 by Newton-Schulz iteration. Matrices of one shape go together."""
     by_shape: dict[tuple[int, ...], Weights] = collections.defaultdict(dict)
     for name, matrix in matrices.items():
         wide = matrix.T if len(matrix) > matrix.shape[1] else matrix  # Its Gram matrix is the smaller.
@@ -76,7 +77,7 @@ def orthogonalised(matrices: Weights, iterations: int, compute: Compute) -> Weig
 
 
 def muon_flops(shapes: Mapping[str, tuple[int, ...]], iterations: int) -> int:
-    """Of the matrix products in one update.
+    """Counts the FLOPs of the matrix products in one update.
 
     >>> muon_flops({"a.kernel": (3, 2), "a.bias": (2,)}, iterations=5)
     320

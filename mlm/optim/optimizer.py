@@ -1,104 +1,125 @@
-"""The optimisers and their schedule."""
+"""The optimiser, whole: from gradients to the changes of the weights."""
 
-import math
 import re
 from collections.abc import Iterable
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.typing import ArrayLike
 
-from mlm.config import Config, is_task
+from mlm.config import Config
 from mlm.errors import UserError
 from mlm.models.compute import EXACT, Compute
 from mlm.models.model import TOKEN_TABLE, Weights, followed_tables
-from mlm.optim.muon import muon
+from mlm.models.stacking import members
+from mlm.optim.muon import with_muon
+from mlm.optim.stacked import on_unstacked, vmap_layers
+from mlm.plugins import SHIPPED, call_plugin, find_plugin
 
-LEVEL_STEPS = 10_000  # T5 holds its rate this long before the inverse square root begins.
+Optimizer = optax.GradientTransformation
 
 
-def make_optimizer(settings: Config, compute: Compute = EXACT) -> optax.GradientTransformation:
-    """An optimiser at a rate of 1. The step scales its updates, so one program serves any schedule."""
-    decay = settings.weight_decay
-    if settings.kind == "adafactor":
-        # Optax's defaults are T5's.
-        return _disentangled(optax.adafactor(1.0, weight_decay_rate=decay or None, weight_decay_mask=decays))
-    betas = settings.beta1, settings.beta2
-    adamw = optax.adamw(1.0, *betas, eps=settings.epsilon, weight_decay=decay, mask=decays)
-    if settings.kind == "muon":
-        options = {"momentum": settings.momentum, "iterations": settings.iterations}
-        return _disentangled(muon(adamw, **options, decay=decay, compute=compute))
-    if settings.kind != "adamw":
-        raise UserError(
-            f"optimizer.kind={settings.kind} is no optimiser; choose from adamw, adafactor, muon."
-        )
-    return _disentangled(adamw)
+def make_optimizer(config: Config, layers: int, learning_rate: Any, compute: Compute = EXACT) -> Optimizer:
+    """Builds the chain for one step's `learning_rate`, which is traced: one program serves any schedule."""
+    kind = config.optimizer.kind
+    is_shipped = kind in SHIPPED["optimizer.kind"]
+    # Ours are linear in the rate, so it joins each layer's factor, and an update is rounded only once.
+    inner_rate, outer_rate = (1.0, learning_rate) if is_shipped else (learning_rate, 1.0)
+    make = find_plugin("optimizer.kind", kind)
+    optimizer = call_plugin(make, lambda count: inner_rate, config=config, compute=compute)
+    if not isinstance(optimizer, Optimizer):
+        raise UserError(f"optimizer.kind={kind} must return an optax.GradientTransformation.")
+    chain = optax.chain(
+        _clip_by_global_norm(config.optimizer.clip),
+        (vmap_layers if is_shipped else on_unstacked)(_disentangled(optimizer)),
+        _scale_by_layer(outer_rate, layers, config),
+    )
+
+    # Only the middle link has a state, and checkpoints hold that alone.
+    def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Any, Any]:
+        updates, states = chain.update(gradients, (optax.EmptyState(), state, optax.EmptyState()), weights)
+        return updates, states[1]
+
+    return Optimizer(lambda weights: chain.init(weights)[1], update)
+
+
+def adamw(schedule: optax.Schedule, config: Config) -> Optimizer:
+    """AdamW (Loshchilov and Hutter 2019), with the settings under `optimizer`."""
+    settings = config.optimizer
+    return optax.chain(
+        optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon),
+        optax.add_decayed_weights(settings.weight_decay, decays),
+        optax.scale(-schedule(0)),
+    )
+
+
+def adafactor(schedule: optax.Schedule, config: Config) -> Optimizer:
+    """Adafactor with Optax's defaults, which are T5's, and weight decay that follows the rate."""
+    rate, decay = schedule(0), config.optimizer.weight_decay
+    return optax.adafactor(rate, weight_decay_rate=rate * decay if decay else None, weight_decay_mask=decays)
+
+
+def muon(schedule: optax.Schedule, config: Config, compute: Compute = EXACT) -> Optimizer:
+    """Muon for the matrices, and AdamW for tables, biases and norm scales."""
+    return with_muon(adamw(schedule, config), schedule(0), config.optimizer, compute)
 
 
 def decays(weights: Weights) -> dict[str, bool]:
-    """Matrices and tables decay; biases and norm scales do not. The role decides, never the rank."""
+    """Masks weight decay: matrices and tables decay, and biases and norm scales do not."""
     return {name: name.rpartition(".")[2] in ("kernel", "embedding") for name in weights}
 
 
 def rate_factors(names: Iterable[str], layers: int, config: Config) -> dict[str, float]:
-    """The share of the learning rate for each weight that is trained.
+    """Gives each weight's share of the learning rate.
 
     The rate falls by `layer_decay` for each layer down, counted as in ELECTRA's code (Clark et al. 2020).
 
     >>> names = ["heads.tag.bias", "encoder.blocks.1.ffn.up.kernel", "encoder.embeddings.tokens.embedding"]
-    >>> config = Config({"objective": "tag", "train": {"layer_decay": 0.5, "freeze_body": False}})
-    >>> config.start = {"gain": 1}
+    >>> config = Config({"train": {"layer_decay": 0.5}, "start": {"gain": 1}})
     >>> list(rate_factors(names, 2, config).values())
     [1.0, 0.25, 0.0625]
     """
 
-    def depth(name: str) -> int:
-        if block := re.match(r"encoder\.blocks\.(\d+)", name):
-            return layers + 1 - int(block[1])
+    def factor(name: str) -> float:
         is_below = name.startswith("encoder.") and not name.startswith("encoder.final_norm.")
-        return layers + 2 if is_below else 0
+        block = re.match(r"encoder\.blocks\.(\d+)", name)
+        depth = layers + 1 - int(block[1]) if block else layers + 2 if is_below else 0
+        return config.train.layer_decay**depth / (config.start.gain if name.endswith(TOKEN_TABLE) else 1)
 
-    writes = config.objective == "text_to_text" or not is_task(config)
-    trained = ("heads.",) if config.train.freeze_body else ("heads.", "encoder.", *["decoder."] * writes)
-    return {
-        name: config.train.layer_decay ** depth(name)
-        / (config.start.gain if name.endswith(TOKEN_TABLE) else 1)
-        for name in names
-        if name.startswith(trained)
-    }
+    return {name: factor(name) for name in names}
 
 
-def _disentangled(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+def _clip_by_global_norm(limit: float) -> Optimizer:
+    """Optax's own rounds differently, and a stored run must go on with the same bits."""
+    clip = optax.stateless(lambda x, _: optax.tree.scale(jnp.minimum(1, limit / optax.tree.norm(x)), x))
+    return clip if limit else optax.identity()
+
+
+def _scale_by_layer(rate: ArrayLike, layers: int, config: Config) -> Optimizer:
+    def scale(name: str, update: Any) -> Any:
+        factors = np.array(list(rate_factors(members(name), layers, config).values()), np.float32)
+        return rate * factors.reshape(-1, *[1] * (update.ndim - 1)) * update
+
+    return optax.stateless(lambda updates, _: {name: scale(name, x) for name, x in updates.items()})
+
+
+def _disentangled(inner: Optimizer) -> Optimizer:
     """Gradient-disentangled sharing (He et al. 2023, section 3.3), where a generator has tables of its own.
 
     The discriminator's table is the generator's plus a difference that detection alone trains. The weights
     hold the sum, so that they load as any model's do, and the optimiser is shown the difference.
     """
 
-    def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Any, Any]:
+    def shown(weights: Any) -> Weights:
         followed = followed_tables(weights).items()
-        differences = {table: weights[table] - weights[leader] for table, leader in followed}
+        return weights | {table: weights[table] - weights[leader] for table, leader in followed}
+
+    def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Any, Any]:
         updates: Any
-        updates, state = inner.update(gradients, state, weights | differences)
+        updates, state = inner.update(gradients, state, shown(weights))
+        followed = followed_tables(weights).items()
         return updates | {table: updates[table] + updates[leader] for table, leader in followed}, state
 
-    return optax.GradientTransformation(inner.init, update)
-
-
-def learning_rate(step: int, steps: int, settings: Config, start: int = 0) -> float:
-    """The rate of update number `step`, counted from 0: linearly up, level, and down to the end.
-
-    `settings.warmup` and `settings.decay` are shares of the run. No update has a rate of zero.
-
-    >>> settings = Config({"learning_rate": 1.0, "warmup": 0.25, "decay": 0.5, "decay_shape": "linear"})
-    >>> [learning_rate(step, 8, settings) for step in range(8)]
-    [0.5, 1.0, 1.0, 1.0, 1.0, 0.75, 0.5, 0.25]
-    """
-    rising = round(settings.warmup * (steps - start))
-    falling = min(round(settings.decay * (steps - start)), steps - start - rising)
-    fallen = max(0, 1 - (steps - step) / falling) if falling else 0
-    left = {
-        "linear": 1 - fallen,
-        "sqrt": 1 - math.sqrt(fallen),
-        "inverse_sqrt": math.sqrt(LEVEL_STEPS / max(step, LEVEL_STEPS)),
-    }[settings.decay_shape]
-    return float(settings.learning_rate * min(left, (step - start + 1) / rising if rising else 1))
+    return Optimizer(lambda weights: inner.init(shown(weights)), update)

@@ -7,17 +7,32 @@ from typing import Any
 import jax
 import optax
 
-from mlm.models.model import Weights
-from mlm.models.stacking import members
+from mlm.models.stacking import members, stack, unstack
 
 
-def map_by_name(function: Callable[[Weights], Any], tree: Any) -> Any:
-    """Applies `function` to each dictionary of arrays in a state: the weights, and each kind of moment."""
-    return jax.tree.map(lambda x: function(x) if _is_named(x) else x, tree, is_leaf=_is_named)
+def unstacked(tree: Any) -> Any:
+    """Splits every stack of weights or moments in `tree` into its layers."""
+    return jax.tree.map(lambda x: unstack(x) if _has_stacks(x) else x, tree, is_leaf=_has_stacks)
 
 
-def layer_by_layer(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Treats each layer of a stack as a weight of its own: Adafactor takes means over whole weights."""
+def restacked(tree: Any, like: Any) -> Any:
+    """Undoes `unstacked(like)`."""
+    return jax.tree.map(lambda to, x: stack(x, to) if _has_stacks(to) else x, like, tree, is_leaf=_has_stacks)
+
+
+def on_unstacked(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Shows `optimizer` the weights as they are without scan, as one that takes norms over them all needs."""
+
+    def update(gradients: Any, state: Any, weights: Any = None) -> Any:
+        updates: Any
+        updates, state = optimizer.update(unstack(gradients), state, unstack(weights))
+        return stack(updates, gradients), state
+
+    return optax.GradientTransformation(lambda weights: optimizer.init(unstacked(weights)), update)
+
+
+def vmap_layers(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Maps an optimiser that treats each weight apart over a stack's layers, so the program stays small."""
 
     def on_groups(function: Callable[..., Any], names: Iterable[str], *arguments: Any) -> Any:
         by_height = collections.defaultdict(list)
@@ -30,21 +45,26 @@ def layer_by_layer(optimizer: optax.GradientTransformation) -> optax.GradientTra
         ]
         return jax.tree.map(_join, *results, is_leaf=_is_named)
 
-    def init(weights: Any) -> Any:
-        return on_groups(optimizer.init, weights, weights)
-
     def update(gradients: Any, state: Any, weights: Any = None) -> Any:
         return on_groups(optimizer.update, gradients, gradients, state, weights)
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformation(lambda weights: on_groups(optimizer.init, weights, weights), update)
 
 
 def _is_named(x: Any) -> bool:
     return isinstance(x, dict)
 
 
+def _has_stacks(x: Any) -> bool:
+    return _is_named(x) and any(len(members(str(name))) > 1 for name in x)
+
+
 def _only(names: list[str], tree: Any) -> Any:
-    return map_by_name(lambda arrays: {name: arrays[name] for name in names if name in arrays}, tree)
+    return jax.tree.map(
+        lambda x: {name: x[name] for name in names if name in x} if _is_named(x) else x,
+        tree,
+        is_leaf=_is_named,
+    )
 
 
 def _join(*parts: Any) -> Any:

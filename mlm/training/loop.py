@@ -16,7 +16,7 @@ from mlm.console import Progress, log
 from mlm.errors import Stopped, UserError
 from mlm.objectives import Objective
 from mlm.objectives.base import BASELINE
-from mlm.optim.optimizer import learning_rate
+from mlm.optim.schedule import learning_rate
 from mlm.pipeline.batches import Batches
 from mlm.pipeline.packing import Rows
 from mlm.runtime.hosts import Hosts

@@ -12,7 +12,7 @@ import mlm
 from mlm.errors import UserError
 from mlm.hub.importing import import_model
 from mlm.models.model import TOKEN_TABLE, ModelDef
-from mlm.optim.optimizer import learning_rate
+from mlm.optim.schedule import learning_rate
 from mlm.training.experiment import Setup
 from mlm.training.init import grow_vocabulary
 from tests.hub.references import (

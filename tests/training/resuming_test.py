@@ -37,7 +37,7 @@ def curve(workdir):
 
 
 def optimizer_bytes(workdir):
-    like = Setup.of(toy_run.config()).step().abstract_state().optimizer
+    like = Setup.of(toy_run.config()).step().abstract_state.optimizer
     state = restore(workdir / "checkpoints" / str(toy_run.STEPS), "optimizer", like)
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state)]
 

@@ -10,7 +10,7 @@ from jax.extend import core
 
 from mlm.models.model import ModelDef, Weights
 from mlm.objectives.base import Batch, Objective, row_keys
-from mlm.optim.optimizer import rate_factors
+from mlm.training.step import trained_weights
 
 
 def model_flops(objective: Objective, model_def: ModelDef, rows: Mapping[str, Any]) -> int:
@@ -21,8 +21,7 @@ def model_flops(objective: Objective, model_def: ModelDef, rows: Mapping[str, An
     the default `Compute`, so that the figure is the model's and not a kernel's.
     """
     weights = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in model_def.shapes.items()}
-    learning = rate_factors(weights, model_def.architecture.layers, objective.config)
-    trained = {name: weights[name] for name in learning}
+    trained = trained_weights(weights, objective)
 
     def forward(trained: Weights, weights: Weights, frozen: Weights, rows: Batch) -> Any:
         keys, _ = row_keys(0, 0, jnp.arange(len(rows["tokens"])))

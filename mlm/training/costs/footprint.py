@@ -12,7 +12,7 @@ from mlm.runtime.devices import GIB
 from mlm.training.costs.memory import CPU_ACTIVATION_BYTES, Memory, resized
 from mlm.training.costs.out_of_memory import fewer_rows, is_out_of_memory
 from mlm.training.experiment import Setup
-from mlm.training.step import TrainStep, count_parts
+from mlm.training.step import TrainStep, count_microbatches
 from mlm.training.tuning import TaskSetup
 
 _USABLE = 0.95  # Of a device's limit; the rest is for batches, and for the allocator's gaps.
@@ -47,7 +47,7 @@ def estimated_memory(setup: Setup, phase: Phase) -> Memory:
     """Estimates one device's memory in a phase, without compiling."""
     parts = setup.parts
     if not isinstance(setup, TaskSetup):  # Which pads its rows to suit.
-        parts = count_parts(phase.rows, parts)
+        parts = count_microbatches(phase.rows, parts)
     return setup.memory.estimate(phase.sample, -(-phase.rows // parts), parts > 1)
 
 

@@ -15,12 +15,12 @@ from jax import Array
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.compute import Compute
 from mlm.models.model import ModelDef, Weights
-from mlm.models.stacking import members
 from mlm.objectives.base import Batch, Objective, row_keys
-from mlm.optim.optimizer import make_optimizer, rate_factors
+from mlm.optim.optimizer import make_optimizer
 from mlm.pipeline.packing import Rows
 from mlm.runtime.liveness import peak_bytes
 from mlm.runtime.mesh import Mesh
+from mlm.training.step import trained_weights
 
 HEADROOM = 0.15  # Of a device's memory, for the estimate's error.
 CPU_ACTIVATION_BYTES = 2 << 30  # A CPU has no limit to read, and gains nothing from more at a time.
@@ -73,10 +73,10 @@ class MemoryModel:
     def _estimate(self, batch: Mapping[str, Any], accumulates: bool) -> Memory:
         config = self.objective.config
         weights = _abstract(self._shapes)
-        trained = {name: weights[name] for name in rate_factors(weights, self.architecture.layers, config)}
-        moments = jax.eval_shape(make_optimizer(config.optimizer).init, trained)
+        trained = trained_weights(weights, self.objective)
+        moments = jax.eval_shape(make_optimizer(config, self.architecture.layers, 1.0).init, trained)
         gradients = self._stored(trained)
-        jaxpr = self._backward_pass(batch, trained)
+        jaxpr = self._backward_pass(batch)
         peak = peak_bytes(jaxpr, result_share=1 / self.mesh.layout.shards)
         # The peak has this pass's gradients, but not a running sum of them.
         rest = peak if accumulates else max(0, peak - gradients)
@@ -110,7 +110,7 @@ class MemoryModel:
             for path, x in jax.tree.leaves_with_path(tree)
         )
 
-    def _backward_pass(self, batch: Mapping[str, Any], learning: Mapping[str, Any]) -> Any:
+    def _backward_pass(self, batch: Mapping[str, Any]) -> Any:
         objective, arch, ways = self.objective, self.architecture, self.mesh.layout.tensor
         # A device has its part of each layer, and of the vocabulary unless a teacher's must match it.
         pieces = arch.vocab_size if objective.frozen else -(-arch.vocab_size // ways)
@@ -132,7 +132,7 @@ class MemoryModel:
             return jnp.asarray(sum(terms[name].total for name in objective.loss_weights))
 
         weights = _abstract(model_def.stacked_shapes)
-        trained = {name: x for name, x in weights.items() if members(name)[0] in learning}
+        trained = trained_weights(weights, objective)
         return jax.make_jaxpr(jax.grad(loss))(trained, weights, objective.frozen, batch).jaxpr
 
 
