@@ -25,6 +25,7 @@ SHIPPED: dict[str, dict[str, str]] = {
     "model.block": {"transformer": "mlm.models.encoder:Block"},
     "optimizer.kind": {name: f"mlm.optim.optimizer:{name}" for name in ("adamw", "adafactor", "muon")},
     "train.decay_shape": {name: f"mlm.optim.schedule:{name}" for name in ("linear", "sqrt", "cosine")},
+    "callbacks": {"wandb": "mlm.workdir.trackers:WandB", "mlflow": "mlm.workdir.trackers:MLflow"},
 }
 """For each setting that takes a plug-in, what its short names stand for."""
 

@@ -1,11 +1,12 @@
 """Refuses impossible settings. `Architecture` and the tokenizers check their own numbers."""
 
+import importlib.util
 import math
 
 from mlm.config.defaults import BUDGETS, Config, flatten, is_task
 from mlm.errors import UserError, suggest
 from mlm.models.architecture import CHOICES
-from mlm.plugins import SHIPPED
+from mlm.plugins import SHIPPED, find_plugin
 from mlm.text.readers.plain import LAYOUTS
 from mlm.text.tokenizers import KINDS
 
@@ -129,3 +130,18 @@ def check(config: Config) -> None:
         )
     if config.data.valid and not config.data.train:
         raise UserError(f"data.valid={config.data.valid} is set but data.train is not; name both.")
+
+
+def check_plugins(config: Config) -> None:
+    """Imports the optimiser, decay shape and callbacks. `check` must not: it also sees a model's settings."""
+    named = [(key, flatten(config)[key]) for key in ("optimizer.kind", "train.decay_shape")]
+    for key, name in [*named, *(("callbacks", name) for name in callback_names(config))]:
+        if name not in _CHOICES.get(key, ()) and not callable(find_plugin(key, name)):
+            raise UserError(f"{key}={name} must name a function or a class.")
+        if name in SHIPPED["callbacks"] and not importlib.util.find_spec(name):
+            raise UserError(f"callbacks={name} needs a package that is missing; run `pip install {name}`.")
+
+
+def callback_names(config: Config) -> list[str]:
+    """Lists the callbacks. The trackers come last, so that they log what the others return."""
+    return sorted(config.callbacks.replace(",", " ").split(), key=lambda name: name in SHIPPED["callbacks"])

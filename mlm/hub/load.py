@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from mlm.hub.download import CONFIG, is_hub_name, locate
 from mlm.hub.importing import import_model, read_config
 from mlm.hub.loaded_model import ONNX_MANIFEST, LoadedModel
 from mlm.models.architecture import Architecture, HeadSpec
-from mlm.models.model import ModelDef
+from mlm.models.model import ModelDef, Weights
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
 from mlm.workdir.directory import Record, Workdir, shortfall
 
@@ -134,11 +135,16 @@ def _read_run(workdir: Workdir, named_step: int | None, on_host: bool) -> Loaded
         step, weights = workdir.first_intact(workdir.preferred_steps(), read)
     else:
         step, weights = named_step, read(workdir.checkpoints / str(named_step))
-    place = np.array if on_host else jnp.asarray
-    weights |= {name: place(carried[name]) for name in shapes.keys() - trained.keys()}
-    tokenizer = workdir.tokenizer()
+    return model_of_run(workdir, step, weights, carried, workdir.metrics_at(step), on_host=on_host)
+
+
+def model_of_run(
+    workdir: Workdir, step: int, trained: Weights, carried: Any, metrics: Any, *, on_host: bool = False
+) -> LoadedModel:
+    """Joins the `trained` weights and the `metrics` of one step with all else that the run keeps."""
+    record, tokenizer, place = workdir.record(), workdir.tokenizer(), np.array if on_host else jnp.asarray
+    weights = trained | {name: place(x) for name, x in carried.items() if not name.startswith(_UNUSED)}
     record.architecture.check_vocabulary(tokenizer.size)
-    metrics = workdir.metrics_at(step)
     tokens_seen = step * record.config["train"]["batch"] * record.config["data"]["length"]
     history = {
         "config": record.config,

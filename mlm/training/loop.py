@@ -23,6 +23,7 @@ from mlm.runtime.hosts import Hosts
 from mlm.runtime.mesh import Mesh
 from mlm.runtime.profiling import Profile
 from mlm.runtime.stopping import Poll, StopRequest
+from mlm.training.callbacks import Callbacks
 from mlm.training.costs.utilisation import Utilisation, describe_utilisation
 from mlm.training.experiment import Measure
 from mlm.training.step import Outcome, TrainState, TrainStep
@@ -36,10 +37,6 @@ MAX_SKIPS_IN_A_ROW = 10
 _count_tokens = jax.jit(jnp.count_nonzero)  # On the devices, since no host has all the rows.
 
 
-def steps_between_lines(config: Config, steps: int) -> int:
-    return config.log.every or (1 if steps < 200 else 10 if steps < 20_000 else 100)
-
-
 class Window:
     """Adds up the steps since the last line of metrics."""
 
@@ -50,6 +47,7 @@ class Window:
         self.began = time.monotonic()
 
     def add(self, outcome: Outcome, tokens: int, flops: int) -> None:
+        """Counts one step. A skipped one took time, but has no loss."""
         self.tokens += int(tokens)
         self.flops += flops
         if outcome.applied:
@@ -58,6 +56,7 @@ class Window:
                 self.terms[name] += term
 
     def metrics(self, objective: Objective, utilisation: Utilisation) -> dict[str, float]:
+        """Gives the mean of each term, and the speed."""
         seconds = time.monotonic() - self.began
         speed = {"tokens_per_s": self.tokens / seconds} | utilisation.metrics(self.flops / seconds)
         means = {name: x for name, x in objective.means(self.terms).items() if not name.startswith(BASELINE)}
@@ -75,7 +74,7 @@ class Loop:
     step: TrainStep
     batches: Batches
     evaluate: Measure | None  # None if nothing is held out.
-    caveat: str  # With one, held-out figures are marked, and rank no checkpoint.
+    caveat: str  # With one, held-out metrics are marked, and rank no checkpoint.
     metrics: Metrics
     checkpoints: Checkpoints
     hosts: Hosts
@@ -92,13 +91,19 @@ class Loop:
         self._last_save, self._saved_step, self._poll = time.monotonic(), 0, Poll()
         self._baselines = self.evaluate(None) if self.evaluate else {}  # Always those of the held-out text.
         self._warned: set[str] = set()
+        self._callbacks = Callbacks(self.config, self.workdir, self.hosts, self.mesh)
 
     def run(self, state: TrainState, done: int) -> None:
         """Takes `state`, which has had `done` updates, to the end of the budget."""
-        if done == 0 and self.config.init:
-            self.metrics.write(0, self._measure(state, 0))
-        line_every = steps_between_lines(self.config, self.steps)
-        self._get_ready(self.batches.part(done, self.mesh.local_rows))
+        with self._callbacks:
+            self._callbacks.open(done)
+            if done == 0 and self.config.init:
+                self._log(state, 0, self._evaluate(state, 0))
+            self._compile(self.batches.part(done, self.mesh.local_rows))
+            self._train(state, done)
+
+    def _train(self, state: TrainState, done: int) -> None:
+        log_every = self.config.log.every or (1 if self.steps < 200 else 10 if self.steps < 20_000 else 100)
         with (
             StopRequest() as stop,
             self.profile,
@@ -111,20 +116,20 @@ class Loop:
                 signal, overdue = self._interruptions(step, stop)
                 # The step before is read only now, so the devices always have one in hand.
                 self._read(leave=1)
-                scheduled = step % self.save_every == 0 or step == self.steps
                 if signal:
                     log.info(f"Stopping after step {step:,}; signal again to quit without saving.")
-                if scheduled or overdue or signal:
-                    self._save(state, step, rate, measure=scheduled and not signal)
-                elif step % line_every == 0:
-                    self.metrics.write(step, self._close_window(rate))
+                    self._save(state, step, rate, stopping=True)
+                    raise Stopped(signal, self._saved_so_far())
+                scheduled = step % self.save_every == 0 or step == self.steps
+                if scheduled or overdue or self._callbacks.failed:
+                    self._save(state, step, rate, evaluate=scheduled)
+                elif step % log_every == 0:
+                    self._log(state, step, self._train_metrics(rate))
                     self.checkpoints.check()
-                if signal:
-                    raise Stopped(signal, f"Saved step {step:,} of {self.steps:,}; the same command resumes.")
                 progress.update(step, *self._notes())
             self.checkpoints.wait()  # Here a signal cannot yet cut the last save short.
 
-    def _get_ready(self, own_rows: Rows) -> None:
+    def _compile(self, own_rows: Rows) -> None:
         """Does now what would count against the first steps' speed."""
         rows = self.mesh.split_local(own_rows)
         self.step.compile(rows)
@@ -164,16 +169,15 @@ class Loop:
             f"{self.config.train.learning_rate:g}, or with compute.precision=float32."
         )
 
-    def _close_window(self, rate: float) -> dict[str, float]:
+    def _train_metrics(self, rate: float) -> dict[str, float]:
         self._read(leave=0)
         metrics = self._window.metrics(self.objective, self.utilisation)
-        self._window = Window()
         return metrics | {"learning_rate": rate, "skipped_steps": self._skipped} | self._baseline()
 
     def _baseline(self) -> dict[str, float]:
         return {name: value for name, value in self._baselines.items() if name == "baseline_loss"}
 
-    def _measure(self, state: TrainState, step: int) -> dict[str, float]:
+    def _evaluate(self, state: TrainState, step: int) -> dict[str, float]:
         if not self.evaluate:
             return {}
         measured = self.evaluate(state.weights)
@@ -196,17 +200,31 @@ class Loop:
                 self._warned.add(sign)
         return metrics | self._baselines | ({"unreliable": 1} if self.caveat else {})
 
-    def _save(self, state: TrainState, step: int, rate: float, *, measure: bool) -> None:
-        metrics = self._close_window(rate)
-        if measure or self._skipped_in_a_row:  # After a skip the weights are in doubt until measured.
-            metrics |= self._measure(state, step)
-        self.metrics.write(step, metrics)
+    def _log(self, state: TrainState, step: int, metrics: dict[str, float]) -> None:
+        self.metrics.write(step, self._callbacks(step, metrics, state.weights))
+        self._window = Window()  # The callbacks' time is not the steps'.
+
+    def _save(
+        self, state: TrainState, step: int, rate: float, *, evaluate: bool = False, stopping: bool = False
+    ) -> None:
+        metrics = self._train_metrics(rate)
+        if evaluate or self._skipped_in_a_row:  # After a skip the weights are in doubt until measured.
+            metrics |= self._evaluate(state, step)
+        self.metrics.write(step, metrics if stopping else self._callbacks(step, metrics, state.weights))
         self.metrics.secure()
         rank, line = shortfall(metrics), self.metrics.lines[-1]
         self.checkpoints.save(
             step, *self.step.to_save(state), None if self.caveat else rank, None if rank is None else line
         )
         self._window, self._last_save, self._saved_step = Window(), time.monotonic(), step
+        if stopping:  # The machine may be about to go, so a slow callback must not hold up the checkpoint.
+            self.checkpoints.wait()
+            self._callbacks(step, metrics, state.weights)
+        if self._callbacks.failed:
+            raise RuntimeError(f"a callback failed. {self._saved_so_far()}") from self._callbacks.fault
+
+    def _saved_so_far(self) -> str:
+        return f"Saved step {self._saved_step:,} of {self.steps:,}; the same command resumes."
 
     def _beside_baseline(self) -> str:
         return "".join(f" (baseline {value:.3f})" for value in self._baseline().values())

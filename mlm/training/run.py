@@ -23,7 +23,7 @@ from mlm.config import (
     load_config,
     resolve,
 )
-from mlm.config.checks import check
+from mlm.config.checks import check, check_plugins
 from mlm.config.sizes import DEMONSTRATION
 from mlm.config.trust import trusts_its_configs
 from mlm.console import log
@@ -64,6 +64,7 @@ _BYTES_PER_WEIGHT = 12  # Float32, with Adam's two moments.
 def run(config: Config, workdir: str | os.PathLike[str] | None = None) -> Path:
     """Trains to the end of the budget and returns the work directory, by default one under `runs/`."""
     check(config)
+    check_plugins(config)
     if not inherits_shape(config):
         resolve(config)
     directory = Workdir(_named_workdir(workdir) if workdir else default_workdir(config))

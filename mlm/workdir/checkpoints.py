@@ -74,6 +74,7 @@ class Checkpoints:
             self.wait()
 
     def wait(self) -> None:
+        """Returns once the save in progress is whole."""
         with self._saving():
             self._manager.wait_until_finished()
 

@@ -19,7 +19,7 @@ class DamagedCheckpoint(UserError):
 
 
 def checksum(path: Path) -> str:
-    """Of the bytes themselves, read anew: damage leaves a file's size and times as they were."""
+    """Hashes the bytes themselves, read anew: damage leaves a file's size and times as they were."""
     running = xxhash.xxh3_128()
     with reading(path), path.open("rb") as file:
         while block := file.read(1 << 22):
@@ -28,11 +28,13 @@ def checksum(path: Path) -> str:
 
 
 def write_checksums(checkpoint: Path) -> None:
+    """Records the checksum of each file of a checkpoint."""
     names = (name for item in _ITEMS if (checkpoint / item).exists() for name in _files(checkpoint, item))
     write_json(checkpoint / CHECKSUMS, {name: checksum(checkpoint / name) for name in sorted(names)})
 
 
 def has_checksums(checkpoint: Path) -> bool:
+    """Tells whether a checkpoint can be verified."""
     with reading(checkpoint):
         return (checkpoint / CHECKSUMS).exists()
 

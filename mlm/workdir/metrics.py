@@ -27,10 +27,12 @@ class Metrics:
         self.lines = workdir.metrics_until(step) if step else []
 
     def write(self, step: int, values: dict[str, float]) -> None:
+        """Adds the line of one step."""
         finite = {name: value for name, value in values.items() if math.isfinite(value)}  # JSON has no NaN.
         self.lines.append({"step": step} | finite)
 
     def latest(self, name: str, default: Any = None) -> Any:
+        """Gives the newest value of a metric."""
         return next((line[name] for line in reversed(self.lines) if name in line), default)
 
     def secure(self) -> None:
@@ -106,7 +108,7 @@ class UploadedMetricsLog(MetricsLog):
 
 
 def open_metrics(workdir: Workdir, step: int, *, written: bool) -> Metrics:
-    """Every host keeps the lines, and one has them `written`."""
+    """Opens a run's metrics after `step`. Every host keeps the lines, and one has them `written`."""
     if not written:
         return Metrics(workdir, step)
     return (UploadedMetricsLog if is_remote(workdir.path) else MetricsLog)(workdir, step)

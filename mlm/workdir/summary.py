@@ -14,7 +14,8 @@ _HEADLINES = (
 
 
 def headline(metrics: Mapping[str, float]) -> str:
-    """
+    """Words the main metrics in one line.
+
     >>> headline({"examples": 90, "loss": 0.3, "accuracy": 0.875, "f1/yes": 0.9})
     'accuracy 0.875, loss 0.300'
     """
@@ -23,7 +24,7 @@ def headline(metrics: Mapping[str, float]) -> str:
 
 
 def aside(caveat: str, metrics: Mapping[str, float]) -> str:
-    """What must be read with held-out figures.
+    """Words what must be read with held-out metrics.
 
     >>> aside("", {"examples": 90})
     ' (90 examples)'
@@ -34,6 +35,7 @@ def aside(caveat: str, metrics: Mapping[str, float]) -> str:
 
 
 def sum_up(workdir: Workdir) -> None:
+    """Logs the held-out metrics of the checkpoint that the work directory stands for."""
     record = workdir.record()
     lines = {line["step"]: line for line in workdir.metrics_until(record.steps)}
     lines = {step: workdir.metrics_at(step) for step in workdir.saved_steps() if step not in lines} | lines
@@ -59,7 +61,7 @@ def _held_out_by_step(measured: list[dict[str, Any]]) -> dict[int, dict[str, flo
 
 
 def _print_side_by_side(both: Mapping[str, Any], student: Mapping[str, float]) -> None:
-    """`both` is what `measure_both` found, and `student` the held-out figures at the end."""
+    """`both` is what `measure_both` found, and `student` the held-out metrics at the end."""
     teacher, sizes, speeds = both["figures"], both["weights"], both["tokens_per_s"]
     rows = [
         ["", "Teacher", "Student", ""],
@@ -95,10 +97,10 @@ def _sum_up_pretraining(workdir: Workdir, measured: list[dict[str, Any]], caveat
         summary += f", {abs(gain):.2f} nats {side} the {kind}baseline of {last['baseline_loss']:.3f}"
     log.info(f"{summary}{aside(caveat, {})}.")
     for name, value in last.items():
-        figure = name.removeprefix("valid_")
-        if figure not in (name, "loss") and (terms or figure != "accuracy"):
-            beside = f" (baseline {baseline:.3f})" if (baseline := last.get(f"baseline_{figure}")) else ""
-            log.info(f"  {figure} {value:.3f}{beside}")
+        metric = name.removeprefix("valid_")
+        if metric not in (name, "loss") and (terms or metric != "accuracy"):
+            beside = f" (baseline {baseline:.3f})" if (baseline := last.get(f"baseline_{metric}")) else ""
+            log.info(f"  {metric} {value:.3f}{beside}")
     if gain < 0.1 and not terms:
         log.warning("the model does little better than word frequencies; it needs more steps or more text.")
     best = min(measured, key=lambda line: line["valid_loss"])

@@ -10,7 +10,7 @@ from mlm.models.compute import Compute
 from mlm.optim.muon import RATE_FACTOR, orthogonalised
 from mlm.optim.optimizer import make_optimizer
 from tests import recipes
-from tests.optim.optimizer_test import TABLE, descend
+from tests.optim.optimizer_test import TABLE, descend, unclipped
 
 SHAPES = {"a.kernel": (12, 20), "b.kernel": (20, 12), "c.kernel": (12, 12), "c.bias": (12,), TABLE: (30, 12)}
 
@@ -22,11 +22,12 @@ def random_arrays(seed):
 
 class MuonTest(parameterized.TestCase):
     def test_matrices_move_as_under_optaxs_muon_and_the_rest_as_under_adamw(self):
-        settings = mlm.default_config().optimizer
+        config = unclipped("mlm_base")
+        settings = config.optimizer
         weights, *gradients = map(random_arrays, range(5))
-        by_adamw = descend(make_optimizer(settings), weights, gradients, 0.01)
+        by_adamw = descend(make_optimizer(config, 2, 0.01), weights, gradients)
         settings.kind = "muon"
-        ours = descend(make_optimizer(settings), weights, gradients, 0.01)
+        ours = descend(make_optimizer(config, 2, 0.01), weights, gradients)
         for name in ("c.bias", TABLE):
             np.testing.assert_allclose(ours[name], by_adamw[name], atol=1e-6)
 

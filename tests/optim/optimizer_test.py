@@ -7,13 +7,21 @@ import transformers
 from absl.testing import absltest, parameterized
 
 import mlm
-from mlm.optim.optimizer import learning_rate, make_optimizer
+from mlm.config import with_plain_start
+from mlm.optim.optimizer import make_optimizer
 from tests import recipes
 
 TABLE = "encoder.embeddings.tokens.embedding"
 
 
-def descend(optimizer, weights, gradients, rate):
+def unclipped(name, **settings):
+    config = with_plain_start(mlm.load_config(name))
+    config.optimizer.update(settings, clip=0.0)
+    config.start.gain = 1.0
+    return config
+
+
+def descend(optimizer, weights, gradients, rate=1):
     state, update = optimizer.init(weights), jax.jit(optimizer.update)
     for step in gradients:
         updates, state = update(step, state, weights)
@@ -29,45 +37,45 @@ def random_arrays(names, shape, seed):
 class OptimizerTest(parameterized.TestCase):
     @parameterized.parameters(recipes.NAMES)
     def test_decay_shrinks_matrices_and_moves_no_bias_or_norm(self, name):
-        settings, shapes = mlm.load_config(name).optimizer, recipes.setup(name).model_def.shapes
-        settings.weight_decay = 0.5
+        config, shapes = unclipped(name, weight_decay=0.5), recipes.setup(name).model_def.shapes
         ones, zeros = ({name: np.full(2, value, np.float32) for name in shapes} for value in (1, 0))
-        for weight, array in descend(make_optimizer(settings), ones, [zeros], 0.1).items():
+        for weight, array in descend(make_optimizer(config, 2, 0.1), ones, [zeros]).items():
             self.assertAlmostEqual(array[0], 0.95 if len(shapes[weight]) == 2 else 1, places=5, msg=weight)
 
     @parameterized.parameters("mlm_base", "t5")
     def test_updates_equal_those_of_pytorch(self, name):
-        settings = mlm.load_config(name).optimizer
+        config = unclipped(name)
         weights, *gradients = (random_arrays(["a.kernel"], (130, 140), seed) for seed in range(5))
         theirs = torch.tensor(weights["a.kernel"], requires_grad=True)
         if name == "t5":
             peer = transformers.Adafactor([theirs], lr=0.01, relative_step=False, scale_parameter=True)
         else:
-            peer = torch.optim.AdamW([theirs], 0.01, (0.9, 0.98), 1e-6, settings.weight_decay)
+            peer = torch.optim.AdamW([theirs], 0.01, (0.9, 0.98), 1e-6, config.optimizer.weight_decay)
         for gradient in gradients:
             theirs.grad = torch.tensor(gradient["a.kernel"])
             peer.step()
-        ours = descend(make_optimizer(settings), weights, gradients, 0.01)["a.kernel"]
+        ours = descend(make_optimizer(config, 2, 0.01), weights, gradients)["a.kernel"]
         np.testing.assert_allclose(ours, theirs.detach().numpy(), atol=1e-5)
 
     def test_a_disentangled_table_is_the_generators_plus_a_difference_that_starts_at_zero(self):
-        settings, leader = mlm.default_config().optimizer, f"heads.generator.{TABLE}"
-        settings.weight_decay = 0.5
+        config, leader = unclipped("mlm_base", weight_decay=0.5), f"heads.generator.{TABLE}"
         start, *gradients = (random_arrays([TABLE, leader], (5, 3), seed) for seed in range(5))
-        ours = descend(make_optimizer(settings), dict.fromkeys(start, start[leader]), gradients, 0.1)
+        ours = descend(make_optimizer(config, 2, 0.1), dict.fromkeys(start, start[leader]), gradients)
         plain = optax.adamw(1.0, 0.9, 0.98, 1e-6, weight_decay=0.5)
         parts = descend(plain, {leader: start[leader], TABLE: jnp.zeros((5, 3))}, gradients, 0.1)
         np.testing.assert_allclose(ours[leader], parts[leader], atol=1e-6)
         np.testing.assert_allclose(ours[TABLE], parts[leader] + parts[TABLE], atol=1e-6)
 
-    @parameterized.parameters(
-        ("t5", [0, 10_000, 40_000], [1, 1, 0.5]),
-        ("modernbert", [2_999, 6_000, 85_000, 88_750], [0.5, 1, 1, 0.5]),
-    )
-    def test_schedules_have_their_papers_shape(self, name, steps, expected):
-        settings = mlm.load_config(name).train
-        settings.learning_rate = 1.0
-        np.testing.assert_allclose([learning_rate(step, 100_000, settings) for step in steps], expected)
+    @parameterized.parameters("adamw", "adafactor", "muon")
+    def test_a_shipped_one_does_the_same_when_it_is_named_as_a_users_is(self, kind):
+        weights, *gradients = (random_arrays(["a.kernel", TABLE], (5, 3), seed) for seed in range(4))
+        configs = (unclipped("bert", kind=name) for name in (kind, f"mlm.optim.optimizer:{kind}"))
+        short, long = (descend(make_optimizer(config, 2, 0.01), weights, gradients) for config in configs)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), short, long)
+
+    def test_a_function_that_gives_no_transformation_is_refused(self):
+        with self.assertRaisesRegex(mlm.UserError, "optimizer.kind=copy:copy must return an optax.Gradient"):
+            make_optimizer(unclipped("bert", kind="copy:copy"), 2, 0.1)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import mlm
-from mlm.config import with_plain_start
 from mlm.models.stacking import members, stack, unstack
 from mlm.optim.optimizer import make_optimizer
-from mlm.optim.stacked import layer_by_layer, map_by_name
+from mlm.optim.stacked import unstacked
 from tests import recipes, toy_run
 from tests.marks import slow
+from tests.optim.optimizer_test import unclipped
 
 SHAPES = {
     "blocks.0.up.kernel": (4, 3),
@@ -40,14 +40,11 @@ def second_update(optimizer, weights, *gradients):
 class StackedTest(parameterized.TestCase):
     @parameterized.parameters("mlm_base", "t5")
     def test_a_stack_is_updated_as_its_layers_would_be(self, name):
-        optimizer, apart = (
-            make_optimizer(with_plain_start(mlm.load_config(name)).optimizer),
-            [random_layers(n) for n in range(3)],
-        )
-        stacked = second_update(layer_by_layer(optimizer), *(stack(each, SHAPES) for each in apart))
+        optimizer, apart = make_optimizer(unclipped(name), 3, 1.0), [random_layers(n) for n in range(3)]
+        stacked = second_update(optimizer, *(stack(each, SHAPES) for each in apart))
         jax.tree.map(
             lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6),
-            map_by_name(unstack, stacked),
+            unstacked(stacked),
             second_update(optimizer, *apart),
         )
 
@@ -55,7 +52,7 @@ class StackedTest(parameterized.TestCase):
     def test_decay_shrinks_stacked_matrices_and_moves_no_stacked_bias_or_norm(self, name):
         setup = recipes.new_setup(name, SCANNED)
         setup.config.optimizer.weight_decay = 0.5
-        optimizer, model_def = layer_by_layer(make_optimizer(setup.config.optimizer)), setup.model_def
+        optimizer, model_def = make_optimizer(setup.config, 4, 1.0), setup.model_def
         ones = {name: np.ones((len(members(name)), 2), np.float32) for name in model_def.stacked_shapes}
         updates, _ = optimizer.update(jax.tree.map(np.zeros_like, ones), optimizer.init(ones), ones)
         self.assertIn("encoder.blocks.1:3:1.ffn_norm.scale", updates)

@@ -46,13 +46,14 @@ RECIPES = {
     "classify": _TASK | {"model.layers": 4},  # Two are stacked, and have different rates.
     "embed": _TASK,
     "clip_text": _TASK,
+    "roberta": {"optimizer.kind": "tests.training.step_test:awkward", "model.layers": 4},
 }
 PRETRAINING = [
     (name, layout) for name in ("mlm_base", "modernbert", "spanbert", "electra", "t5") for layout in LAYOUTS
 ]
 TASKS = [(name, "mixed") for name in ("classify", "embed", "clip_text")]
-CASES = [*PRETRAINING, ("deberta_v3", "shards"), *TASKS]
-RESUMED = "t5", "classify"
+CASES = [*PRETRAINING, ("deberta_v3", "shards"), ("roberta", "mixed"), *TASKS]
+RESUMED = "t5", "classify", "roberta"
 
 
 def make_setup(name, changes, devices=8):
