@@ -21,7 +21,7 @@ from mlm.plugins import SHIPPED, call_plugin, find_plugin
 Optimizer = optax.GradientTransformation
 
 
-def make_optimizer(config: Config, layers: int, learning_rate: Any, compute: Compute = EXACT) -> Optimizer:
+def make_optimizer(config: Config, layers: int, learning_rate: Any, compute: Compute = EXACT) -> Any:
     """Builds the chain for one step's `learning_rate`, which is traced: one program serves any schedule."""
     kind = config.optimizer.kind
     is_shipped = kind in SHIPPED["optimizer.kind"]
@@ -38,8 +38,8 @@ def make_optimizer(config: Config, layers: int, learning_rate: Any, compute: Com
     )
 
     # Only the middle link has a state, and checkpoints hold that alone.
-    def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Any, Any]:
-        updates, states = chain.update(gradients, (optax.EmptyState(), state, optax.EmptyState()), weights)
+    def update(gradients: Any, state: Any, weights: Any = None, **known: Any) -> tuple[Any, Any]:
+        updates, states = chain.update(gradients, ((), state, ()), weights, **known)
         return updates, states[1]
 
     return Optimizer(lambda weights: chain.init(weights)[1], update)
@@ -92,9 +92,15 @@ def rate_factors(names: Iterable[str], layers: int, config: Config) -> dict[str,
 
 
 def _clip_by_global_norm(limit: float) -> Optimizer:
-    """Optax's own rounds differently, and a stored run must go on with the same bits."""
-    clip = optax.stateless(lambda x, _: optax.tree.scale(jnp.minimum(1, limit / optax.tree.norm(x)), x))
-    return clip if limit else optax.identity()
+    """Optax's own cannot be given a `norm` that is known already, and rounds differently."""
+
+    def update(updates: Any, state: Any, params: Any = None, **known: Any) -> tuple[Any, Any]:
+        norm = known["norm"] if known else optax.tree.norm(updates)
+        return optax.tree.scale(jnp.minimum(1, limit / norm), updates), state
+
+    return (
+        optax.GradientTransformationExtraArgs(optax.init_empty_state, update) if limit else optax.identity()
+    )
 
 
 def _scale_by_layer(rate: ArrayLike, layers: int, config: Config) -> Optimizer:

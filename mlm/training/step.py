@@ -82,11 +82,12 @@ class TrainStep:
         batch = self._objective.corrupt_batch(corruption_keys, rows, progress)
         gradients, terms = self._gradients(weights, frozen, batch, dropout_keys)
 
-        trained = trained_weights(weights, self._objective)
-        updates, moments = self._optimizer(learning_rate).update(gradients, state.optimizer, trained)
+        trained, norm = trained_weights(weights, self._objective), optax.tree.norm(gradients)
+        updates, moments = self._optimizer(learning_rate).update(
+            gradients, state.optimizer, trained, norm=norm
+        )
         updated = weights | optax.apply_updates(trained, updates), moments
 
-        norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(norm + sum(terms[name].total for name in self._objective.loss_weights))
         weights, moments = optax.tree.where(finite, updated, (weights, state.optimizer))
         return TrainState(self._subset.widened(weights, state.weights), moments), Outcome(terms, norm, finite)
@@ -151,7 +152,7 @@ class TrainStep:
         scalars = (jax.ShapeDtypeStruct((), x.dtype, sharding=everywhere) for x in self._scalars(0, 0, 0))
         return self.program.trace(self.abstract_state, self._objective.frozen, batch, *scalars)
 
-    def _optimizer(self, learning_rate: Array | float) -> optax.GradientTransformation:
+    def _optimizer(self, learning_rate: Array | float) -> Any:
         layers, compute = self._model_def.architecture.layers, self._model_def.compute
         return make_optimizer(self._config, layers, learning_rate, compute)
 

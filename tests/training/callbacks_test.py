@@ -15,7 +15,7 @@ TEXT = "the cat [MASK] on green grass ."
 
 def probe(step, metrics, model):
     metrics.clear()
-    return {"valid_loss": model.fill(TEXT)[0][0].probability} if step == 24 else None
+    return {"valid_loss": model.fill(TEXT)[0][0].score} if step == 24 else None
 
 
 def broken(step, metrics, model):
@@ -59,7 +59,7 @@ class CallbacksTest(parameterized.TestCase):
         seen, lines = recorder(), toy_run.metrics(workdir)
         self.assertEqual((seen.lines, seen.workdir, seen.closed), (lines[8:], workdir, True))
         self.assertEqual(lines[-1]["valid_loss"], toy_run.metrics(unbroken)[-1]["valid_loss"])
-        self.assertEqual(lines[-1]["callback/valid_loss"], mlm.load(workdir).fill(TEXT)[0][0].probability)
+        self.assertEqual(lines[-1]["callback/valid_loss"], mlm.load(workdir).fill(TEXT)[0][0].score)
         # The weights were copied for the probe and for the model that was kept, and at no other line.
         self.assertLen(
             [call for call in fetch.call_args_list if "encoder.final_norm.scale" in call.args[1]], 2
@@ -113,7 +113,7 @@ class CallbacksTest(parameterized.TestCase):
             self.assertIn("no probe set", first.err)
             self.assertNotIn(0, (first.status, second.status))
             self.assertEqual(toy_run.saved(workdir)[-1], saved)
-        expected = mlm.load(workdir).fill(TEXT)[0][0].probability
+        expected = mlm.load(workdir).fill(TEXT)[0][0].score
         np.testing.assert_allclose(toy_run.metrics(workdir)[-1]["callback/valid_loss"], expected, rtol=1e-5)
 
 

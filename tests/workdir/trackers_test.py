@@ -57,7 +57,9 @@ class TrackersTest(parameterized.TestCase):
 
     def test_mlflow_gets_the_settings_and_every_line_in_one_run(self):
         local = {"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_DISABLE_TELEMETRY": "true"}
-        _, expected = self.stop_and_resume("mlflow", MLFLOW_TRACKING_URI=toy_run.scratch().as_uri(), **local)
+        _, expected = self.stop_and_resume(
+            "mlflow", MLFLOW_TRACKING_URI=(toy_run.scratch() / "store").as_uri(), **local
+        )
         client = sys.modules["mlflow"].MlflowClient()
         (run,) = client.search_runs(["0"])
         self.assertEqual((run.info.status, run.data.params["train.batch"]), ("FINISHED", "16"))
