@@ -138,7 +138,7 @@ def check_plugins(config: Config) -> None:
     for key, name in [*named, *(("callbacks", name) for name in callback_names(config))]:
         if name not in _CHOICES.get(key, ()) and not callable(find_plugin(key, name)):
             raise UserError(f"{key}={name} must name a function or a class.")
-        if name in SHIPPED["callbacks"] and not importlib.util.find_spec(name):
+        if name in SHIPPED["callbacks"] and not getattr(importlib.util.find_spec(name), "origin", None):
             raise UserError(f"callbacks={name} needs a package that is missing; run `pip install {name}`.")
 
 

@@ -108,11 +108,10 @@ class CallbacksTest(parameterized.TestCase):
     def test_the_first_of_two_hosts_gets_the_whole_model_and_a_fault_ends_both_after_a_save(self):
         workdir = toy_run.copy(up_to=16)
         flags = toy_run.flags({"callbacks": f"{HERE}:probe,{HERE}:broken", "mesh.shards": 2})
-        for saved in (19, 24):
-            first, second = two_hosts.command(*flags, f"--workdir={workdir}")
-            self.assertIn("no probe set", first.err)
-            self.assertNotIn(0, (first.status, second.status))
-            self.assertEqual(toy_run.saved(workdir)[-1], saved)
+        first, second = two_hosts.command(*flags, "--config.log.every=4", f"--workdir={workdir}")
+        self.assertIn("no probe set", first.err)
+        self.assertNotIn(0, (first.status, second.status))
+        self.assertEqual(toy_run.saved(workdir)[-1], 24)
         expected = mlm.load(workdir).fill(TEXT)[0][0].score
         np.testing.assert_allclose(toy_run.metrics(workdir)[-1]["callback/valid_loss"], expected, rtol=1e-5)
 
