@@ -18,7 +18,7 @@ from mlm.models.kernels.fused import FUSED
 from mlm.models.output_loss import score_targets
 from mlm.runtime import choices
 from mlm.runtime.kernel_trials import TOLERANCE, Layer, attention_error, worst_error
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 
 WINDOW, STEPS = 64, 40
 LAYERS = {
@@ -114,14 +114,16 @@ def _train(config: Config, precision: str) -> np.ndarray:
     """The loss and gradient norm at each step, of a model with local layers and the kernel that it gets."""
     config = copy.deepcopy(config)
     config.compute.precision, config.model.window = precision, WINDOW
-    setup = Setup.of(config)
-    step, metrics = setup.step(), []
-    state = step.start(setup.first_weights())
-    rows = setup.data.batches[0]  # Made-up text has little to teach, but one batch can be learnt by heart.
+    experiment = Experiment.of(config)
+    step, metrics = experiment.step(), []
+    state = step.start(experiment.first_weights())
+    rows = experiment.data.batches[
+        0
+    ]  # Made-up text has little to teach, but one batch can be learnt by heart.
     for number in range(STEPS):
         state, outcome = step(state, rows, 0, 1e-3)
         terms, norm, applied = jax.device_get(outcome)
         if not applied:
             raise FloatingPointError(f"step {number} was not finite")
-        metrics.append((setup.objective.means(terms)["loss"], norm))
+        metrics.append((experiment.objective.means(terms)["loss"], norm))
     return np.array(metrics)

@@ -16,12 +16,13 @@ import jax
 import numpy as np
 
 from mlm.cli.arguments import Parser
-from mlm.config import load_config, resolve, with_plain_start
+from mlm.config import load_config, resolve
+from mlm.config.sizes import start_plainly
 from mlm.console import log
 from mlm.objectives import ReplacedTokens, find_objective
-from mlm.objectives.base import row_keys
+from mlm.objectives.terms import row_keys
 from mlm.runtime import process
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 
 VARIANTS = {
     "tokens": ("mlm_base", "token"),
@@ -42,7 +43,7 @@ def seconds_of(call: Callable[[], Any], rounds: int) -> float:
     return statistics.median(times[1:])
 
 
-def corruption_seconds(base: Setup, recipe: str, unit: str) -> float:
+def corruption_seconds(base: Experiment, recipe: str, unit: str) -> float:
     config, batch = load_config(recipe), base.config.train.batch
     config.masking.unit, config.data.length = unit, base.config.data.length
     kind = find_objective(config.objective)
@@ -66,7 +67,8 @@ def main() -> None:
     parser.add_config()
     process.keep_freed_memory()
     log.setLevel("ERROR")
-    base = Setup.of(with_plain_start(parser.parse(sys.argv[1:]).config))  # AdamW is the quicker step.
+    start_plainly(config := parser.parse(sys.argv[1:]).config)  # AdamW is the quicker step.
+    base = Experiment.of(config)
     step = base.step()
     states = [step.start(base.first_weights())]
 

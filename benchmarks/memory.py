@@ -6,6 +6,7 @@
 No GPU is needed: the compiler is given a description of one, and nothing is run.
 """
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -21,7 +22,8 @@ from mlm.analysis.plan import make_plan
 from mlm.config import override
 from mlm.runtime.devices import find_accelerator
 from mlm.runtime.mesh import Mesh
-from mlm.training.costs.footprint import phases_of, reserved_bytes, whole_batch
+from mlm.training.costs.footprint import reserved_bytes
+from mlm.training.costs.memory import resized
 
 H100 = """
 platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 }
@@ -62,10 +64,10 @@ def compare(name: str, devices: int, settings: str) -> tuple[int, int, str]:
     override(config, {"train.micro_batch": "4096"} | dict(setting.split("=") for setting in settings.split()))
     plan = make_plan(config, NamedMesh([find_accelerator("h100")] * devices))
     described = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=f"1x1x{devices}")
-    setup, (phase,) = plan.setup, phases_of(plan.setup)
-    setup.mesh = Mesh(described.devices, setup.mesh.layout)
-    program = setup.step().compile(whole_batch(setup, phase))
-    return sum(plan.memory), reserved_bytes(program), setup.compute.describe()
+    mesh, (phase,) = Mesh(described.devices, plan.experiment.mesh.layout), plan.experiment.data.phases
+    experiment = dataclasses.replace(plan.experiment, mesh=mesh)
+    program = experiment.step().compile(resized(phase.sample, phase.rows))
+    return sum(plan.memory), reserved_bytes(program), experiment.compute.describe()
 
 
 def main() -> None:

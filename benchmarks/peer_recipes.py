@@ -15,7 +15,7 @@ from mlm.hub.fitting import choose_family
 from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import most_chosen
 from mlm.pipeline.packing import FRAME
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 
 IGNORED = -100
 
@@ -27,8 +27,10 @@ def model_like(loaded: LoadedModel, tuning: Collection[str]) -> Any:
     return kind(transformers.AutoConfig.for_model(**settings, **attention))
 
 
-def snapshot_of(setup: Setup) -> LoadedModel:
-    return dataclasses.replace(setup.start, heads=setup.heads, weights=dict.fromkeys(setup.model_def.shapes))
+def snapshot_of(experiment: Experiment) -> LoadedModel:
+    return dataclasses.replace(
+        experiment.start, heads=experiment.heads, weights=dict.fromkeys(experiment.model_def.shapes)
+    )
 
 
 def head_of(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -39,9 +41,9 @@ def head_of(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 class Masking:
-    def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
-        self._setup, self._tuning = setup, tuning
-        self._is_text = torch.tensor(setup.start.tokenizer.is_text)
+    def __init__(self, experiment: Experiment, tuning: Collection[str]) -> None:
+        self._setup, self._tuning = experiment, tuning
+        self._is_text = torch.tensor(experiment.start.tokenizer.is_text)
 
     def corrupt(self, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tokenizer, settings = self._setup.start.tokenizer, self._setup.config.masking
@@ -75,18 +77,18 @@ class Masking:
 class MaskedLM(Masking):
     """ModernBERT or DeBERTa. Transformers has no enhanced mask decoder, and so is spared it."""
 
-    def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
-        super().__init__(setup, tuning)
-        self.model = model_like(snapshot_of(setup), tuning)
+    def __init__(self, experiment: Experiment, tuning: Collection[str]) -> None:
+        super().__init__(experiment, tuning)
+        self.model = model_like(snapshot_of(experiment), tuning)
 
     def loss(self, *batch: torch.Tensor) -> torch.Tensor:
         return self.predict(self.model, head_of(self.model), *batch)[0]
 
 
 class Electra(Masking):
-    def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
-        super().__init__(setup, tuning)
-        loaded = snapshot_of(setup)
+    def __init__(self, experiment: Experiment, tuning: Collection[str]) -> None:
+        super().__init__(experiment, tuning)
+        loaded = snapshot_of(experiment)
         self._generator, self._discriminator = (model_like(s, tuning) for s in (loaded.generator(), loaded))
         self._discriminator.electra.embeddings = self._generator.electra.embeddings
         self.model = torch.nn.ModuleList([self._generator, self._discriminator])
@@ -109,11 +111,14 @@ class Electra(Masking):
 class T5:
     """It treats a row as one document."""
 
-    def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
-        self.model = model_like(snapshot_of(setup), tuning)
-        if not setup.heads["generate"].tied:  # Transformers ties a new T5 whatever its config says.
+    def __init__(self, experiment: Experiment, tuning: Collection[str]) -> None:
+        self.model = model_like(snapshot_of(experiment), tuning)
+        if not experiment.heads["generate"].tied:  # Transformers ties a new T5 whatever its config says.
             self.model.lm_head.weight = torch.nn.Parameter(self.model.lm_head.weight.detach().clone())
-        self._plan, self._tokenizer = setup.objective.plan(setup.config.data.length), setup.start.tokenizer
+        self._plan, self._tokenizer = (
+            experiment.objective.plan(experiment.config.data.length),
+            experiment.start.tokenizer,
+        )
 
     def corrupt(self, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
         plan, rows = self._plan, len(tokens)

@@ -20,13 +20,14 @@ from pathlib import Path
 from typing import Any
 
 from mlm.cli.arguments import Parser
-from mlm.config import Config, with_plain_start
+from mlm.config import Config
+from mlm.config.sizes import start_plainly
 from mlm.console import log
 from mlm.masking import most_chosen
 from mlm.models.architecture import Architecture
 from mlm.pipeline.packing import FRAME
 from mlm.runtime import process
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 
 VOCABULARY = 30_522
 TUNINGS = ("allocator", "bf16", "torch.compile", "eager attention")
@@ -37,12 +38,12 @@ _trainer: Any = None  # In a contender's process.
 def _start(config: Config, tuning: Sequence[str] | None) -> tuple[Config, Architecture, str]:
     global _trainer
     log.setLevel("ERROR")
-    config = with_plain_start(config)  # So that both sides do the same arithmetic.
+    start_plainly(config)  # So that both sides do the same arithmetic.
     if tuning is None:
         from benchmarks import step_ours
 
         process.keep_freed_memory()
-        _trainer = step_ours.Trainer(setup := Setup.of(config))
+        _trainer = step_ours.Trainer(experiment := Experiment.of(config))
     else:
         import jax
 
@@ -51,9 +52,9 @@ def _start(config: Config, tuning: Sequence[str] | None) -> tuple[Config, Archit
         jax.config.update("jax_platforms", "cpu")  # The peer takes only its rows from us.
         if "allocator" in tuning:
             process.keep_freed_memory()
-        _trainer = step_peer.Trainer(setup := Setup.of(config), tuning)
+        _trainer = step_peer.Trainer(experiment := Experiment.of(config), tuning)
     _trainer.train(2)
-    return setup.config, setup.start.architecture, setup.mesh.device.device_kind
+    return experiment.config, experiment.start.architecture, experiment.mesh.device.device_kind
 
 
 def _call(method: str, *arguments: Any) -> tuple[Any, float]:

@@ -9,14 +9,14 @@ import numpy as np
 from mlm.models.model import ModelDef
 from mlm.runtime.devices import peak_flops
 from mlm.training.costs.flops import model_flops
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 
 
 class Trainer:
-    def __init__(self, setup: Setup) -> None:
-        self._setup, self._step = setup, setup.step()
-        self._state = self._step.start(setup.first_weights())
-        self._batches = enumerate(setup.data.batches.prefetch(0, 10**6))
+    def __init__(self, experiment: Experiment) -> None:
+        self._setup, self._step = experiment, experiment.step()
+        self._state = self._step.start(experiment.first_weights())
+        self._batches = enumerate(experiment.data.batches.prefetch(0, 10**6))
 
     def train(self, steps: int) -> tuple[int, float]:
         """Returns the real tokens that were trained on, and the last loss."""
@@ -51,10 +51,12 @@ class Trainer:
 
     def flops_and_peak(self) -> tuple[float, float]:
         """Model FLOPs for a token, and all devices' FLOP/s: the maker's figure, or else a measured one."""
-        setup, rows = self._setup, self._setup.data.batches[0]
-        flops = model_flops(setup.objective, ModelDef.of(setup.start.architecture, setup.heads), rows)
-        peak = peak_flops(setup.mesh.device, setup.compute.dtype) or self.matmul_peak()
-        return flops / rows["tokens"].size, peak * len(setup.mesh.devices)
+        experiment, rows = self._setup, self._setup.data.batches[0]
+        flops = model_flops(
+            experiment.objective, ModelDef.of(experiment.start.architecture, experiment.heads), rows
+        )
+        peak = peak_flops(experiment.mesh.device, experiment.compute.dtype) or self.matmul_peak()
+        return flops / rows["tokens"].size, peak * len(experiment.mesh.devices)
 
     def arithmetic(self) -> str:
         return self._setup.compute.describe()

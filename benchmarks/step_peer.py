@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from benchmarks import peer_recipes
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -29,7 +29,7 @@ class Recipe(Protocol):
     def loss(self, *batch: torch.Tensor) -> torch.Tensor: ...
 
 
-RECIPES: dict[str, Callable[[Setup, Collection[str]], Recipe]] = {
+RECIPES: dict[str, Callable[[Experiment, Collection[str]], Recipe]] = {
     "masked_lm": peer_recipes.MaskedLM,
     "replaced_tokens": peer_recipes.Electra,
     "span_corruption": peer_recipes.T5,
@@ -39,14 +39,14 @@ RECIPES: dict[str, Callable[[Setup, Collection[str]], Recipe]] = {
 class Trainer:
     """As shipped: float32, and the config's optimiser and clipping. The tuning `AdamW` swaps that."""
 
-    def __init__(self, setup: Setup, tuning: Collection[str]) -> None:
+    def __init__(self, experiment: Experiment, tuning: Collection[str]) -> None:
         torch.manual_seed(0)
-        self._setup, self._tuning = setup, tuning
+        self._setup, self._tuning = experiment, tuning
         self._order = np.random.default_rng(0)
-        self._recipe = RECIPES[setup.config.objective](setup, tuning)
+        self._recipe = RECIPES[experiment.config.objective](experiment, tuning)
         self._model = self._recipe.model.to(DEVICE).train()
         self._optimizer: torch.optim.Optimizer
-        if setup.config.optimizer.kind == "adafactor" and "AdamW" not in tuning:
+        if experiment.config.optimizer.kind == "adafactor" and "AdamW" not in tuning:
             self._optimizer = torch.optim.Adafactor(self._model.parameters(), 1e-4, foreach=True)
         else:
             self._optimizer = torch.optim.AdamW(self._model.parameters(), 1e-4, fused=True)

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from mlm.api import load, train
     from mlm.config import BERT_BLOCK, DEBERTA_BLOCK, T5_BLOCK, Config, default_config, load_config
     from mlm.inference.tower import TextTower
+    from mlm.training.experiment import Experiment
 
 __all__ = [
     "BERT_BLOCK",
     "DEBERTA_BLOCK",
     "T5_BLOCK",
     "Config",
+    "Experiment",
     "TextTower",
     "UserError",
     "compare",
@@ -44,6 +46,7 @@ def __getattr__(name: str) -> Any:
         "suite": "mlm.analysis.suite",
         "compare": "mlm.analysis.compare",
         "report": "mlm.analysis.report",
+        "Experiment": "mlm.training.experiment",
         "TextTower": "mlm.inference.tower",
     }
     found = getattr(importlib.import_module(homes.get(name, "mlm.config")), name)

@@ -25,11 +25,14 @@ def load(
 
 
 @trusts_its_configs
-def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Pretrained:
+def train(
+    config: Config, workdir: str | os.PathLike[str] | None = None, *, extend: bool = False
+) -> Pretrained:
     """Trains `config` to the end of its budget and returns the model.
 
-    The run is kept in `workdir`, by default under `runs/`, and resumes if that holds part of it.
+    The run is kept in `workdir`, by default under `runs/`, and resumes if that holds part of it. With
+    `extend`, a finished run there goes on to the config's larger budget.
     """
     from mlm.training.run import run  # Inference starts a second sooner without the trainer's imports.
 
-    return load(run(config, workdir))
+    return load(run(config, workdir, extend=extend))

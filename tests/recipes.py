@@ -9,8 +9,8 @@ import numpy as np
 import mlm
 from mlm.config import TASK_LENGTHS, override
 from mlm.config.loading import SHIPPED
-from mlm.objectives.base import row_keys
-from mlm.training.experiment import Setup
+from mlm.objectives.terms import row_keys
+from mlm.training.experiment import Experiment
 from tests import toy_run
 
 NAMES = sorted({path.stem for path in SHIPPED.glob("*.py")} - {*TASK_LENGTHS, "distilbert", "tinybert"})
@@ -63,7 +63,7 @@ def flags(name, changes=None):
 def new_setup(name, changes=None, mesh=None):
     config = mlm.load_config(f"{name}:tiny")
     override(config, settings(name, changes))
-    return Setup.of(config, mesh=mesh)
+    return Experiment.of(config, mesh=mesh)
 
 
 setup = functools.cache(new_setup)

@@ -10,8 +10,8 @@ import numpy as np
 
 import mlm
 from mlm.config import override
-from mlm.objectives.base import row_keys
-from mlm.training.setups import set_up
+from mlm.objectives.terms import row_keys
+from mlm.training.experiment import Experiment
 from tests import toy_run
 from tests.hub.references import LABELS, save_reference
 
@@ -61,7 +61,7 @@ def settings(directory, kind="text", changes=None):
 
 def setup(name, directory, kind="text", changes=None):
     override(config := mlm.load_config(name), settings(directory, kind, changes))
-    return set_up(config)
+    return Experiment.of(config)
 
 
 def command(name, directory, kind, changes, *arguments):

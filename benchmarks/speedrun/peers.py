@@ -22,7 +22,7 @@ from torch.nn import functional
 from benchmarks.peer_recipes import IGNORED, Masking, head_of
 from benchmarks.speedrun.trial import LENGTH, Trial
 from mlm.runtime import process
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 
 # None changes the arithmetic beyond rounding. Compiling takes about a minute to pay for itself.
 TUNINGS = ("allocator", "bf16", "chosen logits", "eager attention", "torch.compile")
@@ -39,9 +39,9 @@ class Recipe:
 RECIPES = {"bert": Recipe(0.15, 0.999, 0.1), "modernbert": Recipe(0.3, 0.98, 0.06)}
 
 
-def make_model(name: str, setup: Setup, tuning: Collection[str]) -> Any:
+def make_model(name: str, experiment: Experiment, tuning: Collection[str]) -> Any:
     """Of our size, and otherwise as transformers' config has it: dropout, initialisation and windows."""
-    arch, special = setup.start.architecture, setup.start.tokenizer.special
+    arch, special = experiment.start.architecture, experiment.start.tokenizer.special
     shape = {
         "vocab_size": arch.vocab_size,
         "num_hidden_layers": arch.layers,
@@ -64,7 +64,7 @@ class Peer:
         torch.manual_seed(seed)
         self._recipe, self._tuning = RECIPES[name], tuning
         settings = {"masking.rate": self._recipe.masking, "train.batch": batch, "seed": seed}
-        self._setup = trial.setup(**settings)
+        self._setup = trial.experiment(**settings)
         self._masking, self._model = Masking(self._setup, tuning), make_model(name, self._setup, tuning)
         self._held_out = {name: torch.tensor(x).long() for name, x in trial.held_out().items()}
 

@@ -11,7 +11,7 @@ import numpy as np
 import mlm
 from mlm import cli
 from mlm.objectives.evaluation import held_out_keys
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 
 VOCABULARY = 8_192
 LENGTH = 128
@@ -47,14 +47,14 @@ class Trial:
             "tokenizer.path": str(self.workdir / "vocabulary"),
         }
 
-    def setup(self, **settings: float) -> Setup:
+    def experiment(self, **settings: float) -> Experiment:
         config = mlm.load_config(f"mlm_base:{self.size}")
         config.update_from_flattened_dict({"data.length": LENGTH, **self.settings, **settings})
-        return Setup.of(config)
+        return Experiment.of(config)
 
     def held_out(self) -> dict[str, np.ndarray]:
         """The very rows and masks that a run of mlm is measured on."""
-        setup = self.setup()
-        valid = setup.data.held_out[0].rows
+        experiment = self.experiment()
+        valid = experiment.data.held_out[0].rows
         indices, rows = next(valid.batches(len(valid.indices)))
-        return jax.device_get(jax.jit(setup.objective.corrupt_batch)(held_out_keys(indices), rows))
+        return jax.device_get(jax.jit(experiment.objective.corrupt_batch)(held_out_keys(indices), rows))

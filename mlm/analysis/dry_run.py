@@ -1,26 +1,23 @@
 """What a plan puts in place of the devices, the tokenizer and the text that a run would have."""
 
+import copy
 import dataclasses
-import functools
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from mlm.config import Config, architecture_of, resolve, scale_of
+from mlm.hub.load import find_architecture, find_tokenizer
+from mlm.hub.loaded_model import LoadedModel
 from mlm.models.layout import Layout
-from mlm.objectives import Objective
-from mlm.pipeline.packing import Rows
+from mlm.objectives import find_objective
 from mlm.runtime.devices import Accelerator
-from mlm.runtime.kernel_trials import Sample
+from mlm.runtime.hosts import Hosts
 from mlm.runtime.mesh import Mesh
-from mlm.text.store.token_store import Report, TokenStore
-from mlm.text.store.writer import StoreWriter
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
 from mlm.text.tokenizers.spec import CONTROL_TOKENS
-from mlm.training.experiment import Setup
-
-_DOCUMENTS = 8
+from mlm.training.experiment import Experiment, find_maker
+from mlm.training.init import adapt, added_words, starting_model
 
 
 class NamedMesh(Mesh):
@@ -35,25 +32,31 @@ class NamedMesh(Mesh):
         return weights
 
 
-class TextlessSetup(Setup):
-    """Makes every choice that a run would, on made-up text."""
+def dry_run(config: Config, mesh: Mesh) -> Experiment:
+    """As `Experiment.of`, but never of a demonstration, and making up all that is slow to come by."""
+    config, maker = find_maker(config)
+    source, config = maker.read_data(config, dry_run=True), copy.deepcopy(config)
+    config.data.train = config.data.train or "some text"
+    config, start = starting_model(config, maker, source, mesh)[:2] if config.teacher else _weightless(config)
+    return Experiment.build(config, maker, source, start, mesh, Hosts())
 
-    @functools.cached_property
-    def objective(self) -> Objective:
-        return self.with_teachers_weights(self._objective)
 
-    def _samples(self) -> list[Sample]:
-        return []  # Made-up documents would not tell which kernel is fastest.
-
-    def sample_rows(self, length: int) -> Rows:
-        tokenizer = self.start.tokenizer
-        sentence = tokenizer.encode("A.").ids  # Some objectives look for sentences.
-        ids = np.tile(sentence, _DOCUMENTS * length)
-        with tempfile.TemporaryDirectory() as directory:
-            writer = StoreWriter(Path(directory), tokenizer.size)
-            writer.add(ids, np.arange(_DOCUMENTS) * length * len(sentence))
-            writer.finish(Report(_DOCUMENTS, len(ids), 0, 0, {}))
-            return self.objective.rows(TokenStore(directory), length, "made-up text").take([0])
+def _weightless(config: Config) -> tuple[Config, LoadedModel]:
+    pretrained = find_architecture(config.init) if config.init else None
+    config = resolve(config, pretrained)
+    named = config.tokenizer.path or config.init
+    found = find_tokenizer(named) if named else word_tokenizer()
+    tokenizer, added = find_objective(config.objective).fit_tokenizer(found), len(added_words(config))
+    config.tokenizer.add_words = ""  # They are counted, and there are no weights to grow.
+    if pretrained:
+        architecture = dataclasses.replace(pretrained, vocab_size=pretrained.vocab_size + added)
+    else:
+        pieces = found.size if named else config.tokenizer.size or scale_of(config).vocabulary
+        architecture = architecture_of(
+            config, pieces + tokenizer.size - found.size + added, tokenizer.special.pad
+        )
+    start = LoadedModel(architecture=architecture, heads={}, weights={}, tokenizer=tokenizer)
+    return config, adapt(start, config) if pretrained else start
 
 
 def word_tokenizer() -> Tokenizer:

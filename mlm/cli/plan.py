@@ -55,15 +55,15 @@ def _mesh(name: str | None, count: int | None) -> Mesh:
 
 
 def metrics(plan: Plan) -> dict[str, Any]:
-    setup, steps = plan.setup, plan.steps
+    experiment, steps = plan.experiment, plan.steps
     return {
-        "parameters": setup.parameters,
-        "device": setup.mesh.device.device_kind,
-        "devices": len(setup.mesh.devices),
-        "layout": dataclasses.asdict(setup.mesh.layout),
-        "compute": setup.compute.describe(),
-        "batch": setup.config.train.batch,
-        "micro_batch": setup.micro_batch,
+        "parameters": experiment.parameters,
+        "device": experiment.mesh.device.device_kind,
+        "devices": len(experiment.mesh.devices),
+        "layout": dataclasses.asdict(experiment.mesh.layout),
+        "compute": experiment.compute.describe(),
+        "batch": experiment.config.train.batch,
+        "micro_batch": experiment.micro_batch,
         "memory": plan.memory._asdict() | {"total": sum(plan.memory), "limit": plan.memory_limit},
         "fits": plan.fits,
         "peak_flops": plan.peak_flops,
@@ -79,7 +79,7 @@ def metrics(plan: Plan) -> dict[str, Any]:
 
 
 def describe(plan: Plan) -> str:
-    lines = [plan.setup.describe(), "", "Memory on each device, in GiB:"]
+    lines = [plan.experiment.describe(), "", "Memory on each device, in GiB:"]
     sizes = plan.memory._asdict() | {"total": sum(plan.memory)}
     lines += [f"  {name:<12}{size / GIB:8.2f}" for name, size in sizes.items()]
     if plan.memory_limit:
@@ -87,7 +87,7 @@ def describe(plan: Plan) -> str:
             f" of {plan.memory_limit / GIB:.2f} usable: it {'fits' if plan.fits else 'does not fit'}."
         )
     if plan.fits is False:
-        lines += ["These would help:", *(f"  {remedy}" for remedy in remedies(plan.setup))]
+        lines += ["These would help:", *(f"  {remedy}" for remedy in remedies(plan.experiment))]
     peak = plan.peak_flops / 1e12
     tokens, flops, seconds = plan.tokens_per_step, plan.flops_per_step, plan.seconds_per_step
     lines += [

@@ -1,13 +1,13 @@
 """Makes the tokenizer and token stores that training with the same flags will find in the cache."""
 
 import argparse
-import dataclasses
 import json
 
 from mlm.cli.arguments import Parser
-from mlm.config import is_task
 from mlm.console import log
-from mlm.training.setups import set_up
+from mlm.runtime.mesh import Mesh
+from mlm.training.experiment import find_maker
+from mlm.training.init import starting_model
 
 
 def add_arguments(parser: Parser) -> None:
@@ -18,13 +18,10 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     arguments.config.mesh.shards = arguments.config.mesh.tensor = None  # This may be a smaller machine.
-    data = (setup := set_up(arguments.config)).data
+    config, maker = find_maker(arguments.config)
+    source, mesh = maker.read_data(config), Mesh()
+    config, start, _ = starting_model(config, maker, source, mesh)
+    data = maker.create(config, start, source, mesh.device).dataset(source, start, mesh)
     log.info(data.describe())
-    if is_task(setup.config):  # Its examples have now been checked, and need no store.
-        if arguments.json:
-            print(json.dumps(data.sizes))
-        return
-    for source in data.sources if arguments.json else []:
-        facts = {"rows": len(source.rows), "store": str(source.rows.store.directory)}
-        name = {"source": source.name} if source.name else {}
-        print(json.dumps(name | dataclasses.asdict(source.rows.store.report) | facts))
+    for report in data.reports() if arguments.json else []:
+        print(json.dumps(report))

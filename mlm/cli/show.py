@@ -8,16 +8,15 @@ import numpy as np
 
 from mlm.cli.arguments import Parser
 from mlm.cli.terminal import paint, printable
-from mlm.config import Config, is_task
-from mlm.distillation.teacher import Teacher
+from mlm.config import Config
 from mlm.errors import UserError
 from mlm.models.model import Weights
 from mlm.objectives import Batch, ReplacedTokens
-from mlm.objectives.base import row_keys
+from mlm.objectives.terms import row_keys
 from mlm.pipeline.packing import Rows
 from mlm.pipeline.pairs import NO_PAIR, RANDOM
 from mlm.text.tokenizers import Tokenizer
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 
 MEASURED_TOKENS = 200_000
 COLOURS = {"masked": "red", "random": "yellow", "kept": "green", "cut": "red"}
@@ -35,14 +34,16 @@ def run(arguments: argparse.Namespace) -> None:
     if not 0 <= arguments.rows <= 1_000:
         raise UserError(f"--rows={arguments.rows} must be between 0 and 1,000.")
     arguments.config.mesh.shards = arguments.config.mesh.tensor = None  # This may be a smaller machine.
-    teacher = Teacher.of(arguments.config)
-    if is_task(config := teacher.config if teacher else arguments.config):
-        raise UserError(f"objective={config.objective} corrupts nothing; `prepare` checks its examples.")
-    if teacher and not teacher.head:
+    arguments.config.compute.attention = "plain"  # No kernel need be timed for this.
+    experiment = Experiment.of(arguments.config)
+    if experiment.data.unit != "rows":
+        raise UserError(
+            f"objective={experiment.config.objective} corrupts nothing; `prepare` checks its examples."
+        )
+    if experiment.config.teacher and not (experiment.config.distil.soft or experiment.config.distil.hard):
         raise UserError("without distil.soft or distil.hard nothing is masked; `prepare` checks the text.")
-    setup = Setup.of(config, teacher=teacher)
-    tokenizer = setup.start.tokenizer
-    rows = _first_rows(setup, max(arguments.rows, MEASURED_TOKENS // setup.config.data.length))
+    tokenizer = experiment.start.tokenizer
+    rows = _first_rows(experiment, max(arguments.rows, MEASURED_TOKENS // experiment.config.data.length))
     fates, chosen = _fates(rows, tokenizer), rows["chosen"]
     text_tokens = int(tokenizer.is_text[rows["tokens"]].sum())
     shares = {"real": (rows["segments"] > 0).mean(), "chosen": chosen.sum() / max(text_tokens, 1)}
@@ -59,12 +60,12 @@ def run(arguments: argparse.Namespace) -> None:
         return
     print(" ".join(paint(LEGEND[fate], COLOURS[fate]) for fate in fates), end="\n\n")
     shown = {name: values[: arguments.rows] for name, values in rows.items()}
-    if isinstance(setup.objective, ReplacedTokens) and arguments.rows:
-        shown["sampled"] = _samples(setup, setup.objective, shown)
+    if isinstance(experiment.objective, ReplacedTokens) and arguments.rows:
+        shown["sampled"] = _samples(experiment, experiment.objective, shown)
     for number in range(arguments.rows):
         fate_of = np.select([flags[number] for flags in fates.values()], list(fates), "")
         _print_row({name: values[number] for name, values in shown.items()}, fate_of, tokenizer)
-    _print_shares(text_tokens, shares, setup.config.masking)
+    _print_shares(text_tokens, shares, experiment.config.masking)
 
 
 def _fates(rows: Rows, tokenizer: Tokenizer) -> dict[str, np.ndarray]:
@@ -75,16 +76,16 @@ def _fates(rows: Rows, tokenizer: Tokenizer) -> dict[str, np.ndarray]:
     return {"masked": chosen & masked, "random": chosen & ~masked & ~kept, "kept": chosen & kept}
 
 
-def _samples(setup: Setup, objective: ReplacedTokens, rows: Rows) -> np.ndarray:
+def _samples(experiment: Experiment, objective: ReplacedTokens, rows: Rows) -> np.ndarray:
     """What the discriminator would see from the generator as the run begins."""
 
     def sample(weights: Weights, batch: Batch) -> jax.Array:
-        generator = setup.model_def.bind(weights).heads["generator"]
+        generator = experiment.model_def.bind(weights).heads["generator"]
         return objective.replace(
             generator.logits(batch["inputs"], batch["segments"], batch["at"], None), batch
         )
 
-    return np.asarray(jax.jit(sample)(setup.first_weights(), rows))
+    return np.asarray(jax.jit(sample)(experiment.first_weights(), rows))
 
 
 def _print_row(row: Rows, fates: np.ndarray, tokenizer: Tokenizer) -> None:
@@ -121,17 +122,18 @@ def _print_shares(tokens: int, shares: dict[str, float], masking: Config) -> Non
         )
 
 
-def _first_rows(setup: Setup, count: int) -> Rows:
-    batch = setup.config.train.batch
+def _first_rows(experiment: Experiment, count: int) -> Rows:
+    batch = experiment.config.train.batch
 
     @jax.jit
     def corrupt(step: int, rows: Rows) -> Batch:
-        return setup.objective.corrupt_batch(
-            row_keys(setup.config.seed, step, np.arange(batch))[0], rows, 0.0
+        return experiment.objective.corrupt_batch(
+            row_keys(experiment.config.seed, step, np.arange(batch))[0], rows, 0.0
         )
 
     batches = [
-        jax.device_get(corrupt(step, setup.data.batches[step])) for step in range(max(1, -(-count // batch)))
+        jax.device_get(corrupt(step, experiment.data.batches[step]))
+        for step in range(max(1, -(-count // batch)))
     ]
     return {name: np.concatenate([rows[name] for rows in batches]) for name in batches[0]}
 

@@ -10,7 +10,7 @@ import mlm
 from mlm.cli import program
 from mlm.cli.arguments import Parser
 from mlm.cli.fill import print_candidates
-from mlm.config import TASK_LENGTHS, TEACHERS_OBJECTIVE, is_demonstration
+from mlm.config import TEACHERS_OBJECTIVE, is_demonstration
 from mlm.config.loading import split_size
 from mlm.console import log
 from mlm.runtime.process import cache_compilations
@@ -31,17 +31,17 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--workdir", help="where the run is kept, on disk or at gs://; by default under runs/"
     )
+    parser.add_argument("--extend", action="store_true", help="go on from a finished run, to a larger budget")
 
 
 def run(arguments: argparse.Namespace) -> None:
     cache_compilations()
-    workdir = training.run(arguments.config, arguments.workdir)
+    workdir = training.run(arguments.config, arguments.workdir, extend=arguments.extend)
     if jax.process_index() != 0:
         return
-    objective = Workdir(workdir).record().config["objective"]  # The config may have left it to a teacher.
-    if objective in TASK_LENGTHS:
-        model = shlex.quote(str(workdir))
-        use = "search" if objective in ("embed", "clip_text") else "predict"
+    if (record := Workdir(workdir).record()).unit == "examples":
+        model = shlex.quote(str(workdir)) + " --trust-code" * any(head.task for head in record.heads.values())
+        use = "search" if "embed" in record.trained else "predict"
         log.info(f"Use it with `{program()} {use} --model={model} ...`; measure it with `eval`.")
     elif is_demonstration(arguments.config) and not arguments.config.teacher:
         _show_off(workdir, arguments.config_name, arguments.config.objective == TEACHERS_OBJECTIVE)

@@ -9,7 +9,6 @@ from mlm.config.defaults import (
     default_config,
     flatten,
     inherits_shape,
-    is_task,
 )
 from mlm.config.loading import load_config, override
 from mlm.config.sizes import (
@@ -20,7 +19,6 @@ from mlm.config.sizes import (
     longest_row,
     resolve,
     scale_of,
-    with_plain_start,
 )
 
 __all__ = [
@@ -38,11 +36,9 @@ __all__ = [
     "flatten",
     "inherits_shape",
     "is_demonstration",
-    "is_task",
     "load_config",
     "longest_row",
     "override",
     "resolve",
     "scale_of",
-    "with_plain_start",
 ]

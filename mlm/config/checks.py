@@ -3,7 +3,7 @@
 import importlib.util
 import math
 
-from mlm.config.defaults import BUDGETS, Config, flatten, is_task
+from mlm.config.defaults import BUDGETS, Config, flatten
 from mlm.errors import UserError, suggest
 from mlm.models.architecture import CHOICES
 from mlm.plugins import SHIPPED, find_plugin
@@ -120,14 +120,8 @@ def check(config: Config) -> None:
             f"a student reads the same ids as teacher={config.teacher}; drop tokenizer.path and "
             "tokenizer.add_words."
         )
-    if config.init and not config.data.train and not is_task(config):
-        raise UserError(f"init={config.init} needs text to continue on; add --config.data.train=FILES.")
     if config.train.freeze_body and not config.init:
         raise UserError("train.freeze_body would keep a random encoder; name a trained one with init.")
-    if is_task(config) and config.train.long_share:
-        raise UserError(
-            f"train.long_share belongs to pretraining; objective={config.objective} needs it at 0."
-        )
     if config.data.valid and not config.data.train:
         raise UserError(f"data.valid={config.data.valid} is set but data.train is not; name both.")
 

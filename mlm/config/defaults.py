@@ -22,7 +22,7 @@ TASK_LENGTHS = {
     "embed": 256,
     "clip_text": 64,
 }
-"""The objectives that fine-tune, and the most tokens of an example that each reads at once by default."""
+"""The most tokens of an example that each shipped task reads at once by default."""
 
 
 def default_config(size: str = "") -> Config:
@@ -145,17 +145,9 @@ def default_config(size: str = "") -> Config:
     return Config(settings).lock()
 
 
-def is_task(config: Config) -> bool:
-    return config.objective in TASK_LENGTHS
-
-
 def inherits_shape(config: Config) -> bool:
     """Whether the architecture and the tokenizer come from another model, and not from the settings."""
     return bool(config.init or config.teacher)
-
-
-def pretrains_anew(config: Config) -> bool:
-    return not (inherits_shape(config) or is_task(config))
 
 
 def _model_settings() -> dict[str, Any]:

@@ -5,14 +5,12 @@ import dataclasses
 import math
 
 from mlm.config.checks import check
-from mlm.config.defaults import TASK_LENGTHS, Config, is_task, pretrains_anew
+from mlm.config.defaults import Config, inherits_shape
 from mlm.errors import UserError, suggest
 from mlm.models.architecture import Architecture
+from mlm.plugins import find_plugin
 
 HEAD_WIDTH = 64
-TASK_BATCH = 32
-PROBE_RATE = 1e-3  # For a head on a frozen encoder.
-T5_RATE = 3e-4  # For AdamW. T5's weights are many times larger than BERT's, and so must its steps be.
 WELL_READ = 10**10  # Tokens of pretraining, from which on the rates of published models hold.
 MAX_BOOST = 8  # Over those rates. At every size, that is about the rate of a new model.
 ADAFACTOR_RATES = {"new": 1e-2, "pretrained": 1e-3}  # Relative to the weights, so the same at every size.
@@ -62,21 +60,20 @@ def resolve(config: Config, pretrained: Architecture | None = None, pretraining_
     check(config)
     config = copy.deepcopy(config)
     check_size(config)
+    find_plugin("objective", config.objective).configure(config, pretrained, pretraining_tokens)
     _choose_start(config)
-    if is_task(config):
-        _fill_task(config, pretrained)
     if pretrained is not None:
-        _fill(config, {"data.length": min(256, pretrained.max_length), "train.batch": 16})
-        _fill(config, {"train.learning_rate": continuing_rate(config, pretrained, pretraining_tokens)})
+        fill(config, {"data.length": min(256, pretrained.max_length), "train.batch": 16})
+        fill(config, {"train.learning_rate": continuing_rate(config, pretrained)})
         return config
 
     config.size = config.size or ("tiny" if is_demonstration(config) else "base")
     size = SIZES[config.size]
-    _fill(config, {"model.layers": size.layers, "model.width": size.width})
+    fill(config, {"model.layers": size.layers, "model.width": size.width})
     rate = round(size.learning_rate / _fragility(config.model), 6)
     is_relative = config.optimizer.kind == "adafactor"
-    _fill(config, {"train.learning_rate": ADAFACTOR_RATES["new"] if is_relative else rate})
-    _fill(config, {"data.length": scale_of(config).length, "train.batch": scale_of(config).batch})
+    fill(config, {"train.learning_rate": ADAFACTOR_RATES["new"] if is_relative else rate})
+    fill(config, {"data.length": scale_of(config).length, "train.batch": scale_of(config).batch})
     _fill_model(config)
     # Made only to be checked now, before a tokenizer takes minutes to train.
     architecture_of(config, config.tokenizer.size or 1)
@@ -86,11 +83,11 @@ def resolve(config: Config, pretrained: Architecture | None = None, pretraining_
 def continuing_rate(config: Config, pretrained: Architecture, pretraining_tokens: int = 0) -> float:
     """About a quarter of BERT-base's pretraining rate, and more for narrower models.
 
-    On a task, a model that has read little has little to lose, and its rate nears that of a new one.
+    On a task, a model of few `pretraining_tokens` has little to lose, and its rate nears that of a new one.
     """
     if config.optimizer.kind == "adafactor":
         return ADAFACTOR_RATES["pretrained"]
-    shortfall = WELL_READ / pretraining_tokens if pretraining_tokens and is_task(config) else 1
+    shortfall = WELL_READ / pretraining_tokens if pretraining_tokens else 1
     boost = min(max(1, shortfall**0.25), MAX_BOOST / _fragility(pretrained))
     return round(5e-5 * 768 / pretrained.width * boost, 6)
 
@@ -107,44 +104,27 @@ def check_size(config: Config) -> None:
 
 def _choose_start(config: Config) -> None:
     """Muon and an informed start are for new encoders. Weights that AdamW has trained go on with it."""
-    is_new, model, start = pretrains_anew(config), config.model, config.start
+    is_new, model, start = not inherits_shape(config), config.model, config.start
     if config.optimizer.kind == "auto":
         config.optimizer.kind = "muon" if is_new else "adamw"
     has_room = model.relative_positions == "rotary" and model.attention_bias is not False and model.key_bias
     start.token_vectors &= is_new
     start.gain = start.gain if start.token_vectors else 1.0
     start.local_attention &= is_new and has_room
-    _fill(config, {"model.attention_bias": start.local_attention, "train.decay": 0.5 if is_new else 1.0})
+    fill(config, {"model.attention_bias": start.local_attention, "train.decay": 0.5 if is_new else 1.0})
 
 
-def with_plain_start(config: Config) -> Config:
-    """A copy with random first weights and, where that was left open, AdamW and a linear decay."""
-    config = copy.deepcopy(config)
+def start_plainly(config: Config) -> None:
+    """Chooses random first weights and, where that was left open, AdamW and a linear decay."""
     config.start.token_vectors = config.start.local_attention = False
     if config.optimizer.kind == "auto":
         config.optimizer.kind = "adamw"
-    _fill(config, {"train.decay": 1.0})
-    return config
-
-
-def _fill_task(config: Config, pretrained: Architecture | None) -> None:
-    length = TASK_LENGTHS[config.objective]
-    if pretrained is not None and pretrained.learned_positions:
-        length = min(length, pretrained.max_length)
-    _fill(config, {"data.length": length, "train.batch": TASK_BATCH})
-    if config.train.freeze_body:
-        _fill(
-            config, {"train.learning_rate": PROBE_RATE, "model.dropout": 0.0, "model.attention_dropout": 0.0}
-        )
-    if config.objective == "text_to_text" and pretrained is not None and config.optimizer.kind == "adamw":
-        _fill(config, {"train.learning_rate": T5_RATE})
-    # Few examples need dropout, even where a corpus did not.
-    _fill(config, {"model.dropout": (pretrained and pretrained.dropout) or 0.1})
+    fill(config, {"train.decay": 1.0})
 
 
 def _fill_model(config: Config) -> None:
     model = config.model
-    _fill(model, {"heads": max(1, model.width // HEAD_WIDTH)})
+    fill(model, {"heads": max(1, model.width // HEAD_WIDTH)})
     if model.head_width is None and model.width % model.heads:
         raise UserError(f"model.width={model.width} does not divide among model.heads={model.heads}.")
     # A gate is a third matrix, so two thirds of the width keep the number of weights.
@@ -160,10 +140,11 @@ def _fill_model(config: Config) -> None:
         "attention_dropout": 0.0,
         "init_std": round(math.sqrt(2 / (5 * model.width)), 4),  # Nguyen and Salazar 2019; 0.023 for base.
     }
-    _fill(model, defaults)
+    fill(model, defaults)
 
 
-def _fill(config: Config, defaults: dict[str, float]) -> None:
+def fill(config: Config, defaults: dict[str, float]) -> None:
+    """Gives the dotted keys that are still open their `defaults`."""
     config.update_from_flattened_dict({key: value for key, value in defaults.items() if config[key] is None})
 
 

@@ -1,5 +1,6 @@
 """What all distillation shares: the two passes, and the losses on what happens inside them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from mlm.config import Config
+from mlm.console import log
 from mlm.distillation.losses import cosine_distance, squared_error
+from mlm.distillation.speed import encoder_speed
 from mlm.errors import UserError
+from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.encoder import Trace
-from mlm.models.model import Model, ModelDef
-from mlm.objectives.base import Batch, Objective, Term
+from mlm.models.model import Model, ModelDef, Weights
+from mlm.objectives.base import Objective
+from mlm.objectives.terms import Batch, Term
+from mlm.runtime.mesh import Mesh
 from mlm.text.tokenizers import Tokenizer
 
 PROJECTION = "to_teacher"
@@ -40,6 +46,8 @@ class Distillation(Objective):
     ) -> None:
         super().__init__(config, tokenizer)
         self.teacher, settings = teacher, config.distil
+        self.identity: dict[str, Any] = {}
+        """The teacher's fingerprint, and the commit of the hub model that it is or came from."""
         inside = {
             "embedding_loss": settings.hidden,
             "hidden_loss": settings.hidden,
@@ -58,6 +66,34 @@ class Distillation(Objective):
     def heads(self, architecture: Architecture) -> dict[str, HeadSpec]:
         self._check_match(architecture, self.teacher.architecture)
         return {PROJECTION: HeadSpec(outputs=self.teacher.architecture.width)} if self._projects else {}
+
+    def adopt_heads(self, start: LoadedModel) -> dict[str, HeadSpec]:
+        self._renew_projection(start)
+        return super().adopt_heads(start)
+
+    def _renew_projection(self, start: LoadedModel) -> None:
+        """One that was made for a teacher of another width starts anew."""
+        wanted = self.heads(start.architecture).get(PROJECTION)
+        if wanted and start.heads.get(PROJECTION) != wanted:
+            start.forget_head(PROJECTION)
+
+    def facts(self, data: Any, model_def: ModelDef, weights: Weights, mesh: Mesh, batch: int) -> dict:
+        """Sizes, speeds and the teacher's score, for the table that ends the run."""
+        log.info("Measuring the teacher.")
+        both, rows = ((self.teacher, dict(self.frozen)), (model_def, weights)), data.batches[0]
+        count = mesh.round_up(max(1, len(rows["tokens"]) // data.split(batch)[1]))
+        measured = {
+            "figures": self.teachers_metrics(data, mesh, batch) if data.valid_rows else {},
+            "weights": [_size(each) for each, _ in both],
+            "tokens_per_s": [
+                encoder_speed(*each, {n: x[:count] for n, x in rows.items()}, mesh) for each in both
+            ],
+        }
+        return {"teacher": self.identity | measured}
+
+    def teachers_metrics(self, data: Any, mesh: Mesh, batch: int) -> dict[str, float]:
+        """On the held-out data, under the names that the student's have."""
+        return {"likeness": 1.0}
 
     @property
     def _projects(self) -> bool:
@@ -133,3 +169,7 @@ class Distillation(Objective):
         if "cosine_loss" in self._inside:
             terms["cosine_loss"] = Term.of(cosine_distance(ours.last, theirs.last), real)
         return terms
+
+
+def _size(model_def: ModelDef) -> int:
+    return sum(math.prod(shape) for name, shape in model_def.shapes.items() if f".{PROJECTION}." not in name)

@@ -1,5 +1,7 @@
 """DistilBERT (Sanh et al. 2019, section 3): both models see one masked text, and predict its tokens."""
 
+from typing import Any
+
 from jax import Array
 
 from mlm.config import Config
@@ -9,8 +11,9 @@ from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.layers import select
 from mlm.models.model import Model, ModelDef, Weights
-from mlm.objectives.base import Batch, Term
 from mlm.objectives.masked_lm import MaskedLM
+from mlm.objectives.terms import Batch, Term
+from mlm.runtime.mesh import Mesh
 from mlm.text.tokenizers import Tokenizer
 
 
@@ -52,3 +55,9 @@ class MaskedDistillation(Distillation):
 
     def baselines(self, batch: Batch, log_frequencies: Array) -> dict[str, Term]:
         return {"masked_loss": self.alone.baselines(batch, log_frequencies)["loss"]}
+
+    def teachers_metrics(self, data: Any, mesh: Mesh, batch: int) -> dict[str, float]:
+        if not any(name.startswith("heads.") for name in self.frozen):
+            return super().teachers_metrics(data, mesh, batch)
+        metrics = self.alone.evaluator(data, self.teacher, mesh, batch)(dict(self.frozen))
+        return {"masked_loss": metrics["loss"], "accuracy": metrics["accuracy"]} if metrics else {}

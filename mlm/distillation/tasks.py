@@ -1,6 +1,6 @@
 """A student learns a task from a teacher that was fine-tuned on it (Jiao et al. 2020, section 3.2)."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,23 @@ from jax import Array
 from mlm import masking
 from mlm.distillation.base import Distillation
 from mlm.distillation.losses import soft_cross_entropy, soft_targets
+from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.layers import select
-from mlm.models.model import Model, ModelDef
-from mlm.objectives.base import Batch, Term
+from mlm.models.model import TOKEN_TABLE, Model, ModelDef
+from mlm.objectives.evaluation import Measure
 from mlm.objectives.losses import label_cross_entropy
 from mlm.objectives.span_corruption import decode, shifted
+from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.items import UNTAGGED
+from mlm.runtime.mesh import Mesh
 from mlm.tasks.base import Task, in_slot
+from mlm.tasks.dataset import Examples, TaskData
 from mlm.tasks.embed.objective import NEVER
+from mlm.tasks.embed.vectors import nearest, normalised
 
+_TOKENS_AT_ONCE = 1_024
 _ACTIVATIONS: dict[str, Any] = {"": jnp.asarray, "sigmoid": jax.nn.sigmoid, "tanh": jnp.tanh}
 
 
@@ -50,6 +56,47 @@ class TaskDistillation(Distillation):
 
     def heads(self, architecture: Architecture) -> dict[str, HeadSpec]:
         return self.tasks[0].heads(architecture) | super().heads(architecture)
+
+    def adopt_heads(self, start: LoadedModel) -> dict[str, HeadSpec]:
+        self._renew_projection(start)
+        return self.heads(start.architecture)
+
+    def dataset(self, source: Examples, start: LoadedModel, mesh: Mesh) -> TaskData:
+        task = self.tasks[0]
+        units = task.units(source.train)
+        if task.head == "embed":  # The student is shown each text's vector, so needs each once, and no pairs.
+            units = list({item.tokens.tobytes(): [item] for items in units for item in items}.values())
+        return TaskData(task, source, units, start, mesh, also_read_by=[self.teacher.architecture])
+
+    def fitted(self, data: TaskData) -> Self:
+        self.neighbours = self._neighbours(data.token_ids) if self.config.distil.swap_rate else None
+        return self
+
+    def _neighbours(self, ids: np.ndarray) -> np.ndarray:
+        """[V, candidates]: for each of `ids` that has letters, the nearest such pieces in the token table.
+
+        A word's first piece has first pieces beside it, and any other piece others. The rest have themselves.
+        """
+        tokenizer, count = self.tokenizer, self.config.distil.swap_candidates
+        table = np.asarray(self.frozen[TOKEN_TABLE])[: tokenizer.size]
+        vectors = normalised(table - table.mean(axis=0))
+        surfaces = [tokenizer.surface(token) for token in range(tokenizer.size)]
+        is_word = tokenizer.is_text & np.array([surface.strip().isalpha() for surface in surfaces])
+        is_first = np.array([surface.startswith(" ") for surface in surfaces])
+        neighbours = np.repeat(np.arange(tokenizer.size, dtype=np.int32)[:, None], count, axis=1)
+        for kind in (np.flatnonzero(is_word & is_first), np.flatnonzero(is_word & ~is_first)):
+            wanted = np.intersect1d(kind, ids) if len(kind) > 1 else kind[:0]
+            for some in np.split(wanted, range(_TOKENS_AT_ONCE, len(wanted), _TOKENS_AT_ONCE)):
+                if len(some):
+                    others = nearest(vectors[some], [vectors[kind]], count + 1)[1][:, 1:]  # Not itself.
+                    neighbours[some] = kind[others[:, np.arange(count) % others.shape[1]]]
+        return neighbours
+
+    def evaluator(self, data: TaskData, model_def: ModelDef, mesh: Mesh, batch: int) -> Measure:
+        return self.tasks[0].evaluator(data, model_def, mesh, batch)
+
+    def teachers_metrics(self, data: TaskData, mesh: Mesh, batch: int) -> dict[str, float]:
+        return self.tasks[1].evaluator(data, self.teacher, mesh, batch)(dict(self.frozen))
 
     def corrupt(self, key: Array, row: Batch, rate: Rate) -> Batch:
         if self.neighbours is None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from mlm.config import TASK_LENGTHS
 from mlm.hub.fitting import Fit, main_head
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.architecture import HeadSpec
@@ -156,7 +155,7 @@ def _descent(loaded: LoadedModel) -> str:
 
 def _training_rows(history: Mapping[str, Any]) -> list[str]:
     rows = []
-    fine_tuned = history.get("config", {}).get("objective") in TASK_LENGTHS
+    fine_tuned = history.get("unit") == "examples"
     for title, place, style in _FINE_TUNING if fine_tuned else _PRETRAINING:
         if place.startswith("metrics.") and history.get("caveat"):
             continue

@@ -1,6 +1,5 @@
 """Opens whatever `--model` or `init` names."""
 
-import dataclasses
 import functools
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,22 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlm.config import Config, flatten, inherits_shape, is_task, longest_row
+from mlm.config import Config, flatten, inherits_shape, longest_row
 from mlm.errors import UserError
 from mlm.files import absolute, is_remote, on_disk, reading, user_path
 from mlm.hub.contents import LastRun
 from mlm.hub.download import CONFIG, is_hub_name, locate
 from mlm.hub.importing import import_model, read_config
 from mlm.hub.loaded_model import ONNX_MANIFEST, LoadedModel
-from mlm.models.architecture import Architecture, HeadSpec
+from mlm.models.architecture import Architecture
 from mlm.models.model import ModelDef, Weights
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
 from mlm.workdir.directory import Record, Workdir, shortfall
 
 _UNUSED = "unused/"
-_MAY_LACK_WEIGHTS = {"embed": "embed", "text_to_text": "generate", "span_corruption": "generate"}
-_TASK_HEADS = {"text_to_text": "generate", "clip_text": "embed"}  # Other tasks give a head their own name.
-_READING = ("column", "pair_column", "label_column", "negative_column", "label_kind", "labels")
 
 
 def load_model(source: str, *, on_host: bool = False) -> LoadedModel:
@@ -150,6 +146,7 @@ def model_of_run(
         "config": record.config,
         "step": step,
         "steps": record.steps,
+        "unit": record.unit,
         "tokens_seen": tokens_seen,
         "data": {key: record.data[key] for key in ("documents", "tokens")},
         "metrics": metrics if shortfall(metrics) is not None else {},
@@ -157,7 +154,7 @@ def model_of_run(
     }
     return LoadedModel(
         architecture=record.architecture,
-        heads=_heads_with_reading(record),
+        heads=record.heads,
         weights=weights,
         tokenizer=tokenizer,
         unused={name.removeprefix(_UNUSED): x for name, x in carried.items() if name.startswith(_UNUSED)},
@@ -167,26 +164,13 @@ def model_of_run(
     )
 
 
-def _heads_with_reading(record: Record) -> dict[str, HeadSpec]:
-    """An earlier release kept how a task's file was read only among the run's settings."""
-    objective, data = record.config["objective"], record.config["data"]
-    name = _TASK_HEADS.get(objective, objective)
-    if not (spec := record.heads.get(name)) or spec.reading or not is_task(Config(record.config)):
-        return record.heads
-    chosen = {key: data[key] for key in _READING if data.get(key)}
-    if chosen.get("label_kind") == "auto":
-        del chosen["label_kind"]
-    return record.heads | {name: dataclasses.replace(spec, reading=tuple(chosen.items()))}
-
-
 def _last_run(record: Record, trained: Iterable[str], tokens_seen: int) -> LastRun:
-    config = Config({"teacher": ""} | record.config)  # A run may be older than that setting.
-    adds_up = not is_task(config) and (record.tokens_before or not inherits_shape(config))
+    config = Config(record.config)
+    adds_up = record.unit == "rows" and (record.tokens_before or not inherits_shape(config))
     settings = flatten({part: record.config[part] for part in ("masking", "loss")})
     heads = {name.split(".")[1] for name in trained if name.startswith("heads.")}
-    weightless = _MAY_LACK_WEIGHTS.get(record.config["objective"])
     return LastRun(
-        heads=sorted(heads | record.heads.keys() & {weightless}),
+        heads=sorted(heads | set(record.trained)),
         length=record.config["data"]["length"],
         # A model made here knows no position beyond its rows; an imported one knows all of its own.
         known_length=record.architecture.max_length if record.origin else longest_row(config),

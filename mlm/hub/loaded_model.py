@@ -79,6 +79,12 @@ class LoadedModel:
         """The tokens of an input that the head `spec` reads, unless the user says otherwise."""
         return spec.length or min(TASK_LENGTHS.get(task, self.known_length), self.known_length)
 
+    def forget_head(self, head: str) -> None:
+        """Drops a head and its weights, so that a run makes it anew."""
+        self.heads.pop(head, None)
+        for name in [name for name in self.weights if name.startswith(f"heads.{head}.")]:
+            del self.weights[name]
+
     def warn_if_stale(self, head: str) -> None:
         """Warns if the encoder has since been trained without `head`."""
         if head not in self.current_heads:

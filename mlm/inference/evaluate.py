@@ -13,8 +13,8 @@ from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.model import ModelDef, Weights
 from mlm.objectives import make_objective
-from mlm.objectives.base import Batch, Term
 from mlm.objectives.evaluation import Evaluation, HeldOut, log_frequencies_of
+from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.batches import EvaluationRows
 from mlm.pipeline.items import Item
 from mlm.runtime.mesh import Mesh

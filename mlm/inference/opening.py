@@ -9,7 +9,7 @@ import jax
 from mlm.config import default_config
 from mlm.config.checks import check
 from mlm.console import log
-from mlm.errors import UserError, suggest
+from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.inference.generate import Generator
 from mlm.models.architecture import HeadSpec
@@ -22,7 +22,7 @@ from mlm.tasks.embed.objective import MEAN_POOLED
 from mlm.tasks.embed.predict import Embedder
 from mlm.tasks.predictor import Predictor
 from mlm.tasks.runner import Runner
-from mlm.tasks.shipped import TASKS, predictor_for
+from mlm.tasks.shipped import TASKS, find_task
 from mlm.tasks.text_to_text.predict import Rewriter
 from mlm.text.readers.examples import Reading
 
@@ -44,7 +44,9 @@ class Use:
 
 def task_of(loaded: LoadedModel) -> str:
     """The task that a model was last trained for, or nothing."""
-    return next((name for name, task in TASKS.items() if task.head in loaded.current_heads), "")
+    own = (loaded.heads[head].task for head in loaded.current_heads)
+    shipped = (name for name, task in TASKS.items() if task.head in loaded.current_heads)
+    return next(filter(None, [*own, *shipped]), "")
 
 
 def open_predictor(loaded: LoadedModel, use: Use, reading: Reading, precision: str) -> Predictor[Any, Any]:
@@ -65,10 +67,10 @@ def open_predictor(loaded: LoadedModel, use: Use, reading: Reading, precision: s
     check(config)
     arch.check_length(config.data.length, "length")
 
-    task = TASKS[name](config, loaded.tokenizer, spec)
+    task = find_task(name)(config, loaded.tokenizer, spec)
     if session := loaded.session(task.head):
         refuse_skipped_prefix(spec)
-        predictor = predictor_for(task, session)
+        predictor = task.predictor(task, session)
     else:
         predictor = _in_jax(loaded, task, precision, beams=use.beams, max_tokens=max_tokens)
     if isinstance(predictor, Answerer):
@@ -95,7 +97,7 @@ def _in_jax(
     compute = choose_compute(without_dropout, task.framer.length, mesh.device, precision, attention)
     model_def = ModelDef.of(arch, {task.head: task.spec}, compute)
     weights = mesh.replicate({key: loaded.weights[key] for key in model_def.shapes})
-    predictor = predictor_for(task, Runner(task, model_def, mesh, weights))
+    predictor = task.predictor(task, Runner(task, model_def, mesh, weights))
     if isinstance(predictor, Rewriter):
         write = Generator(loaded, compute).generate_ids
         predictor.generate = functools.partial(write, beams=beams, max_tokens=max_tokens)
@@ -109,9 +111,7 @@ def head_for(loaded: LoadedModel, task: str) -> HeadSpec:
             f"this model has not been fine-tuned for a task (its heads: {known}); "
             "see docs/how-to/finetune.md."
         )
-    if task not in TASKS:
-        raise UserError(f"the task {task} is not known; {suggest(task, TASKS)}")
-    if (head := TASKS[task].head) in loaded.heads:
+    if (head := find_task(task).head) in loaded.heads:
         loaded.warn_if_stale(head)
         return loaded.heads[head]
     if task != "embed":

@@ -15,7 +15,7 @@ from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.inference.minimal_pairs import MinimalPair
 from mlm.models.model import ModelDef, Weights
-from mlm.objectives.base import Batch
+from mlm.objectives.terms import Batch
 from mlm.pipeline.buckets import bucket
 from mlm.pipeline.items import Item, Pool, Shape, lay_out
 from mlm.pipeline.packing import FRAME

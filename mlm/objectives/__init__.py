@@ -2,11 +2,12 @@
 
 from mlm.config import Config
 from mlm.errors import UserError
-from mlm.objectives.base import Batch, Objective, Term
+from mlm.objectives.base import Objective
 from mlm.objectives.masked_lm import MaskedLM
 from mlm.objectives.masks import MaskingObjective
 from mlm.objectives.replaced_tokens import ReplacedTokens
 from mlm.objectives.span_corruption import SpanCorruption
+from mlm.objectives.terms import Batch, Term
 from mlm.plugins import find_plugin
 from mlm.text.tokenizers import Tokenizer
 
@@ -23,6 +24,7 @@ __all__ = [
 
 
 def make_objective(config: Config, tokenizer: Tokenizer) -> Objective:
+    """The pretraining objective that a config names."""
     return find_objective(config.objective)(config, tokenizer)
 
 

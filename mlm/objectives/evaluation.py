@@ -2,8 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -12,10 +12,16 @@ from jax.typing import ArrayLike
 
 from mlm.console import Progress
 from mlm.models.model import ModelDef, Weights
-from mlm.objectives.base import BASELINE, Batch, Objective, Term, row_keys
+from mlm.objectives.terms import BASELINE, Batch, Term, row_keys
 from mlm.pipeline.batches import EvaluationRows
 from mlm.runtime.mesh import Mesh
 from mlm.text.tokenizers import Tokenizer
+
+if TYPE_CHECKING:
+    from mlm.objectives.base import Objective
+
+Measure = Callable[[Weights | None], dict[str, float]]
+"""Gives held-out metrics for some weights; without any, only the baselines."""
 
 _SEED = 20181011  # Not the run's seed: runs that differ in theirs are then measured on the same masks.
 
@@ -39,7 +45,7 @@ class HeldOut:
 
 class Evaluation:
     def __init__(
-        self, objective: Objective, model_def: ModelDef, sources: Sequence[HeldOut], mesh: Mesh, batch: int
+        self, objective: "Objective", model_def: ModelDef, sources: Sequence[HeldOut], mesh: Mesh, batch: int
     ) -> None:
         self._objective, self._sources, self._mesh = objective, sources, mesh
         self._batch = min(batch, mesh.round_up(max(len(source.rows.indices) for source in sources)))

@@ -18,7 +18,7 @@ PEAK_SCORE = 16  # Of a head's favourite neighbour, in nats above a token that i
 
 
 def informed_weights(
-    config: Config, stacks: Sequence[Architecture], heads: Mapping[str, HeadSpec], data: Data
+    config: Config, stacks: Sequence[Architecture], heads: Mapping[str, HeadSpec], data: Any
 ) -> dict[str, Any]:
     """`stacks` are the model's architecture, and then any generator's, which shares the token table."""
     weights = {}

@@ -10,7 +10,8 @@ from mlm.config import Config
 from mlm.errors import UserError
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec, masked_lm_head
-from mlm.objectives.base import Batch, Objective
+from mlm.objectives.base import Objective
+from mlm.objectives.terms import Batch
 from mlm.pipeline.packing import FRAME
 from mlm.text.tokenizers import Tokenizer
 

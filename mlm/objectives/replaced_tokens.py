@@ -17,9 +17,10 @@ from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Model, Weights
 from mlm.models.output_loss import chunk_size
 from mlm.models.pretraining_heads import GeneratorHead
-from mlm.objectives.base import BASELINE, Batch, Term, refuse_further_losses
+from mlm.objectives.base import refuse_further_losses
 from mlm.objectives.losses import cross_entropy
 from mlm.objectives.masks import MaskingObjective
+from mlm.objectives.terms import BASELINE, Batch, Term
 from mlm.text.tokenizers import Tokenizer
 
 FEWEST_REPLACED = 0.1  # As a share of the chosen tokens.

@@ -12,7 +12,8 @@ from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Model
 from mlm.models.output_loss import Scores
-from mlm.objectives.base import Batch, Objective, Term, refuse_further_losses
+from mlm.objectives.base import Objective, refuse_further_losses
+from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.packing import PackedRows
 from mlm.text.store.token_store import TokenStore
 from mlm.text.tokenizers import Tokenizer

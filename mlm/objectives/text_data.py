@@ -1,10 +1,9 @@
 """From a config to its tokenizer and its rows."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -12,11 +11,13 @@ from mlm.config import Config, is_demonstration, scale_of
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.load import find_tokenizer
-from mlm.objectives import Objective
+from mlm.objectives.dataset import DataSource
 from mlm.objectives.evaluation import HeldOut, log_frequencies_of
 from mlm.objectives.held_out import TRAINED_ON, Source, split_text
+from mlm.objectives.packed_text import PackedText
 from mlm.pipeline.batches import EvaluationRows, TrainingBatches
 from mlm.pipeline.packing import PackedRows, Rows
+from mlm.runtime.mesh import Mesh
 from mlm.text.corpus import Corpus
 from mlm.text.demo import demo_corpus
 from mlm.text.digests import digest_of
@@ -26,11 +27,16 @@ from mlm.text.store.prepare import prepare
 from mlm.text.tokenizers import Tokenizer, TokenizerSettings
 from mlm.text.tokenizers.cache import trained_tokenizer
 
+if TYPE_CHECKING:
+    from mlm.objectives.base import Objective
+
 _SAMPLED_AT_A_TIME = 1 << 21  # Tokens.
 
 
 @dataclasses.dataclass(frozen=True)
-class Texts:
+class Texts(DataSource):
+    """The corpus of a pretraining run."""
+
     train: Corpus
     valid: Corpus | None
     mixture: Mixture | None = None  # Of `train`.
@@ -55,6 +61,18 @@ class Texts:
 
     def tokenizer(self, config: Config) -> Tokenizer:
         return choose_tokenizer(config, self.mixture or self.train)
+
+    def check_batch(self, config: Config, mesh: Mesh) -> None:
+        batch, micro_batch = config.train.batch, config.train.micro_batch
+        mesh.check_divides(batch, "train.batch")
+        if micro_batch and micro_batch < batch:
+            mesh.check_divides(micro_batch, "train.micro_batch")
+            if batch % micro_batch:
+                raise UserError(f"train.micro_batch={micro_batch} must divide train.batch={batch}.")
+
+    def dataset(self, objective: "Objective", vocab_size: int, ways: int) -> PackedText:
+        """Tokenizes the text, through the cache, for batches that are split so many `ways`."""
+        return Data.of(objective.config, self, objective, vocab_size, ways)
 
     def fingerprints(self) -> dict[str, str]:
         """In a mixture, they also cover which source each file belongs to."""
@@ -94,17 +112,31 @@ def choose_tokenizer(config: Config, text: Any) -> Tokenizer:
     return trained_tokenizer(text, settings, exact=asked.size is not None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Data:
-    config: Config
-    objective: Objective
-    sources: list[Source]
-    shares: list[float]
-    vocab_size: int
-    caveat: str = ""  # Why the held-out figures mean little, if they do.
+class Data(PackedText):
+    """The rows of each source, less those held out. A source is drawn by its share."""
+
+    def __init__(
+        self, objective: "Objective", sources: list[Source], shares: list[float], vocab_size: int, ways: int
+    ) -> None:
+        self.objective, self.sources, self.shares, self.vocab_size = objective, sources, shares, vocab_size
+        super().__init__(objective.config, ways)
+        reports = [source.rows.store.report for source in sources]
+        self.sizes = {
+            "documents": sum(r.documents for r in reports),
+            "tokens": sum(r.tokens for r in reports),
+        }
+        self.steps_per_epoch = self.batches.rows_per_epoch / self.config.train.batch
+        self.valid_rows = sum(len(source.valid.indices) for source in sources if source.valid)
+        own = [log_frequencies_of(source.counts, objective.tokenizer, vocab_size) for source in sources]
+        self.log_frequencies = np.log(sum(share * np.exp(x) for x, share in zip(own, shares, strict=True)))
+        """[V], in the training text as it is drawn."""
+        # Each source is set against its own frequencies, so that knowing the language is no feat.
+        self.held_out = [HeldOut(s.valid, x, s.name) for s, x in zip(sources, own, strict=True) if s.valid]
 
     @classmethod
-    def of(cls, config: Config, texts: Texts, objective: Objective, vocab_size: int) -> Self:
+    def of(cls, config: Config, texts: Texts, objective: "Objective", vocab_size: int, ways: int = 1) -> Self:
+        """Tokenizes the `texts`, and sets held-out text apart."""
+
         def packed(corpus: Corpus) -> PackedRows:
             return objective.rows(prepare(corpus, objective.tokenizer), config.data.length, corpus.source)
 
@@ -129,16 +161,18 @@ class Data:
             caveat = TRAINED_ON
         sizes = {source.name: len(source.rows.store.tokens) for source in sources}
         shares = list(mixture.shares(sizes).values()) if mixture else [1.0]
-        return cls(config, objective, sources, shares, vocab_size, caveat)
+        data = cls(objective, sources, shares, vocab_size, ways)
+        data.caveat = caveat
+        return data
 
     @property
     def rows(self) -> PackedRows:
         """Those of the first source, which without a mixture is all the text."""
         return self.sources[0].rows
 
-    @functools.cached_property
+    @property
     def batches(self) -> TrainingBatches:
-        return self.batches_of(self.config.data.length, self.config.train.batch)
+        return cast(TrainingBatches, super().batches)
 
     def batches_of(self, length: int, batch: int, filler: int = 0) -> TrainingBatches:
         """At any length, rows leave out the same held-out text."""
@@ -161,28 +195,13 @@ class Data:
             for part in np.array_split(indices, min(count, math.ceil(count * length / _SAMPLED_AT_A_TIME))):
                 yield source.rows.take(part)
 
-    @functools.cached_property
-    def log_frequencies(self) -> np.ndarray:
-        """[V], in the training text as it is drawn."""
-        parts = zip(self.sources, self.shares, strict=True)
-        return np.log(sum(share * np.exp(self._log_frequencies(source.counts)) for source, share in parts))
-
-    @property
-    def held_out(self) -> list[HeldOut]:
-        """Each source is set against its own frequencies, so that knowing the language is no feat."""
-        return [HeldOut(s.valid, self._log_frequencies(s.counts), s.name) for s in self.sources if s.valid]
-
-    @property
-    def valid_rows(self) -> int:
-        return sum(len(source.valid.indices) for source in self.sources if source.valid)
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        reports = [source.rows.store.report for source in self.sources]
-        return {"documents": sum(r.documents for r in reports), "tokens": sum(r.tokens for r in reports)}
-
-    def _log_frequencies(self, counts: np.ndarray) -> np.ndarray:
-        return log_frequencies_of(counts, self.objective.tokenizer, self.vocab_size)
+    def reports(self) -> list[dict[str, object]]:
+        return [
+            ({"source": source.name} if source.name else {})
+            | dataclasses.asdict(source.rows.store.report)
+            | {"rows": len(source.rows), "store": str(source.rows.store.directory)}
+            for source in self.sources
+        ]
 
     def describe(self) -> str:
         rows, tokens = [source.rows for source in self.sources], self.sizes["tokens"]

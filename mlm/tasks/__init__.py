@@ -1,1 +1,7 @@
-"""Fine-tuning: a folder for each task, with its reader, objective, predictor and metrics."""
+"""Fine-tuning. Each task is a folder with its reader, loss, predictor and metrics."""
+
+from mlm.pipeline.items import Item
+from mlm.tasks.base import Task
+from mlm.tasks.predictor import Predictor
+
+__all__ = ["Item", "Predictor", "Task"]

@@ -1,10 +1,11 @@
 """From a config to a task's examples, those held out of them, and their batches."""
 
+import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -12,32 +13,51 @@ from mlm.config import Config, is_demonstration
 from mlm.config.loading import SHIPPED
 from mlm.console import log
 from mlm.errors import UserError
+from mlm.hub.loaded_model import LoadedModel
+from mlm.models.architecture import Architecture
+from mlm.objectives.dataset import (
+    EPOCHS_FROM_INIT,
+    MAX_EPOCHS_BY_DEFAULT,
+    Dataset,
+    DataSource,
+    MostRows,
+    Phase,
+)
 from mlm.objectives.held_out import TRAINED_ON
 from mlm.objectives.text_data import choose_tokenizer
+from mlm.pipeline.items import Item
 from mlm.pipeline.task_batches import TaskBatches
-from mlm.tasks.base import Task, reading_of
-from mlm.tasks.clip_text.data import digest_of_captions
-from mlm.tasks.clip_text.objective import LockedImage
-from mlm.tasks.clip_text.predict import held_out_classes
-from mlm.tasks.embed.objective import Embedding
-from mlm.tasks.embed.retrieval import is_collection, read_collection
-from mlm.tasks.fingerprint import fingerprint
+from mlm.runtime.choices import length_unit
+from mlm.runtime.mesh import Mesh
+from mlm.tasks.embed.retrieval import is_collection
 from mlm.tasks.held_out import MIN_HELD_OUT, count_different, hold_out, hold_out_as_version_1, without_copies
-from mlm.tasks.shipped import TASKS
 from mlm.text.readers.examples import Collection, Reading
-from mlm.text.readers.image_vectors import VECTOR_FORMATS
 from mlm.text.readers.sources import find_files, split_list
 from mlm.text.readers.splits import training_files
 from mlm.text.readers.tfds import is_tfds
 from mlm.text.tokenizers import Tokenizer
 
+if TYPE_CHECKING:
+    from mlm.tasks.base import Task
+
 SAMPLES = SHIPPED.parent / "data"
 MAX_EXAMPLES = 10_000_000  # They are held in memory, at about a kilobyte each.
+FEWEST_STEPS = 300  # A small set of examples gets more epochs, or a new head would hardly move.
+SAVES = 6  # Each is a chance to be the best.
+
+Reader = Callable[[str, Reading], Iterator[Any]]
+
+
+def reading_of(config: Config) -> Reading:
+    """The `data` settings that say how a task's files are read."""
+    return Reading(**{name: config.data[name] for name in Reading().settings})
 
 
 @dataclasses.dataclass(frozen=True)
-class Examples:
-    task: type[Task[Any]]
+class Examples(DataSource):
+    """A task's examples, in memory."""
+
+    task: type["Task[Any]"]
     train: list[Any]
     valid: list[Any] | Collection  # Empty if too few could be spared.
     digests: dict[str, str]
@@ -45,17 +65,17 @@ class Examples:
     caveat: str = ""  # Why the held-out figures mean little, if they do.
 
     @classmethod
-    def of(cls, config: Config, read_train: Callable[[str, Reading], Iterator[Any]] | None = None) -> Self:
-        """`read_train` reads `data.train` in place of the task's own reader."""
-        task, reading = TASKS[config.objective], reading_of(config)
+    def of(cls, task: type["Task[Any]"], config: Config, read_train: Reader | None = None) -> Self:
+        """Reads the examples and holds some out. `read_train` takes the place of the task's own reader."""
+        reading = reading_of(config)
         sources = {part: config.data[part] for part in ("train", "valid")}
         if is_demonstration(config):
+            sources = {part: sample_file(config, part) for part in sources}
             log.info(
                 "No examples were named (--config.data.train=FILE), so this is a demonstration on a sample."
             )
-            sources = {part: sample_file(config, part) for part in sources}
 
-        def read(source: str, reader: Callable[[str, Reading], Iterator[Any]] | None = None) -> list[Any]:
+        def read(source: str, reader: Reader | None = None) -> list[Any]:
             stream = (reader or task.read)(source, reading)
             examples = list(itertools.islice(stream, MAX_EXAMPLES + 1))
             if not 0 < len(examples) <= MAX_EXAMPLES:
@@ -70,20 +90,18 @@ class Examples:
         if config.data.version > 1:
             sources["train"] = _training_source(task, **sources)
         train, named = read(sources["train"], read_train), sources["valid"]
-        valid: list[Any] | Collection
-        if named and task is Embedding and is_collection(named):
-            valid = read_collection(named, "dev", reading.encoding)
-        else:
-            valid = read(named) if named else []
-        if task is LockedImage:  # Its vectors may lie in files that no setting names.
-            both = {"train": train, "valid": cast(list[Any], valid)}
-            digests = {part: digest_of_captions(each) if each else "" for part, each in both.items()}
-        else:
-            digests = {part: fingerprint(each, reading) if each else "" for part, each in sources.items()}
+        valid = (task.read_held_out(named, reading, "dev") or read(named)) if named else []
+        digests = {"train": task.digest(sources["train"], reading, train)}
+        digests["valid"] = task.digest(named, reading, valid) if named else ""
         train, valid, caveat = _split(task, train, valid, config.data.version)
-        if task is LockedImage and valid:  # A fault is better found now.
-            held_out_classes(cast(list[Any], valid), reading, config.task.templates)
         return cls(task, train, valid, digests, reading, caveat)
+
+    def with_every_label(self) -> list[Any]:
+        """The examples that decide the head. Without `data.valid`, a rare label may be held out whole."""
+        return self.train + (self.valid if isinstance(self.valid, list) and not self.digests["valid"] else [])
+
+    def check_batch(self, config: Config, mesh: Mesh) -> None:
+        """Any will do: examples are packed, and rows of padding make up the number."""
 
     def fingerprints(self) -> dict[str, str]:
         return self.digests
@@ -100,16 +118,19 @@ class Examples:
 
 
 def sample_file(config: Config, part: str) -> str:
-    return str(next((SAMPLES / config.objective).glob(f"{part}.*")))
+    """The shipped `train` or `valid` examples of a task."""
+    if not (file := next((SAMPLES / config.objective).glob(f"{part}.*"), None)):
+        raise UserError(f"objective={config.objective} needs examples; add --config.data.train=FILE.")
+    return str(file)
 
 
-def _training_source(task: type[Task[Any]], train: str, valid: str) -> str:
+def _training_source(task: type["Task[Any]"], train: str, valid: str) -> str:
     """`train`, or else a list of its files without those that are held out."""
 
     def files_of(source: str) -> tuple[Path, ...]:
         if not source or is_tfds(source) or is_collection(source):
             return ()
-        return find_files(source, VECTOR_FORMATS if task is LockedImage else ())
+        return find_files(source, task.other_formats)
 
     if not (files := files_of(train)) or (kept := training_files(train, files, files_of(valid))) == files:
         return train
@@ -119,7 +140,7 @@ def _training_source(task: type[Task[Any]], train: str, valid: str) -> str:
 
 
 def _split(
-    task: type[Task[Any]], train: list[Any], valid: list[Any] | Collection, version: int
+    task: type["Task[Any]"], train: list[Any], valid: list[Any] | Collection, version: int
 ) -> tuple[list[Any], list[Any] | Collection, str]:
     """The examples to train on and to measure on, and the caveat that the figures need, if any."""
     if version == 1:
@@ -133,12 +154,71 @@ def _split(
     return kept, valid, few if count < MIN_HELD_OUT else ""
 
 
-@dataclasses.dataclass(frozen=True)
-class TaskData:
-    batches: TaskBatches
-    sizes: dict[str, int]
-    valid_rows: int
-    token_ids: np.ndarray  # All that occur in the batches.
+class TaskData(Dataset):
+    """Encoded examples, packed into rows. `train.batch` counts the examples, not the rows that hold them."""
+
+    unit, uses_best = "examples", True
+
+    def __init__(
+        self,
+        task: "Task[Any]",
+        examples: Examples,
+        units: list[list[Item]],
+        start: LoadedModel,
+        mesh: Mesh,
+        also_read_by: Sequence[Architecture] = (),
+    ) -> None:
+        config, arch, pad = task.config, start.architecture, start.tokenizer.special.pad
+        self.valid: Any = examples.valid
+        self.caveat, self._batch, self._ways = examples.caveat, config.train.batch, mesh.size
+        self.valid_rows = len(self.valid.documents if isinstance(self.valid, Collection) else self.valid)
+        task.report()
+        if self.valid and isinstance(self.valid, list):
+            task.encode(self.valid)  # A label that it cannot take is better found now than after an hour.
+            task.report()
+        longest = max(len(item.tokens) for items in units for item in items)
+        if config.init and longest > (known := start.known_length):
+            log.warning(
+                f"examples have up to {longest} tokens, and {config.init} was trained on {known} at "
+                f"most; --config.data.length={known} may do better."
+            )
+        unit = length_unit(arch, mesh.device, config.compute.precision, config.compute.attention)
+        limits = (reader.max_length for reader in (arch, *also_read_by) if reader.learned_positions)
+        lengths = range(unit, min(limits, default=3 * config.data.length) + 1, unit)
+        batches = TaskBatches(units, self._batch, config.seed, pad_id=pad, lengths=lengths, width=arch.width)
+        self.phases = [Phase(1, batches, batches.shape.rows, batches.largest())]
+        tokens = np.concatenate([item.tokens for items in units for item in items])
+        self.token_ids = np.union1d(np.flatnonzero(np.bincount(tokens)), [pad])
+        self.sizes = {"documents": len(examples.train), "tokens": len(tokens)}
+        self.steps_per_epoch = batches.rows_per_epoch / self._batch
+        self.tokens_per_step = len(tokens) / self.steps_per_epoch
+
+    @property
+    def batches(self) -> TaskBatches:
+        return cast(TaskBatches, super().batches)
+
+    def usual_steps(self) -> float:
+        epoch = self.steps_per_epoch
+        return max(EPOCHS_FROM_INIT * epoch, min(FEWEST_STEPS, MAX_EPOCHS_BY_DEFAULT * epoch))
+
+    def usual_save_interval(self, steps: int) -> int:
+        return -(-steps // SAVES)
+
+    def largest_micro_batch(self, most_rows: MostRows) -> int:
+        rows = self.batches.shape.rows
+        fit = most_rows(self.phases[0].sample, range(1, -(-rows // self._ways) + 1))
+        return -(-self._batch // -(-rows // (fit * self._ways)))
+
+    def smaller_micro_batch(self, micro_batch: int) -> int:
+        return micro_batch // 2
+
+    def split(self, micro_batch: int) -> tuple[Self, int]:
+        data, batches = copy.copy(self), copy.copy(self.batches)
+        count = min(-(-self._batch // micro_batch), -(-batches.shape.rows // self._ways))
+        batches.row_multiple = count * self._ways
+        largest = batches.largest()
+        data.phases = [Phase(1, batches, len(largest["tokens"]), largest)]
+        return data, count
 
     def describe(self) -> str:
         shape, measured = self.batches.usual_shape, f"{self.valid_rows:,}" if self.valid_rows else "none"

@@ -1,16 +1,18 @@
 """What it takes to use a fine-tuned model: to predict, and to measure."""
 
-import abc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from mlm.console import Progress
 from mlm.errors import UserError
 from mlm.pipeline.items import Item
-from mlm.tasks.base import Task
 from mlm.tasks.runner import Run
+from mlm.text.readers.examples import Labelled
+
+if TYPE_CHECKING:
+    from mlm.tasks.base import Task
 
 Example = TypeVar("Example")
 Prediction = TypeVar("Prediction")
@@ -38,23 +40,33 @@ def _characters(example: object) -> int:
     return len(example) if isinstance(example, str) else 0
 
 
-class Predictor(abc.ABC, Generic[Example, Prediction]):
-    judged_by: ClassVar[tuple[str, ...]]
-    """The first of these figures that applies chooses the best checkpoint."""
+class Predictor(Generic[Example, Prediction]):
+    """Runs a task's model on inputs. By itself it serves a task that has `predict` and `metrics`."""
 
-    def __init__(self, task: Task[Any], runner: Run) -> None:
+    judged_by: ClassVar[tuple[str, ...]] = ()
+    """The first of these metrics that applies chooses the best checkpoint; without any, the first of all."""
+
+    def __init__(self, task: "Task[Any]", runner: Run) -> None:
         self.task, self.runner = task, runner
 
-    @abc.abstractmethod
-    def example(self, given: Any) -> Example:
-        """An input as Python callers may give it, such as a plain string."""
+    def example(self, given: Any) -> Any:
+        """An example without its label, from an input as Python callers may give it, such as a string."""
+        if hasattr(given, "label"):
+            return given._replace(label=None)
+        if (pair := self.task.spec.pair) is None:
+            return Labelled(as_texts(given, (1, 2), "a text or a pair of texts"))
+        return Labelled(as_texts(given, (1 + pair,), "a pair of texts" if pair else "one text"))
 
-    @abc.abstractmethod
-    def predict_chunk(self, examples: Sequence[Example]) -> Iterable[Prediction]: ...
+    def predict_chunk(self, examples: Sequence[Example]) -> Iterable[Prediction]:
+        """One prediction for each of `examples`."""
+        outputs = self.run(self.task.encode(examples))
+        return [self.task.predict(example, *own) for example, own in zip(examples, outputs, strict=True)]
 
-    @abc.abstractmethod
     def measure(self, examples: Sequence[Example]) -> dict[str, float]:
-        """The task's figures on labelled examples."""
+        """The task's metrics on labelled examples."""
+        found = (self.predict_chunk(list(map(self.example, some))) for some in with_progress(examples))
+        metrics = self.task.metrics(examples, [each for some in found for each in some])
+        return {name: float(value) for name, value in metrics.items()}
 
     def predict(self, inputs: Iterable[Any], chunk: int = CHUNK) -> Iterator[Prediction]:
         """One prediction for each input, in order. Only a `chunk` of them is in memory at a time."""
@@ -63,8 +75,8 @@ class Predictor(abc.ABC, Generic[Example, Prediction]):
         self.task.report()
 
     def score(self, metrics: Mapping[str, float]) -> float:
-        """One figure that is higher for a better model."""
-        return next((metrics[name] for name in self.judged_by if name in metrics), 0.0)
+        """One number that is higher for a better model."""
+        return next((metrics[name] for name in self.judged_by or metrics if name in metrics), 0.0)
 
     def run(self, items: Sequence[Sequence[Item]]) -> list[list[np.ndarray]]:
         """The outputs for each example's items."""
@@ -88,8 +100,8 @@ def as_texts(given: Any, counts: tuple[int, ...], wanted: str) -> tuple[str, ...
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
-    chances = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=np.float64)
-    return chances / chances.sum(axis=-1, keepdims=True)
+    odds = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=np.float64)
+    return odds / odds.sum(axis=-1, keepdims=True)
 
 
 def activate(logits: np.ndarray, activation: str) -> np.ndarray:

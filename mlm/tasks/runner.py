@@ -2,19 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from mlm.models.model import ModelDef, Weights
-from mlm.objectives.base import Batch
+from mlm.objectives.terms import Batch
 from mlm.pipeline.buckets import SHORTEST_BUCKET, bucket
 from mlm.pipeline.items import Arrangement, Item, Pool, Shape, lay_out
 from mlm.runtime.choices import compiler_options
 from mlm.runtime.mesh import Mesh
-from mlm.tasks.base import Task
+
+if TYPE_CHECKING:
+    from mlm.tasks.base import Task
 
 _TOKENS_AT_ONCE = {"cpu": 2_048}  # For each device. More would leave a CPU's cache.
 _ON_ACCELERATORS = 16_384
@@ -27,7 +29,7 @@ Run = Callable[[Sequence[Item]], list[np.ndarray]]
 
 class Runner:
     def __init__(
-        self, task: Task[Any], model_def: ModelDef, mesh: Mesh, weights: Weights | None = None
+        self, task: "Task[Any]", model_def: ModelDef, mesh: Mesh, weights: Weights | None = None
     ) -> None:
         self._task, self._mesh, self._weights = task, mesh, weights
         self._tokens = _TOKENS_AT_ONCE.get(mesh.device.platform, _ON_ACCELERATORS)

@@ -1,27 +1,65 @@
 """The model that a run starts from: a new one, or the one that `init` names."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlm.config import T5_BLOCK, Config, check_lengths, default_config, flatten, is_task, longest_row
-from mlm.config.sizes import continuing_rate
+from mlm.config import (
+    T5_BLOCK,
+    Config,
+    architecture_of,
+    check_lengths,
+    default_config,
+    flatten,
+    longest_row,
+    resolve,
+)
 from mlm.console import log
 from mlm.distillation.student import SHAPE
 from mlm.errors import UserError
+from mlm.hub.download import is_hub_name
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import TOKEN_TABLE, ModelDef, Weights, followed_tables
+from mlm.objectives import find_objective
+from mlm.objectives.dataset import DataSource
 from mlm.runtime.mesh import Mesh
 from mlm.text.digests import digest_of
 from mlm.text.tokenizers import Tokenizer
 from mlm.text.tokenizers.word_list import read_words
 
+if TYPE_CHECKING:
+    from mlm.training.experiment import Maker
+
 _ADJUSTABLE = ("dropout", "attention_dropout")
-_RASH_FACTOR = 20  # Times the default rate.
+
+
+class Start(NamedTuple):
+    config: Config  # Resolved.
+    model: LoadedModel
+    init: dict[str, Any]  # What a resumed run needs to know of `init`, and the seed that followed from it.
+
+
+def starting_model(config: Config, maker: "Maker", source: DataSource, mesh: Mesh) -> Start:
+    """Loads `init` or makes a student; or else trains a tokenizer, for a new model without weights."""
+    mesh = mesh.laid_out(0, config.mesh.shards, config.mesh.tensor)
+    if loaded := maker.load_start(config):
+        config = resolve(config, loaded.architecture, loaded.pretraining_tokens)
+        init = _identify(config, loaded) if config.init else {}
+        config.seed = init.get("seed", config.seed)
+        return Start(config, adapt(loaded, config), init)
+    config = resolve(config)
+    source.check_batch(config, mesh)  # Before a tokenizer takes minutes to train.
+    words = added_words(config)
+    tokenizer = find_objective(config.objective).fit_tokenizer(source.tokenizer(config))
+    tokenizer = tokenizer.with_words(words) if words else tokenizer
+    architecture = architecture_of(config, tokenizer.size, tokenizer.special.pad)
+    return Start(
+        config, LoadedModel(architecture=architecture, heads={}, weights={}, tokenizer=tokenizer), {}
+    )
 
 
 def adapt(loaded: LoadedModel, config: Config) -> LoadedModel:
@@ -29,11 +67,6 @@ def adapt(loaded: LoadedModel, config: Config) -> LoadedModel:
     architecture = loaded.architecture
     _warn_of_unused_settings(config, has_decoder=architecture.decoder_layers > 0)
     check_lengths(config, architecture)
-    rate, usual = config.train.learning_rate, continuing_rate(config, architecture)
-    if config.init and not is_task(config) and rate > _RASH_FACTOR * usual:
-        log.warning(
-            f"train.learning_rate={rate:g} may undo what {config.init} has learnt; {usual:g} is usual."
-        )
     changes: dict[str, Any] = {n: config.model[n] for n in _ADJUSTABLE if config.model[n] is not None}
     changes["max_length"] = max(architecture.max_length, longest_row(config))
     loaded = dataclasses.replace(loaded, architecture=dataclasses.replace(architecture, **changes))
@@ -41,11 +74,12 @@ def adapt(loaded: LoadedModel, config: Config) -> LoadedModel:
     return grow_vocabulary(loaded, words) if words else loaded
 
 
-def seed_after(config: Config, init: LoadedModel) -> int:
-    """The seed of a run from `init`. If that was trained here, it may have had the same `seed` and data."""
-    if not init.last_run or config.data.version == 1:
-        return config.seed
-    return int(digest_of([config.seed, init.fingerprint]), 16) % 2**31
+def _identify(config: Config, init: LoadedModel) -> dict[str, Any]:
+    seed, on_hub = config.seed, is_hub_name(config.init)
+    if init.last_run and config.data.version > 1:  # It was trained here, perhaps with the same seed and data.
+        seed = int(digest_of([seed, init.fingerprint]), 16) % 2**31
+    commit = init.origin.get("commit") if on_hub else None
+    return {"fingerprint": init.fingerprint, "seed": seed, "on_hub": on_hub, "hub_commit": commit}
 
 
 def _warn_of_unused_settings(config: Config, *, has_decoder: bool) -> None:
@@ -66,24 +100,16 @@ def _warn_of_unused_settings(config: Config, *, has_decoder: bool) -> None:
         log.warning(f"architecture and tokenizer follow {source}; not used: {', '.join(unused)}.")
 
 
-def check_heads(config: Config, wanted: dict[str, HeadSpec], heads: dict[str, HeadSpec]) -> None:
-    """`heads` are the `wanted` ones, with those that `init` has in their place."""
-    for head in heads.values():
-        if head.kind in ("mask_decoder", "generator") and 0 < head.positions < longest_row(config):
-            raise UserError(
-                f"rows of {longest_row(config)} are beyond the {head.positions} positions of the mask "
-                "decoder; lower data.length or train.long_factor."
-            )
-    for name in ("generator", "replaced"):
-        ours, theirs = (vars(each[name]) if name in each else {} for each in (wanted, heads))
-        if at_odds := [f"{key}={value}" for key, value in theirs.items() if ours[key] != value]:
-            log.warning(f"the {name} head follows init={config.init}, not the config: {', '.join(at_odds)}.")
-
-
-def forget_head(loaded: LoadedModel, head: str) -> None:
-    loaded.heads.pop(head, None)
-    for name in [name for name in loaded.weights if name.startswith(f"heads.{head}.")]:
-        del loaded.weights[name]
+def describe_start(config: Config, start: LoadedModel, heads: dict[str, HeadSpec]) -> str:
+    """Says which parts of `init` go on, which are new, and which are only carried."""
+    had, trained = start.heads.keys(), heads.keys()
+    parts = {
+        "continuing": ["encoder", *sorted(had & trained)],
+        "new": sorted(trained - had),
+        "kept for export but not trained": sorted(had - trained),
+    }
+    listed = "; ".join(f"{what}: {', '.join(names)}" for what, names in parts.items() if names)
+    return f"From {config.init}, {listed}."
 
 
 def added_words(config: Config) -> list[str]:

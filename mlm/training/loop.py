@@ -15,7 +15,7 @@ from mlm.config import Config
 from mlm.console import Progress, log
 from mlm.errors import Stopped, UserError
 from mlm.objectives import Objective
-from mlm.objectives.base import BASELINE
+from mlm.objectives.terms import BASELINE
 from mlm.optim.schedule import learning_rate
 from mlm.pipeline.batches import Batches
 from mlm.pipeline.packing import Rows

@@ -13,7 +13,8 @@ from jax import Array
 from mlm.config import Config
 from mlm.models.model import ModelDef, Weights
 from mlm.models.stacking import stack
-from mlm.objectives.base import Batch, Objective, Term, row_keys
+from mlm.objectives.base import Objective
+from mlm.objectives.terms import Batch, Term, row_keys
 from mlm.optim.embedding_subset import WHOLE_TABLE, EmbeddingSubset
 from mlm.optim.optimizer import make_optimizer
 from mlm.optim.stacked import restacked, unstacked

@@ -30,10 +30,10 @@ from mlm.files import (
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
 from mlm.workdir.checksums import DamagedCheckpoint, checksum, verify
+from mlm.workdir.migrations import from_format_1
 
 FORMAT_VERSION = 2
 _COMMITTED = "commit_success.txt"  # Orbax writes it into a checkpoint last.
-_TASKS_OF_FORMAT_1 = ("classify", "tag", "answer", "text_to_text", "embed", "clip_text")
 
 _T = TypeVar("_T")
 
@@ -48,6 +48,8 @@ class Record:
     heads: dict[str, HeadSpec]  # Those that are trained, and those that are only carried.
     data: dict[str, Any]  # `documents`, `tokens`, and the fingerprints of the `train` and `valid` text.
     origin: dict[str, Any]
+    trained: list[str]  # The heads that it trains.
+    extended_from: list[int] = dataclasses.field(default_factory=list)  # The steps of its earlier budgets.
     tokens_before: int = 0  # The `pretraining_tokens` of the model that it started from.
     init: dict[str, Any] = dataclasses.field(default_factory=dict)  # By which that model is known again.
     unit: str = "rows"  # What `train.batch` counts: packed "rows" of text, or a task's "examples".
@@ -205,9 +207,15 @@ class Workdir:
             with atomically(self._carried) as draft:
                 draft.write_bytes(safetensors.numpy.save(carried))
                 record = dataclasses.replace(record, carried_checksum=checksum(draft))
+        write_json(self._config, record.config)
+        self.rewrite(record)  # `run.json` marks the rest whole.
+
+    def rewrite(self, record: Record) -> None:
+        """Writes `run.json` first, so that a new budget which a kill cuts short can be given again."""
         fields = dataclasses.asdict(record)
-        write_json(self._config, fields.pop("config"))
-        write_json(self._run, {"format_version": FORMAT_VERSION} | fields)  # Last: it marks the rest whole.
+        config = fields.pop("config")
+        write_json(self._run, {"format_version": FORMAT_VERSION} | fields)
+        write_json(self._config, config)
 
     def record(self) -> Record:
         fields = read_json(self._run)
@@ -216,11 +224,13 @@ class Workdir:
                 raise UserError(
                     f"{self.path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade mlm."
                 )
+            config = self._settings()
+            if version == 1:
+                from_format_1(fields, config)
             fields["architecture"] = Architecture(**fields["architecture"])
             fields["heads"] = {name: HeadSpec(**head) for name, head in fields["heads"].items()}
             check_trusted(self.path, fields["architecture"], fields["heads"])
-            record = Record(config=self._settings(), **fields)
-            return _from_format_1(record) if version == 1 else record
+            return Record(config=config, **fields)
         except (AttributeError, KeyError, TypeError) as error:
             raise UserError(f"{self._run} is damaged: {error!r}.") from error
 
@@ -275,12 +285,3 @@ class Workdir:
             return dict(read_json(checkpoint / "metrics" / "metrics"))
         except (UserError, TypeError, ValueError):
             return {}
-
-
-def _from_format_1(record: Record) -> Record:
-    """Such a run goes on with the files, the hold-out and the order that it began with."""
-    config = record.config | {"data": record.config["data"] | {"version": 1}}
-    if config["objective"] not in _TASKS_OF_FORMAT_1:
-        return dataclasses.replace(record, config=config)
-    keeps_best = config["checkpoint"]["keep_best"]
-    return dataclasses.replace(record, config=config, unit="examples", uses_best=keeps_best)

@@ -17,7 +17,7 @@ from mlm.analysis.runs import Run
 from mlm.analysis.suite_tasks import find_tasks
 from mlm.cli.compare import described
 from mlm.config import flatten, resolve
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 from tests import recipes, toy_run
 from tests.marks import slow
 
@@ -167,7 +167,7 @@ class MistakesTest(parameterized.TestCase):
 class BudgetTest(absltest.TestCase):
     def test_the_flops_that_a_run_logged_buy_its_steps(self):
         spent = Run(toy_run.unbroken()[0]).latest("flops")
-        self.assertEqual(Budget("flops", spent).steps(Setup.of(toy_run.config())), toy_run.STEPS)
+        self.assertEqual(Budget("flops", spent).steps(Experiment.of(toy_run.config())), toy_run.STEPS)
 
     def test_minutes_buy_steps_at_the_speed_of_the_compiled_program(self):
         clock = [0.0]
@@ -178,7 +178,7 @@ class BudgetTest(absltest.TestCase):
 
         with toy_run.on_each_step(taking_a_second), mock.patch("mlm.analysis.compare.budget.time") as time:
             time.monotonic = lambda: clock[0]
-            self.assertEqual(Budget("minutes", 2).steps(Setup.of(toy_run.config())), 120)
+            self.assertEqual(Budget("minutes", 2).steps(Experiment.of(toy_run.config())), 120)
 
 
 @slow

@@ -12,6 +12,7 @@ import mlm
 from mlm.distillation.student import student_shape
 from mlm.errors import UserError
 from mlm.hub.exporting import export_hf
+from mlm.hub.load import load_model
 from mlm.models.compute import Compute
 from mlm.models.model import TOKEN_TABLE, ModelDef
 from mlm.training.costs.flops import model_flops
@@ -34,14 +35,15 @@ def finished():
 class StudentTest(parameterized.TestCase):
     def test_it_starts_from_the_teachers_first_and_last_layers_and_its_head(self):
         setup = teachers.setup("distilbert", teachers.teacher()[0])
-        theirs = setup.teacher.loaded.weights
+        theirs = load_model(setup.config.teacher).weights
         for name, weight in setup.first_weights().items():
             np.testing.assert_array_equal(weight, theirs[name.replace("blocks.1", "blocks.3")], name)
 
     def test_a_narrower_one_keeps_the_likeness_of_words_as_well_as_any_projection(self):
         setup = teachers.setup("tinybert", teachers.teacher()[0])
         theirs, ours = (
-            np.asarray(each[TOKEN_TABLE]) for each in (setup.teacher.loaded.weights, setup.first_weights())
+            np.asarray(each[TOKEN_TABLE])
+            for each in (load_model(setup.config.teacher).weights, setup.first_weights())
         )
         theirs = theirs - theirs.mean(axis=0)
         best = np.square(np.linalg.svd(theirs, compute_uv=False)[: ours.shape[1]]).sum()
@@ -64,7 +66,7 @@ class StudentTest(parameterized.TestCase):
             "tinybert", directory, changes={"distil.width_share": 1, "distil.depth_share": 1}
         )
         for name, weight in setup.start.weights.items():
-            np.testing.assert_array_equal(weight, setup.teacher.loaded.weights[name])
+            np.testing.assert_array_equal(weight, load_model(setup.config.teacher).weights[name])
         setup = teachers.setup("tinybert", directory, changes={"distil.depth_share": 0.5})
         rows, alone = setup.data.batches[0], ModelDef.of(setup.start.architecture, setup.heads)
         self.assertGreater(model_flops(setup.objective, alone, rows), 0)
@@ -77,7 +79,9 @@ class StudentTest(parameterized.TestCase):
         )
         for own, source in enumerate([0, 2, 5, 6]):  # Evenly spaced, they would be 0, 3, 5 and 8.
             ours, theirs = (f"encoder.blocks.{n}.ffn.up.kernel" for n in (own, source))
-            np.testing.assert_array_equal(setup.start.weights[ours], setup.teacher.loaded.weights[theirs])
+            np.testing.assert_array_equal(
+                setup.start.weights[ours], load_model(setup.config.teacher).weights[theirs]
+            )
 
     def test_swaps_are_pieces_of_the_same_kind_that_lie_nearest(self):
         setup = teachers.setup(
@@ -87,7 +91,7 @@ class StudentTest(parameterized.TestCase):
             {"distil.swap_candidates": 3},
         )
         neighbours, tokenizer = setup.objective.neighbours, setup.start.tokenizer
-        table = np.asarray(setup.teacher.loaded.weights[TOKEN_TABLE])[: tokenizer.size]
+        table = np.asarray(load_model(setup.config.teacher).weights[TOKEN_TABLE])[: tokenizer.size]
         table = torch.tensor(table - table.mean(axis=0))
         for token in range(tokenizer.size):
             kind = [n for n in range(5, tokenizer.size) if (n < 31) == (token < 31) and n != token]

@@ -8,6 +8,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from mlm.hub.exporting import export_hf
+from mlm.hub.load import load_model
 from tests import teachers, toy_run
 from tests.hub.references import LABELS, auto_class, torch
 
@@ -181,7 +182,7 @@ class TeacherTest(absltest.TestCase):
         changes = {"distil.hidden": 1, "distil.attention": 1, "distil.prediction": 1, "model.dropout": 0}
         changes |= {"model.attention_dropout": 0}
         setup = teachers.setup("distilbert", teachers.teacher(head="classify")[0], "classify", changes)
-        self.assertGreater(setup.teacher.loaded.architecture.dropout, 0)
+        self.assertGreater(load_model(setup.config.teacher).architecture.dropout, 0)
         weights, rows = setup.first_weights(), setup.data.batches[0]
         room = 48 - rows["tokens"].shape[1]
         padded = {

@@ -6,8 +6,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import mlm
-from mlm.training.taught_task import TaughtTaskSetup
-from mlm.training.tuning import TaskSetup
+from mlm.training.experiment import Experiment
 from tests import task_models, teachers, toy_run
 from tests.marks import needs_module
 
@@ -84,9 +83,9 @@ class ActivationTest(parameterized.TestCase):
             (file := toy_run.scratch() / "rows.csv").write_text("sentence1,sentence2,score\n" + "".join(some))
             config.data[name] = str(file)
         config.train.batch, config.init = 4, str(directory)
-        self.assertEqual(TaskSetup.of(config).heads["classify"].score_activation, "")
+        self.assertEqual(Experiment.of(config).heads["classify"].score_activation, "")
         config.teacher, config.model.dropout, config.model.attention_dropout = config.init, 0.0, 0.0
-        setup = TaughtTaskSetup.of(config)  # The student is the teacher, whose scores are the labels.
+        setup = Experiment.of(config)  # The student is the teacher, whose scores are the labels.
         metrics = teachers.metrics(setup, setup.first_weights(), setup.data.batches[0])[1]
         self.assertAlmostEqual(metrics["label_loss"], 0, places=6)
 

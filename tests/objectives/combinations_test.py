@@ -95,7 +95,7 @@ class CombinationsTest(parameterized.TestCase):
 
     def test_the_long_phase_has_as_many_tokens_a_step_and_the_same_text_held_out(self):
         setup = recipes.setup("modernbert")
-        shapes = [setup.batches(20)[step]["tokens"].shape for step in (0, 16, 17, 19)]
+        shapes = [setup.data.batches_over(20)[step]["tokens"].shape for step in (0, 16, 17, 19)]
         self.assertEqual(shapes, [(8, 48), (8, 48), (4, 96), (4, 96)])
         self.assertEqual(setup.start.architecture.max_length, 96)
 
@@ -104,7 +104,7 @@ class CombinationsTest(parameterized.TestCase):
                 at for index in indices for part in rows.parts(index) for at in range(part.start, part.stop)
             }
 
-        (source,), (long,) = setup.data.sources, setup.long_batches.sources
+        (source,), (long,) = setup.data.sources, setup.data.phases[1].batches.sources
         trained = text(long.rows, long.indices(np.arange(len(long))))
         self.assertNoCommonElements(trained, text(source.rows, source.valid.indices))
 

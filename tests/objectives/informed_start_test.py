@@ -11,7 +11,7 @@ from mlm.models.model import TOKEN_TABLE, ModelDef
 from mlm.objectives.informed_start import local_attention_biases
 from mlm.objectives.token_vectors import count_neighbours, token_vectors
 from mlm.optim.optimizer import rate_factors
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 from tests import recipes, toy_run
 
 
@@ -48,7 +48,7 @@ class TokenVectorsTest(parameterized.TestCase):
         np.testing.assert_allclose(spread, np.arange(8) < seen, atol=1e-4)
 
     def test_words_that_are_used_alike_start_close_together(self):
-        setup = Setup.of(toy_run.config())
+        setup = Experiment.of(toy_run.config())
         table = np.asarray(setup.first_weights()[TOKEN_TABLE])
         words = [*toy_run.SOUNDS, *toy_run.COLOURS]
         vectors = table[[setup.start.tokenizer.encode(word).ids[0] for word in words]]

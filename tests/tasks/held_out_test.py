@@ -4,7 +4,6 @@ from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.config import override
-from mlm.tasks.dataset import Examples
 from mlm.tasks.held_out import MIN_HELD_OUT, hold_out, without_copies
 from mlm.tasks.shipped import TASKS
 from mlm.text.readers.examples import Labelled, Question, Related
@@ -59,7 +58,7 @@ class FilesTest(FolderTest):
     def read(self, train, valid="", version=2):
         settings = {"data.train": str(train), "data.valid": valid, "data.version": str(version)}
         override(config := mlm.load_config("classify"), settings)
-        examples = Examples.of(config)
+        examples = TASKS[config.objective].read_data(config)
         sides = (numbers(each.texts[0] for each in side) for side in (examples.train, examples.valid))
         return *sides, examples.caveat
 

@@ -14,7 +14,7 @@ from mlm.errors import UserError
 from mlm.models.model import TOKEN_TABLE
 from mlm.tasks.dataset import SAMPLES
 from mlm.training import loop
-from mlm.training.tuning import TaskSetup
+from mlm.training.experiment import Experiment
 from mlm.workdir.directory import Workdir
 from tests import task_models, toy_run
 from tests.hub import peer
@@ -43,7 +43,7 @@ def train(workdir, changes=None):
 
 def setup_of(changes):
     override(config := mlm.load_config("classify"), settings(changes))
-    return TaskSetup.of(config)
+    return Experiment.of(config)
 
 
 @functools.cache

@@ -7,15 +7,22 @@ import mlm
 from mlm.config import SIZES, override, resolve
 from mlm.config.sizes import DEMONSTRATION
 from mlm.errors import UserError
+from mlm.objectives.packed_text import PackedText
 from mlm.training import budget
 from mlm.training.step import TrainStep
 from tests import toy_run
 
 
+class Text(PackedText):
+    batches_of, describe = mock.Mock(), None
+
+
 def count(typed, rows_per_epoch=1_000):
     config = mlm.default_config("tiny")
     override(config, {"data.train": "text.txt", "data.length": "100", "train.batch": "10"} | typed)
-    return budget.count_steps(resolve(config), rows_per_epoch, by_the_clock=lambda seconds: int(seconds * 2))
+    data = Text(config := resolve(config), ways=1)
+    data.steps_per_epoch = rows_per_epoch / 10
+    return budget.count_steps(config, data, by_the_clock=lambda seconds: int(seconds * 2))
 
 
 class Clock:

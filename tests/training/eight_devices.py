@@ -13,11 +13,11 @@ import jax
 import numpy as np
 
 import mlm
-from mlm.config import is_task, override
+from mlm.config import TASK_LENGTHS, override
 from mlm.objectives.evaluation import Evaluation, HeldOut
 from mlm.pipeline.batches import EvaluationRows
 from mlm.runtime.mesh import Mesh
-from mlm.training.setups import setup_for
+from mlm.training.experiment import Experiment
 from mlm.workdir.checkpoints import Checkpoints, restore
 from tests import recipes, toy_run
 
@@ -58,10 +58,10 @@ RESUMED = "t5", "classify", "roberta"
 
 def make_setup(name, changes, devices=8):
     config, mesh = mlm.load_config(f"{name}:tiny"), Mesh(jax.devices()[:devices])
-    if not is_task(config):
+    if name not in TASK_LENGTHS:
         return recipes.new_setup(name, _MODEL | _BATCHES | RECIPES[name] | changes, mesh)
     override(config, {key: str(value) for key, value in (_MODEL | RECIPES[name] | changes).items()})
-    return setup_for(config).of(config, mesh=mesh)
+    return Experiment.of(config, mesh=mesh)
 
 
 def collectives(program):

@@ -13,7 +13,7 @@ from mlm.errors import UserError
 from mlm.hub.importing import import_model
 from mlm.models.model import TOKEN_TABLE, ModelDef
 from mlm.optim.schedule import learning_rate
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 from mlm.training.init import grow_vocabulary
 from tests.hub.references import (
     LABELS,
@@ -126,7 +126,7 @@ class ContinuedRunTest(StartCase):
 
 class InitTest(StartCase):
     def setup_from(self, settings):
-        return Setup.of(config_for(self.directory, {"init": str(self.source)} | settings))
+        return Experiment.of(config_for(self.directory, {"init": str(self.source)} | settings))
 
     def test_a_classifier_refuses_to_fill_until_a_run_has_trained_a_new_head(self):
         save_reference(self.source, "roberta", "classify", num_hidden_layers=1)

@@ -26,7 +26,7 @@ from mlm.runtime.choices import choose_compute
 from mlm.runtime.devices import find_accelerator
 from mlm.runtime.kernel_trials import worst_error
 from mlm.runtime.mesh import Mesh
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 from tests import recipes
 from tests.h100 import lowering_for
 
@@ -51,7 +51,7 @@ def base_step(recipe, layout, platform):
     settings |= {"bert": {"tokenizer.size": 60, "train.batch": 64}, "t5": {"model.layers": 2}}.get(recipe, {})
     override(config, {key: str(value) for key, value in settings.items()})
 
-    setup = Setup.of(config, mesh=Mesh(jax.devices()[: layout.devices], layout))
+    setup = Experiment.of(config, mesh=Mesh(jax.devices()[: layout.devices], layout))
     setup.compute = choose_compute(setup.start.architecture, setup.config.data.length, device)
     step = setup.step()
     with setup.mesh.active(), lowering_for(platform):

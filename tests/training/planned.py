@@ -1,8 +1,7 @@
 """Setups of any size that need no text."""
 
 import mlm
-from mlm.analysis.dry_run import NamedMesh
-from mlm.analysis.plan import planned_setup
+from mlm.analysis.dry_run import NamedMesh, dry_run
 from mlm.config import override
 from mlm.runtime.devices import find_accelerator
 from mlm.runtime.mesh import Mesh
@@ -15,4 +14,4 @@ def named(device, count=1):
 def planned(name, changes, mesh=None):
     config = mlm.load_config(name)
     override(config, {key: str(value) for key, value in changes.items()})
-    return planned_setup(config, mesh or Mesh())
+    return dry_run(config, mesh or Mesh())

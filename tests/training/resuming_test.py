@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 from mlm.config import resolve
 from mlm.objectives import text_data as data
 from mlm.objectives.text_data import Texts
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 from mlm.training.resuming import differences
 from mlm.workdir.checkpoints import restore
 from mlm.workdir.directory import Workdir
@@ -37,7 +37,7 @@ def curve(workdir):
 
 
 def optimizer_bytes(workdir):
-    like = Setup.of(toy_run.config()).step().abstract_state.optimizer
+    like = Experiment.of(toy_run.config()).step().abstract_state.optimizer
     state = restore(workdir / "checkpoints" / str(toy_run.STEPS), "optimizer", like)
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state)]
 
@@ -78,7 +78,7 @@ class InterruptionTest(absltest.TestCase):
 
     def test_signals_save_the_step_in_hand_even_in_the_second_epoch(self):
         workdir, handlers = toy_run.scratch(), [signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)]
-        self.assertLess(Setup.of(toy_run.config()).data.batches.rows_per_epoch, 18 * 16)
+        self.assertLess(Experiment.of(toy_run.config()).data.batches.rows_per_epoch, 18 * 16)
         for number, step, status in [(signal.SIGINT, 3, 130), (signal.SIGTERM, 19, 143)]:
             with toy_run.signalled(number, during=step):
                 result = toy_run.train(workdir)
@@ -238,7 +238,7 @@ class InitTest(absltest.TestCase):
 
     def test_going_on_replays_no_batch(self):
         inits = ("", toy_run.unbroken()[0], toy_run.unbroken()[0] / "checkpoints" / "16")
-        orders = [Setup.of(toy_run.config({"init": init})).data.batches for init in inits]
+        orders = [Experiment.of(toy_run.config({"init": init})).data.batches for init in inits]
         self.assertLen({tuple(order.indices(step)[0]) for order in orders for step in range(30)}, 90)
 
 

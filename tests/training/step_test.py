@@ -6,7 +6,7 @@ import optax
 from absl.testing import absltest
 
 from mlm.models.model import TOKEN_TABLE, ModelDef
-from mlm.objectives.base import row_keys
+from mlm.objectives.terms import row_keys
 from mlm.optim.embedding_subset import EmbeddingSubset
 from mlm.training.step import TrainStep
 from mlm.workdir.checkpoints import Checkpoints, restore

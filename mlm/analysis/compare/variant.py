@@ -19,9 +19,9 @@ from mlm.hub.load import find_tokenizer, load_model
 from mlm.objectives.text_data import Texts
 from mlm.tasks.base import Task
 from mlm.text.digests import digest_of
+from mlm.training.experiment import Experiment
 from mlm.training.resuming import is_free
 from mlm.training.run import run
-from mlm.training.setups import set_up
 from mlm.workdir.directory import Workdir
 
 COSTS = ("tokens", "flops", "minutes")
@@ -65,13 +65,13 @@ class Variant:
                 raise
             saved = {}
         if not saved:
-            setup = set_up(self._config)
-            check_pretrains(setup.config)  # Only now is it known what a teacher teaches.
+            experiment = Experiment.of(self._config)
+            check_pretrains(experiment.config)  # Only now is it known what a teacher teaches.
             saved = {
-                "steps": self._budget.steps(setup),
-                "length": setup.config.data.length,
-                "fills_masks": "masked_lm" in setup.heads,
-                "caveat": setup.caveat,
+                "steps": self._budget.steps(experiment),
+                "length": experiment.config.data.length,
+                "fills_masks": "masked_lm" in experiment.heads,
+                "caveat": experiment.data.caveat,
             }
             stored.write(file, saved | {"settings": self.settings})
         self.steps, self.length = saved["steps"], saved["length"]

@@ -10,7 +10,7 @@ from jax import Array
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.model import Model, ModelDef, Weights
 from mlm.objectives import Batch, Objective, ReplacedTokens, SpanCorruption
-from mlm.objectives.base import row_keys
+from mlm.objectives.terms import row_keys
 from mlm.objectives.text_data import Data
 from mlm.pipeline.packing import Rows
 from mlm.text.tokenizers import Tokenizer

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from mlm.analysis.runs import Line, Run, held_out_metrics
 from mlm.objectives import Objective
+from mlm.objectives.dataset import MAX_EPOCHS_BY_DEFAULT
 from mlm.objectives.text_data import Data
 from mlm.text.store.prepare import HIGH_REPEATED_SHARE, HIGH_UNKNOWN_SHARE
-from mlm.training.budget import MAX_EPOCHS_BY_DEFAULT
 
 LEAST_GAIN = 0.1  # In nats, over guessing by frequency.
 NOTABLE_RISE = 0.05  # Of the held-out loss, as a share of its lowest.

@@ -14,15 +14,15 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Model
-from mlm.objectives.base import Batch, Term
+from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.framing import Framer, windows
 from mlm.pipeline.items import Item
 from mlm.tasks.answer.data import read_questions
+from mlm.tasks.answer.predict import USUAL_ANSWER_LENGTH, Answerer
 from mlm.tasks.base import Task, in_slot
 from mlm.text.readers.examples import Question, Reading
 from mlm.text.tokenizers import Tokenizer
 
-USUAL_ANSWER_LENGTH = 30
 NO_ANSWER = np.zeros(2, np.int32)  # A window without the whole answer points at its first token.
 
 _QUESTIONS_AT_ONCE = 4_096
@@ -35,6 +35,7 @@ class Window(NamedTuple):
 
 class Answering(Task[Question]):
     head = "answer"
+    predictor = Answerer
     per_token = True
 
     def __init__(self, config: Config, tokenizer: Tokenizer, spec: HeadSpec) -> None:

@@ -2,14 +2,18 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mlm.tasks.answer.metrics import answering
-from mlm.tasks.answer.objective import USUAL_ANSWER_LENGTH, Answering, Window
 from mlm.tasks.predictor import Predictor, as_texts, softmax, with_progress
 from mlm.text.readers.examples import Question
+
+if TYPE_CHECKING:
+    from mlm.tasks.answer.objective import Answering, Window
+
+USUAL_ANSWER_LENGTH = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Reply:
 
 
 class Answerer(Predictor[Question, Reply]):
-    task: Answering
+    task: "Answering"
     judged_by = ("f1",)
     abstains: bool | None = None
     """Whether "no answer" is a choice, if that is not left to the model's training or to the file."""
@@ -58,7 +62,7 @@ class Answerer(Predictor[Question, Reply]):
             _, start, end, rng = max([*spans, nothing], key=lambda span: span[0])
             yield Reply(example.passage[start:end], start, end, rng, example.id)
 
-    def _best_span(self, window: Window, logits: np.ndarray) -> tuple[float, int, int, float]:
+    def _best_span(self, window: "Window", logits: np.ndarray) -> tuple[float, int, int, float]:
         """Its summed logits, its characters and its probability."""
         at, longest = window.item.second, self.task.spec.output_length or USUAL_ANSWER_LENGTH
         starts, ends = logits[at : at + len(window.offsets)].T

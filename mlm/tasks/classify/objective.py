@@ -1,37 +1,28 @@
 """One label, several, or a number, for a text or a pair."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from mlm.config import Config
-from mlm.models.architecture import HeadSpec
 from mlm.models.model import Model
-from mlm.objectives.base import Batch, Term
 from mlm.objectives.losses import label_cross_entropy
+from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.items import Item
-from mlm.tasks.base import Task, all_alike, reading_of
-from mlm.tasks.classify.data import read_labelled
+from mlm.tasks.base import Task, all_alike
+from mlm.tasks.classify.predict import Classifier
+from mlm.tasks.dataset import reading_of
 from mlm.tasks.labels import Labels
-from mlm.text.readers.examples import Labelled, Reading
+from mlm.text.readers.examples import Labelled
 from mlm.text.tokenizers import Tokenizer
 
 
 class Classifying(Task[Labelled]):
     head = "classify"
-
-    @classmethod
-    def read(
-        cls, source: str, reading: Reading, *, labelled: bool = True, spec: HeadSpec | None = None
-    ) -> Iterator[Labelled]:
-        return read_labelled(source, reading, labelled=labelled, pair=spec.pair if spec else None)
-
-    @staticmethod
-    def texts(example: Labelled) -> Sequence[str]:
-        return example.texts
+    predictor = Classifier
 
     @classmethod
     def head_options(cls, config: Config, tokenizer: Tokenizer, examples: Sequence[Labelled]) -> dict:

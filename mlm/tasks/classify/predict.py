@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from mlm.tasks.classify.metrics import classification, correlation, multi_label, positive_class
-from mlm.tasks.classify.objective import Classifying
-from mlm.tasks.predictor import Predictor, activate, as_texts, softmax, with_progress
+from mlm.tasks.predictor import Predictor, activate, softmax, with_progress
 from mlm.text.readers.examples import Labelled
+
+if TYPE_CHECKING:
+    from mlm.tasks.classify.objective import Classifying
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +35,11 @@ class Rating:
 
 
 class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
-    task: Classifying
+    task: "Classifying"
 
     @property
     def judged_by(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("f1",) if self.task.labels.kind == "multiple" else ("accuracy", "spearman")
-
-    def example(self, given: Any) -> Labelled:
-        return unlabelled(given, self.task.spec.pair)
 
     def predict_chunk(self, examples: Sequence[Labelled]) -> Iterable[Choice | Choices | Rating]:
         logits, labels = self._logits(examples), self.task.labels
@@ -77,14 +76,6 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
 
     def _logits(self, examples: Sequence[Labelled]) -> np.ndarray:
         return np.stack([logits for (logits,) in self.run(self.task.encode(examples))])
-
-
-def unlabelled(given: Any, pair: bool | None) -> Labelled:
-    if isinstance(given, Labelled):
-        return given._replace(label=None)
-    if pair is None:
-        return Labelled(as_texts(given, (1, 2), "a text or a pair of texts"))
-    return Labelled(as_texts(given, (1 + pair,), "a pair of texts" if pair else "one text"))
 
 
 def _likeliest(scores: dict[str, float]) -> Choice:

@@ -6,7 +6,7 @@ In names, Q is the pairs of a batch.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,20 +15,27 @@ from jax import Array
 
 from mlm.config import Config
 from mlm.errors import UserError
+from mlm.hub.loaded_model import LoadedModel
+from mlm.hub.task_heads import projection_head
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Model, Weights
 from mlm.models.temperature import LARGEST_SCALE, LOG_SCALE, TEMPERATURE
-from mlm.objectives.base import Batch, Term
 from mlm.objectives.losses import cross_entropy
+from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.items import Item
-from mlm.tasks.clip_text.data import read_captions
+from mlm.tasks.clip_text.data import digest_of_captions, read_captions
+from mlm.tasks.clip_text.predict import ImageMatcher, check_width, held_out_classes
+from mlm.tasks.dataset import Examples
 from mlm.tasks.embed.objective import NEVER, Contrastive, text_digest
 from mlm.text.readers.examples import Captioned, Reading
+from mlm.text.readers.image_vectors import VECTOR_FORMATS
 from mlm.text.tokenizers import Tokenizer
 
 
 class LockedImage(Contrastive[Captioned]):
+    predictor = ImageMatcher
     other_heads: ClassVar[Mapping[str, HeadSpec]] = {"temperature": TEMPERATURE}
+    other_formats = VECTOR_FORMATS
 
     @classmethod
     def read(
@@ -63,6 +70,21 @@ class LockedImage(Contrastive[Captioned]):
             if not differs:
                 raise UserError(f"{first.place} and all that follow have the same {what}; add others.")
         return {"outputs": first.image.width}
+
+    @classmethod
+    def read_data(cls, config: Config, *, dry_run: bool = False) -> Examples:
+        examples = super().read_data(config)
+        if examples.valid:  # A fault is better found now.
+            held_out_classes(cast(list, examples.valid), examples.reading, config.task.templates)
+        return examples
+
+    @classmethod
+    def digest(cls, source: str, reading: Reading, examples: Sequence[Captioned]) -> str:
+        return digest_of_captions(examples)  # Their vectors may lie in files that no setting names.
+
+    @classmethod
+    def kept_head(cls, start: LoadedModel, options: dict) -> HeadSpec:
+        return projection_head(start, options["outputs"])
 
     def head_start(self) -> Weights:
         return {LOG_SCALE: jnp.full(1, math.log(self.config.task.scale))}
@@ -115,11 +137,3 @@ def _belong_together(texts: Array, pictures: Array) -> Array:
     text, picture = ((digests[:, None] == digests).argmax(axis=1) for digests in (texts, pictures))
     are_paired = jnp.zeros((len(texts), len(texts)), bool).at[text, picture].set(True)
     return are_paired[text][:, picture]
-
-
-def check_width(example: Captioned, width: int) -> None:
-    if example.image.width != width:
-        raise UserError(
-            f"{example.place}: the image vector has {example.image.width:,} values, but the model's vectors "
-            f"have {width:,}; use the image model that it is trained with."
-        )

@@ -7,7 +7,6 @@ import numpy as np
 
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.tasks.clip_text.objective import check_width
 from mlm.tasks.clip_text.prompts import Classes
 from mlm.tasks.embed.metrics import hit_rates
 from mlm.tasks.embed.predict import Embedder
@@ -30,6 +29,14 @@ def held_out_classes(examples: Sequence[Captioned], reading: Reading, templates:
             "most; use a part of them."
         )
     return Classes.of(examples, reading, templates)
+
+
+def check_width(example: Captioned, width: int) -> None:
+    if example.image.width != width:
+        raise UserError(
+            f"{example.place}: the image vector has {example.image.width:,} values, but the model's vectors "
+            f"have {width:,}; use the image model that it is trained with."
+        )
 
 
 class ImageMatcher(Embedder):

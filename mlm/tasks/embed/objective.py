@@ -14,15 +14,18 @@ from jax import Array
 
 from mlm.config import Config
 from mlm.errors import UserError
+from mlm.hub.loaded_model import LoadedModel
 from mlm.models.architecture import HeadSpec
 from mlm.models.heads import unit_length
 from mlm.models.model import Model
-from mlm.objectives.base import Batch, Term
 from mlm.objectives.losses import cross_entropy
+from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.items import Item
 from mlm.tasks.base import Example, Task, all_alike
 from mlm.tasks.embed.data import read_pairs, read_related
-from mlm.text.readers.examples import Reading, Related
+from mlm.tasks.embed.predict import Embedder
+from mlm.tasks.embed.retrieval import is_collection, read_collection
+from mlm.text.readers.examples import Collection, Reading, Related
 from mlm.text.tokenizers import Tokenizer
 
 QUERY, POSITIVE, NEGATIVE = 1, 2, 3
@@ -35,6 +38,10 @@ class Contrastive(Task[Example]):
 
     head = "embed"
     adds_up = False
+
+    @classmethod
+    def new_head(cls, config: Config, start: LoadedModel, options: dict) -> HeadSpec:
+        return MEAN_POOLED
 
     def units(self, examples: Sequence[Example]) -> list[list[Item]]:
         self.check_coverage(examples)
@@ -69,9 +76,11 @@ class Contrastive(Task[Example]):
 
     def _outputs_in_parts(self, model: Model, batch: Batch, keys: Array | None) -> Array:
         """Each part is encoded again for its gradient, so memory falls and every negative stays."""
-        if self.parts == 1:
+        if self.microbatches == 1:
             return self.outputs(model, batch, keys)
-        parts = jax.tree.map(lambda x: x.reshape(-1, self.parts, *x.shape[1:]).swapaxes(0, 1), (batch, keys))
+        parts = jax.tree.map(
+            lambda x: x.reshape(-1, self.microbatches, *x.shape[1:]).swapaxes(0, 1), (batch, keys)
+        )
         vectors = jax.lax.map(jax.checkpoint(lambda part: self.outputs(model, *part)), parts)
         return vectors.swapaxes(0, 1).reshape(-1, *vectors.shape[2:])
 
@@ -82,6 +91,8 @@ def text_digest(item: Item) -> np.uint32:
 
 
 class Embedding(Contrastive[Related]):
+    predictor = Embedder
+
     def __init__(self, config: Config, tokenizer: Tokenizer, spec: HeadSpec) -> None:
         super().__init__(config, tokenizer, spec)
         self.sizes = _read_sizes(config.task.sizes)
@@ -91,6 +102,10 @@ class Embedding(Contrastive[Related]):
         cls, source: str, reading: Reading, *, labelled: bool = True, spec: HeadSpec | None = None
     ) -> Iterator[Related]:
         return (read_related if labelled else read_pairs)(source, reading)
+
+    @classmethod
+    def read_held_out(cls, source: str, reading: Reading, split: str) -> Collection | None:
+        return read_collection(source, split, reading.encoding) if is_collection(source) else None
 
     @staticmethod
     def texts(example: Related) -> Sequence[str]:
@@ -133,31 +148,31 @@ class Embedding(Contrastive[Related]):
             name: batch[name].ravel() for name in ("role", "example", "text", "score") if name in batch
         }
         queries = jnp.argsort(slots["role"] != QUERY)[: self.config.train.batch]
-        query_states = {name: values[queries] for name, values in slots.items()}
-        own_QN = (query_states["example"][:, None] == slots["example"]) & (slots["role"] == POSITIVE)
+        asked = {name: values[queries] for name, values in slots.items()}
+        own_QN = (asked["example"][:, None] == slots["example"]) & (slots["role"] == POSITIVE)
         rank = _rank_by_score if "score" in slots else _rank_candidates
         by_size = []
         for size in sorted({*self.sizes, vectors_ND.shape[1]}):  # Kusupati et al. 2022.
             unit_ND = unit_length(vectors_ND[:, :size])
             cosines_QN = jnp.matmul(unit_ND[queries], unit_ND.T, precision=jax.lax.Precision.HIGHEST)
-            by_size.append(rank(self.config.task.scale * cosines_QN, own_QN, query_states, slots))
+            by_size.append(rank(self.config.task.scale * cosines_QN, own_QN, asked, slots))
         return jax.tree.map(lambda *each: sum(each), *by_size)
 
 
-def _rank_candidates(scores_QN: Array, own_QN: Array, query_states: Batch, slots: Batch) -> dict[str, Term]:
-    is_query, answers = query_states["role"] == QUERY, own_QN.argmax(axis=1)
+def _rank_candidates(scores_QN: Array, own_QN: Array, asked: Batch, slots: Batch) -> dict[str, Term]:
+    is_query, answers = asked["role"] == QUERY, own_QN.argmax(axis=1)
     # No text is a negative for a query if it is the query itself, or anywhere in the batch its positive.
-    alike_QQ = (query_states["text"][:, None] == query_states["text"]) & is_query
+    alike_QQ = (asked["text"][:, None] == asked["text"]) & is_query
     is_answer_QN = slots["text"][answers][:, None] == slots["text"]
     copies_QN = alike_QQ.astype(jnp.float32) @ is_answer_QN.astype(jnp.float32) > 0
-    copies_QN |= query_states["text"][:, None] == slots["text"]
+    copies_QN |= asked["text"][:, None] == slots["text"]
     candidates_QN = own_QN | ((slots["role"] >= POSITIVE) & ~copies_QN)
     losses, right = cross_entropy(jnp.where(candidates_QN, scores_QN, NEVER), answers)
     return {"loss": Term.of(losses, is_query), "accuracy": Term.of(right, is_query)}
 
 
-def _rank_by_score(scores_QN: Array, own_QN: Array, query_states: Batch, _: Batch) -> dict[str, Term]:
-    is_query, gold = query_states["role"] == QUERY, query_states["score"]
+def _rank_by_score(scores_QN: Array, own_QN: Array, asked: Batch, _: Batch) -> dict[str, Term]:
+    is_query, gold = asked["role"] == QUERY, asked["score"]
     alike = jnp.where(own_QN, scores_QN, 0).sum(axis=1)
     should_trail_QQ = (gold[:, None] < gold) & is_query[:, None] & is_query
     leads = jnp.where(should_trail_QQ, alike[:, None] - alike, NEVER)

@@ -1,7 +1,7 @@
 """Vectors for texts, and how well they order pairs and find documents."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -9,16 +9,18 @@ from mlm.errors import UserError
 from mlm.tasks.classify.metrics import correlation
 from mlm.tasks.classify.predict import Rating
 from mlm.tasks.embed.metrics import ranking
-from mlm.tasks.embed.objective import Embedding
 from mlm.tasks.embed.vectors import comparable, nearest, normalised
 from mlm.tasks.predictor import CHUNK, Predictor, as_texts, chunks, with_progress
 from mlm.text.readers.examples import Collection, Document, Related
+
+if TYPE_CHECKING:
+    from mlm.tasks.embed.objective import Embedding
 
 RANKED = 100  # Documents for each query, which is as far as any figure looks.
 
 
 class Embedder(Predictor[Related, Rating]):
-    task: Embedding
+    task: "Embedding"
     judged_by: ClassVar[tuple[str, ...]] = ("spearman", "ndcg_at_10")
     size: int | None = None
     """If set, predictions and figures use only the first so many values of each vector."""

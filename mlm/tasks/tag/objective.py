@@ -10,19 +10,22 @@ from jax import Array
 from mlm.config import Config
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Model
-from mlm.objectives.base import Batch, Term
 from mlm.objectives.losses import cross_entropy
+from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.framing import owners, windows
 from mlm.pipeline.items import UNTAGGED, Item
-from mlm.tasks.base import Task, reading_of
+from mlm.tasks.base import Task
+from mlm.tasks.dataset import reading_of
 from mlm.tasks.labels import Labels
 from mlm.tasks.tag.data import read_tagged
+from mlm.tasks.tag.predict import Tagger
 from mlm.text.readers.examples import Reading, Tagged
 from mlm.text.tokenizers import Encoding, Tokenizer
 
 
 class Tagging(Task[Tagged]):
     head = "tag"
+    predictor = Tagger
     per_token = True
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,10 +10,12 @@ from mlm.errors import UserError
 from mlm.pipeline.items import UNTAGGED
 from mlm.tasks.predictor import Predictor, softmax, with_progress
 from mlm.tasks.tag.metrics import entity_f1
-from mlm.tasks.tag.objective import Tagging
 from mlm.tasks.tag.schemes import entities, entity_types
 from mlm.tasks.tag.words import join_words, split_words
 from mlm.text.readers.examples import Tagged
+
+if TYPE_CHECKING:
+    from mlm.tasks.tag.objective import Tagging
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Tags:
 
 
 class Tagger(Predictor[Tagged, Tags]):
-    task: Tagging
+    task: "Tagging"
     judged_by = ("f1", "accuracy")
 
     def example(self, given: Any) -> Tagged:

@@ -7,20 +7,25 @@ import numpy as np
 from jax import Array
 
 from mlm.config import Config
-from mlm.models.architecture import HeadSpec
+from mlm.hub.loaded_model import LoadedModel
+from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Model
-from mlm.objectives.base import Batch, Term
-from mlm.objectives.span_corruption import SpanCorruption, score_written, shifted
+from mlm.objectives.span_corruption import SpanCorruption, score_written, shifted, writing_head
+from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.framing import Framer
 from mlm.pipeline.items import Item
 from mlm.tasks.base import Task, all_alike, in_slot
 from mlm.tasks.classify.data import read_rewrites
+from mlm.tasks.text_to_text.predict import Rewriter
 from mlm.text.readers.examples import Labelled, Reading
 from mlm.text.tokenizers import Tokenizer
+
+T5_RATE = 3e-4  # For AdamW. T5's weights are many times larger than BERT's, and so must its steps be.
 
 
 class TextToText(Task[Labelled]):
     head = "generate"
+    predictor = Rewriter
     trained = ("heads.", "encoder.", "decoder.")
 
     def __init__(self, config: Config, tokenizer: Tokenizer, spec: HeadSpec) -> None:
@@ -30,6 +35,15 @@ class TextToText(Task[Labelled]):
     @classmethod
     def fit_tokenizer(cls, tokenizer: Tokenizer) -> Tokenizer:
         return SpanCorruption.fit_tokenizer(tokenizer)
+
+    @classmethod
+    def usual_rate(cls, config: Config, pretrained: Architecture, pretraining_tokens: int) -> float:
+        is_adamw = config.optimizer.kind == "adamw"
+        return T5_RATE if is_adamw else super().usual_rate(config, pretrained, pretraining_tokens)
+
+    @classmethod
+    def new_head(cls, config: Config, start: LoadedModel, options: dict) -> HeadSpec:
+        return writing_head(start.architecture, config)
 
     @classmethod
     def read(

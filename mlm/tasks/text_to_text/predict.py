@@ -2,11 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from mlm.tasks.classify.predict import unlabelled
 from mlm.tasks.predictor import Predictor, with_progress
 from mlm.text.readers.examples import Labelled
 
@@ -20,9 +18,6 @@ class Written:
 class Rewriter(Predictor[Labelled, Written]):
     generate: Callable[[list[list[int]]], list[list[int]]] | None = None
     """Without it, as in training, a target is matched if each of its tokens is the top guess in turn."""
-
-    def example(self, given: Any) -> Labelled:
-        return unlabelled(given, self.task.spec.pair)
 
     def predict_chunk(self, examples: Sequence[Labelled]) -> Iterable[Written]:
         assert self.generate is not None

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from mlm.models.model import ModelDef, Weights
-from mlm.objectives.base import Batch, Objective, row_keys
+from mlm.objectives.base import Objective
+from mlm.objectives.terms import Batch, row_keys
 from mlm.training.step import trained_weights
 
 

@@ -15,7 +15,8 @@ from jax import Array
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.compute import Compute
 from mlm.models.model import ModelDef, Weights
-from mlm.objectives.base import Batch, Objective, row_keys
+from mlm.objectives.base import Objective
+from mlm.objectives.terms import Batch, row_keys
 from mlm.optim.optimizer import make_optimizer
 from mlm.pipeline.packing import Rows
 from mlm.runtime.liveness import peak_bytes

@@ -8,15 +8,15 @@ import jax
 from mlm.models.model import ModelDef
 from mlm.runtime.devices import peak_flops
 from mlm.training.costs.flops import model_flops
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
 
 
 class Utilisation:
-    def __init__(self, setup: Setup) -> None:
-        self._objective = setup.objective
-        self._model_def = ModelDef.of(setup.start.architecture, setup.heads)
-        each = peak_flops(setup.mesh.device, setup.compute.dtype)
-        self._peak = each and each * len(setup.mesh.devices)
+    def __init__(self, experiment: Experiment) -> None:
+        self._objective = experiment.objective
+        self._model_def = ModelDef.of(experiment.start.architecture, experiment.heads)
+        each = peak_flops(experiment.mesh.device, experiment.compute.dtype)
+        self._peak = each and each * len(experiment.mesh.devices)
         self._by_shapes: dict[tuple[Any, ...], int] = {}
 
     def flops(self, rows: Mapping[str, Any]) -> int:

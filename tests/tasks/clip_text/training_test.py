@@ -18,8 +18,9 @@ from mlm.inference.pretrained import Pretrained
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import weights_of
 from mlm.models.temperature import LOG_SCALE
-from mlm.tasks.dataset import SAMPLES, Examples
-from mlm.training.tuning import TaskSetup
+from mlm.tasks.clip_text.objective import LockedImage
+from mlm.tasks.dataset import SAMPLES
+from mlm.training.experiment import Experiment
 from tests import task_models, toy_run
 from tests.hub.references import torch
 from tests.marks import needs_module
@@ -87,7 +88,7 @@ class RunTest(absltest.TestCase):
         self.assertEqual(*(toy_run.weight_bytes(x / "checkpoints" / "12") for x in (workdir, finished()[1])))
 
     def test_an_image_is_held_out_with_all_its_captions(self):
-        examples = Examples.of(config({"data.valid": ""}))
+        examples = LockedImage.read_data(config({"data.valid": ""}))
         self.assertLen(examples.valid, 40)
         self.assertNoCommonElements(
             *({x.image.digest for x in part} for part in (examples.train, examples.valid))
@@ -101,12 +102,12 @@ class RunTest(absltest.TestCase):
         ):
             finished()[0].evaluate(narrow)
         with self.assertRaisesRegex(UserError, "line 1: the image vector has 20 values"):
-            TaskSetup.of(config({"data.valid": narrow})).data.describe()
+            Experiment.of(config({"data.valid": narrow})).data.describe()
         with self.assertRaisesRegex(UserError, "have 20 values, but init was trained for ones of 24"):
-            TaskSetup.of(config({"init": exported(), "data.train": narrow, "data.valid": ""}))
+            Experiment.of(config({"init": exported(), "data.train": narrow, "data.valid": ""}))
 
     def test_training_goes_on_from_an_exports_projection_and_temperature(self):
-        first = TaskSetup.of(config({"init": exported()})).first_weights()
+        first = Experiment.of(config({"init": exported()})).first_weights()
         for name in (LOG_SCALE, "heads.embed.output.embedding"):
             np.testing.assert_array_equal(first[name], finished()[0].loaded.weights[name])
 

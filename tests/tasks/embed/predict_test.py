@@ -6,8 +6,7 @@ from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.text.readers.examples import Related
-from mlm.training.taught_task import TaughtTaskSetup
-from mlm.training.tuning import TaskSetup
+from mlm.training.experiment import Experiment
 from tests import task_models, toy_run
 from tests.hub.references import torch
 from tests.marks import needs_module
@@ -95,9 +94,9 @@ class PromptsTest(parameterized.TestCase):
         directory, config = saved(PROMPTS), mlm.load_config("embed")
         config.data.train, config.data.valid, config.teacher = str(file), str(valid), str(directory)
         config.train.batch = 4
-        student = TaughtTaskSetup.of(config).heads["embed"]
+        student = Experiment.of(config).heads["embed"]
         config.teacher, config.init = "", str(directory)
-        for head in (student, TaskSetup.of(config).heads["embed"]):
+        for head in (student, Experiment.of(config).heads["embed"]):
             self.assertEqual({"query": head.prefix, "document": head.document_prefix}, PROMPTS)
 
     def test_what_changes_no_vector_leaves_earlier_indexes_and_runs_valid(self):

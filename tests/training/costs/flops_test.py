@@ -4,7 +4,7 @@ from absl.testing import absltest, parameterized
 
 from mlm.models.compute import Compute
 from mlm.models.model import ModelDef
-from mlm.objectives.base import row_keys
+from mlm.objectives.terms import row_keys
 from mlm.training.costs.flops import model_flops, product_flops
 from mlm.training.costs.memory import resized
 from tests.marks import slow
@@ -14,7 +14,7 @@ SMALL = {"model.layers": 2, "data.length": 32, "tokenizer.size": 1_000, "compute
 
 
 def counted(setup, rows=2):
-    batch = resized(setup.sample_rows(setup.config.data.length), rows)
+    batch = resized(setup.data.phases[0].sample, rows)
     return model_flops(setup.objective, setup.model_def, batch), batch
 
 

@@ -7,12 +7,13 @@ from absl.testing import absltest
 from mlm.runtime.mesh import Mesh
 from mlm.training.costs import footprint
 from mlm.training.costs.memory import MemoryModel
-from mlm.training.experiment import Setup
+from mlm.training.experiment import Experiment
+from mlm.training.step import TrainStep
 from tests import toy_run
 
 
 def reserved(changes=None):
-    setup = Setup.of(toy_run.config(changes))
+    setup = Experiment.of(toy_run.config(changes))
     found = setup.step().compile(setup.data.batches[0]).memory_analysis()
     kept = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
     return kept + found.temp_size_in_bytes
@@ -20,25 +21,25 @@ def reserved(changes=None):
 
 class FootprintTest(absltest.TestCase):
     def test_for_a_device_at_hand_the_plan_has_what_the_compiler_reserves_for_the_real_run(self):
-        setup = Setup.of(toy_run.config())
+        setup = Experiment.of(toy_run.config())
         setup.start.tokenizer.save(tokenizer := toy_run.scratch() / "tokenizer")
         result = toy_run.command("plan", *toy_run.flags({"tokenizer.path": tokenizer}), "--json")
         self.assertAlmostEqual(json.loads(result.out)["memory"]["total"] / reserved(), 1, delta=0.01)
 
     def fitted(self, changes=None, gibibytes=lambda rows: rows, **options):
         """On a device that holds 4 rows at a time, though the estimate says that all 16 would just fit."""
-        setup = Setup.of(toy_run.config(changes))
+        setup = Experiment.of(toy_run.config(changes))
         self.assertEqual(setup.micro_batch, 16)
-        self.compiled = self.enter_context(mock.patch("mlm.training.step.Step.compile"))
+        self.compiled = self.enter_context(mock.patch.object(TrainStep, "compile", autospec=True))
+        self.compiled.side_effect = lambda step, _: 16 // step._microbatches
         with (
             mock.patch.object(Mesh, "memory_limit", 5 << 30),
             mock.patch.multiple(
                 MemoryModel, is_small=lambda *_: False, room=lambda _, memory: memory.activations
             ),
-            mock.patch.object(footprint, "reserved_bytes", lambda _: gibibytes(setup.micro_batch) << 30),
+            mock.patch.object(footprint, "reserved_bytes", lambda rows: gibibytes(rows) << 30),
         ):
-            footprint.fitted_step(setup, **options)
-        return setup.micro_batch
+            return footprint.fit_to_memory(setup, **options)[0].micro_batch
 
     def test_the_compiler_overrules_an_estimate_that_is_too_low(self):
         with self.assertLogs("mlm") as logs:

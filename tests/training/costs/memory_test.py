@@ -26,7 +26,7 @@ class MemoryTest(absltest.TestCase):
         setup = on_gpu(1)
         room, rows = (1 - HEADROOM) * 0.75 * GIB, setup.micro_batch
         larger = next(n for n in range(rows + 1, 1_537) if 1_536 % n == 0)
-        sample = setup.sample_rows(128)
+        sample = setup.data.phases[0].sample
         self.assertEqual(1_536 % rows, 0)
         self.assertLessEqual(sum(setup.memory.estimate(sample, rows, True)), room)
         self.assertGreater(sum(setup.memory.estimate(sample, larger, True)), room)
