@@ -54,8 +54,8 @@ def find_dialect(lines: Sequence[str], path: Path, usual: str, wanted: Collectio
     quoted = {each: each != "\t" or _is_quoted_tsv(lines) for each in dict.fromkeys(usual + SEPARATORS)}
     rows = {x: list(itertools.islice(split_rows(lines, x, quoted[x]), SAMPLE_ROWS)) for x in quoted}
     known = {each: max(named_rows(rows[each], wanted).values(), default=(0, 0)) for each in rows}
-    even = [each for each in rows if _is_table(rows[each])]
-    separator = max(rows, key=lambda each: (known[each], each in even, each == "\t" and each in even))
+    even = [each for each in rows if _evenness(rows[each])]
+    separator = max(rows, key=lambda x: (known[x], _evenness(rows[x]), x == "\t" and x in even))
     header = find_header(rows[separator], path, wanted)
     if header is None and separator != "\t" and separator in even:
         # In prose a space follows each comma, and no line opens or ends with a label.
@@ -93,7 +93,7 @@ def find_header(rows: Sequence[Row], path: Path, wanted: Collection[str]) -> int
         return 0 if _is_header(filled, by_numbers=True) else None
     if count < 2:  # It could be a title itself.
         before_data = itertools.takewhile(lambda at: not _recurs(filled[at], filled[at:]), top[index:])
-        is_clear &= not any(_is_table(filled[at:]) and _is_header(filled[at:]) for at in [*before_data][1:])
+        is_clear &= not any(_evenness(filled[at:]) and _is_header(filled[at:]) for at in [*before_data][1:])
     if is_clear and (answer := bool(named) or _is_header(filled[index:])) is not None:
         return index if answer else None
     raise UserError(
@@ -169,9 +169,10 @@ def _width(row: Row) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
-def _is_table(rows: Sequence[Row]) -> bool:
+def _evenness(rows: Sequence[Row]) -> int:
+    """How many rows have one and the same number of columns, if most do."""
     widths = Counter(map(len, _filled(rows)))
-    return any(width > 1 and 2 * count > widths.total() for width, count in widths.items())
+    return sum(count for width, count in widths.items() if width > 1 and 2 * count > widths.total())
 
 
 def _is_quoted_tsv(lines: Sequence[str]) -> bool:

@@ -83,7 +83,7 @@ def jsonl_records(lines: Lines, path: Path, stats: ReadStats) -> Iterator[Record
             stats.dropped["blank lines"] += 1
             continue
         try:
-            value = decode(line)
+            value = decode(line.rstrip("\n"))
         except RecursionError as error:
             raise UserError(f"{path}, line {number}: the JSON is nested too deeply; flatten it.") from error
         except ValueError as error:

@@ -34,6 +34,7 @@ class RecordsTest(parameterized.TestCase):
             'review\nSlow, but fair\n""\nWarm, dry\n',
             [{"review": x} for x in ("Slow, but fair", "", "Warm, dry")],
         ),
+        ("Antwort;Note\n" + "Gut, danke;1\n" * 2, [{"Antwort": "Gut, danke", "Note": "1"}] * 2),
         ("0,1\nso good,yes\n", [{"0": "so good", "1": "yes"}]),
         ("so good,yes\nquite fine,yes\n", [{"1": "so good", "2": "yes"}, {"1": "quite fine", "2": "yes"}]),
         ("It was a long day.\nrest\n", [{"1": "It was a long day."}, {"1": "rest"}]),
