@@ -32,7 +32,8 @@ def cache_root() -> Path:
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
-    """
+    """Whether `path` is a bucket's URL.
+
     >>> is_remote("gs://bucket/run"), is_remote("runs/gs")
     (True, False)
     """
@@ -191,6 +192,7 @@ def remove(path: Path) -> None:
 
 
 def remove_directory(path: Path) -> None:
+    """Removes a directory on disk or in a bucket, if there is one."""
     if is_remote(path):
         cast(Any, path).rmtree(missing_ok=True)
     else:
@@ -198,11 +200,13 @@ def remove_directory(path: Path) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes a JSON file atomically."""
     with atomically(path) as draft:
         draft.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> Any:
+    """Reads a JSON file, and names it if it is damaged."""
     with reading(path):
         content = path.read_bytes()
     try:

@@ -88,14 +88,8 @@ def ranked(values: Mapping[str, Sequence[float]], *, lowest_first: bool) -> list
     """
     spreads = {name: Spread.of(each) for name, each in values.items()}
     order = sorted(spreads, key=lambda name: spreads[name].mean, reverse=not lowest_first)
-    return [
-        Standing(
-            **vars(spreads[name]),
-            name=name,
-            within_spread_of=[n for n in order if n != name and not differ(spreads[name], spreads[n])],
-        )
-        for name in order
-    ]
+    rivals = {a: [b for b in order if b != a and not differ(spreads[a], spreads[b])] for a in order}
+    return [Standing(**vars(spreads[name]), name=name, within_spread_of=rivals[name]) for name in order]
 
 
 def differ(one: Spread, other: Spread) -> bool:

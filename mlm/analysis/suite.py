@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 import os
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from mlm import files
 from mlm.analysis import stored
@@ -150,10 +151,5 @@ def _summary(trials: Sequence[_Trial], seeds: list[int]) -> Results:
         tasks[task.name] = {
             name: Spread.of([metrics.get(name, 0.0) for metrics in runs]) for name in task.judged_by(runs[0])
         }
-    averages = [
-        statistics.fmean(
-            statistics.fmean(each.values[index] for each in row.values()) for row in tasks.values()
-        )
-        for index in range(len(seeds))
-    ]
-    return Results(seeds, tasks, Spread.of(averages))
+    by_task = [np.mean([each.values for each in row.values()], axis=0) for row in tasks.values()]
+    return Results(seeds, tasks, Spread.of(np.mean(by_task, axis=0).tolist()))

@@ -37,6 +37,7 @@ VERBS = {
 
 
 def main() -> None:
+    """Runs the command line, and exits with its status."""
     process.keep_freed_memory()
     process.allow_many_files()
     process.collect_garbage_seldom()

@@ -44,11 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
     size = sum(entry.bytes for entry in chosen)
     if arguments.json:
         listed = [vars(entry) | {"path": str(entry.path), "used": _date(entry.used)} for entry in chosen]
-        print(
-            json.dumps(
-                {"cache": str(cache_root()), "pruned": arguments.prune, "bytes": size, "entries": listed}
-            )
-        )
+        facts = {"cache": str(cache_root()), "pruned": arguments.prune, "bytes": size, "entries": listed}
+        print(json.dumps(facts))
         return
     if chosen:
         print(_table(chosen))
@@ -62,15 +59,11 @@ def _table(entries: Sequence[Entry]) -> str:
     for entry in entries:
         name = "*" if entry.kind in _MANY_AND_SMALL else entry.path.name
         groups.setdefault(f"{entry.kind}/{name}", []).append(entry)
-    rows = [
-        [
-            name,
-            _date(max(each.used for each in group))[:10],
-            f"{sum(each.bytes for each in group) / 1e6:,.1f}",
-        ]
-        for name, group in groups.items()
-    ]
-    return aligned([["entry", "last used", "MB"], *rows], names=2)
+    rows = [["entry", "last used", "MB"]]
+    for name, group in groups.items():
+        used, size = max(each.used for each in group), sum(each.bytes for each in group)
+        rows.append([name, _date(used)[:10], f"{size / 1e6:,.1f}"])
+    return aligned(rows, names=2)
 
 
 def _date(seconds: float) -> str:

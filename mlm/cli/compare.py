@@ -32,10 +32,7 @@ def add_arguments(parser: Parser) -> None:
         "recipes", nargs="+", metavar="CONFIG", help="CONFIG[:SIZE], then any KEY=VALUE that are its own"
     )
     parser.add_argument(
-        "--objectives",
-        default="",
-        metavar="A,B",
-        help="vary the objective alone, as masked_lm,electra",
+        "--objectives", default="", metavar="A,B", help="vary the objective alone, as masked_lm,electra"
     )
     parser.add_argument(
         "--vary", action="append", default=[], metavar="KEY=A,B", help="try each value with each config"

@@ -157,6 +157,8 @@ def held_out_documents(rows: PackedRows, tokens: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationRows:
+    """The rows that a model is evaluated on."""
+
     rows: PackedRows
     indices: np.ndarray
 
@@ -176,6 +178,7 @@ class EvaluationRows:
 
     @property
     def tokens(self) -> int:
+        """How many tokens of text they hold."""
         return sum(part.stop - part.start for row in self.indices.tolist() for part in self.rows.parts(row))
 
     @classmethod

@@ -18,6 +18,8 @@ Ids = np.ndarray | Sequence[int]
 
 
 class Framer:
+    """Tokenizes texts, adds special tokens and truncates them to `length`."""
+
     def __init__(self, tokenizer: Tokenizer, length: int) -> None:
         self._tokenizer, self.length = tokenizer, length
         special = tokenizer.special
@@ -63,6 +65,7 @@ class Framer:
         return [self.frame(*each) for each in encoded]
 
     def count(self, *, truncated: bool) -> None:
+        """Notes one more input for `report`."""
         self._seen, self._truncated = self._seen + 1, self._truncated + truncated
 
     def report(self, what: str = "inputs") -> None:

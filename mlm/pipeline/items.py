@@ -38,6 +38,7 @@ class Shape(NamedTuple):
 
 
 def shape_needed(items: Sequence[Item], arrangement: Arrangement, length: int) -> Shape:
+    """The smallest shape that holds an arrangement."""
     written = (sum(len(t) for n in row if (t := items[n].target) is not None) for row in arrangement)
     return Shape(len(arrangement), length, max(map(len, arrangement)), max(written))
 

@@ -54,7 +54,7 @@ class PackedRows:
         return -(-(len(self._tokens) + self._gap * (self._documents - 1)) // self._stretch)
 
     def take(self, indices: Iterable[int], seed: Sequence[int] = ()) -> Rows:
-        """The rows at `indices`, where -1 gives a row of padding. Any chance in them follows from `seed`."""
+        """The rows at `indices`, where -1 gives a row of padding. Random choices follow from `seed`."""
         rows = [self._row(int(index), seed) for index in indices]
         self.store.release_pages()
         return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
@@ -93,6 +93,7 @@ class PackedRows:
         return np.unique(np.concatenate([np.zeros(0, int), *whole]))
 
     def parts(self, index: int) -> Iterator[Part]:
+        """Yields the parts of documents that lie in one row."""
         begin, end = index * self._stretch, (index + 1) * self._stretch
         selected, shown = self._selection
         document = bisect.bisect_right(range(self._documents), begin, key=self._start_on_line) - 1

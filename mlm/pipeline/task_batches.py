@@ -62,6 +62,7 @@ class TaskBatches(Batches):
         return self._rows(self._epoch(epoch)[:, place], [self.usual_shape, self.shape])
 
     def largest(self) -> Rows:
+        """The batch that needs the most memory."""
         return self._rows(self._strata[:, -1], [self.shape])
 
     def _rows(self, numbers: np.ndarray, shapes: list[Shape]) -> Rows:

@@ -16,17 +16,9 @@ from mlm.analysis.compare.evaluators import Evaluator, HeldOutLoss, MinimalPairs
 from mlm.analysis.compare.variant import COSTS, Variant, check_pretrains, directory_name
 from mlm.analysis.ranking import RESULTS, Comparison, ranked
 from mlm.analysis.suite_tasks import find_tasks
-from mlm.config import (
-    SIZES,
-    TEACHERS_OBJECTIVE,
-    Config,
-    default_config,
-    flatten,
-    is_demonstration,
-    load_config,
-    resolve,
-)
+from mlm.config import SIZES, Config, default_config, flatten, is_demonstration, load_config, resolve
 from mlm.config.checks import check
+from mlm.config.defaults import TEACHERS_OBJECTIVE
 from mlm.config.loading import split_size
 from mlm.config.trust import trusts_its_configs
 from mlm.console import log
@@ -69,9 +61,9 @@ def compare(
     Seeds count up from the first config's. The evaluators are the held-out loss, the minimal `pairs` in some
     files, and fine-tuning on the `tasks` in the folder `probes`. What `workdir` holds is not done again.
     """
-    if isinstance(configs, Config) != bool(objectives) or isinstance(objectives, str):
+    if isinstance(configs, Mapping) == bool(objectives) or isinstance(objectives, str):
         raise UserError("give a dict of configs by name, or else one config and a list of objectives.")
-    if isinstance(configs, Config):
+    if not isinstance(configs, Mapping):
         configs = {name: with_objective(configs, name) for name in objectives}
     budget, root = Budget.of(flops=flops, tokens=tokens, minutes=minutes), _root(workdir)
     _check(configs, seeds)
@@ -220,8 +212,8 @@ def _summary(variants: Sequence[Variant], evaluators: Sequence[Evaluator], seeds
         }
         rankings[evaluator] = ranked(values, lowest_first=evaluator == "loss")
     resolved = {variant.name: variant.resolved(seeds[0]) for variant in variants}
-    keys = sorted(flatten(default_config()).keys() - _NO_DIFFERENCE, key=lambda key: ("." in key, key))
-    settings = {key: {name: own[key] for name, own in resolved.items()} for key in keys}
+    shown = sorted(flatten(default_config()).keys() - _NO_DIFFERENCE, key=lambda key: ("." in key, key))
+    settings = {key: {name: own[key] for name, own in resolved.items()} for key in shown}
     differences = {key: values for key, values in settings.items() if len(set(values.values())) > 1}
     return Comparison(seeds, costs, rankings, [name for name in resolved if name not in costs], differences)
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.model import Model, ModelDef, Weights
-from mlm.objectives import Batch, Objective, ReplacedTokens, SpanCorruption
+from mlm.objectives import Batch, Objective, ReplacedTokens
 from mlm.objectives.terms import row_keys
 from mlm.objectives.text_data import Data
 from mlm.pipeline.packing import Rows
@@ -68,8 +68,7 @@ def _guesses(objective: Objective, model: Model, batch: Batch) -> dict[str, Arra
         sampled = objective.replace(logits, batch)
         scores = model.logits("replaced", model.encoder(sampled, segments), segments)[..., 0]
         judged = {"sampled": sampled, "suspicion": jax.nn.sigmoid(scores)}
-    elif isinstance(objective, SpanCorruption):
-        assert model.decoder is not None
+    elif model.decoder is not None and "target_segments" in batch:
         read = model.encoder(batch["inputs"], batch["input_segments"])
         sides = {"segments": batch["target_segments"], "input_segments": batch["input_segments"]}
         logits = model.logits("generate", model.decoder(batch["before"], model.token_table, read, **sides))
