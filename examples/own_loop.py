@@ -7,8 +7,7 @@ import mlm
 
 STEPS = 100
 
-config = mlm.default_config("tiny")  # Without `data.train`, this is the demonstration's text.
-config.model.layers = 1
+config = mlm.load_config("mlm_base:tiny")  # Without `data.train`, it reads the demonstration's text.
 experiment = mlm.Experiment.of(config)
 objective, batches = experiment.objective, experiment.data.batches
 optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 2e-3, STEPS // 10, STEPS))

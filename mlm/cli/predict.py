@@ -18,6 +18,7 @@ from mlm.runtime.process import cache_compilations
 from mlm.tasks.answer.predict import Reply
 from mlm.tasks.classify.predict import Choice, Choices, Rating
 from mlm.tasks.predictor import CHUNK
+from mlm.tasks.shipped import find_task
 from mlm.tasks.tag.predict import Tags
 from mlm.tasks.text_to_text.predict import Written
 
@@ -47,8 +48,13 @@ def run(arguments: argparse.Namespace) -> None:
             source, chunk=CHUNK if source != "-" or _is_piped() else 1, **options
         )
     for prediction in predictions:
-        line = json.dumps(dataclasses.asdict(prediction)) if arguments.json else described(prediction)
+        line = json.dumps(prediction, default=_plain) if arguments.json else described(prediction)
         print(line, flush=source == "-")
+
+
+def _plain(value: Any) -> Any:
+    """A user's task may predict dataclasses or arrays."""
+    return value.tolist() if hasattr(value, "tolist") else dataclasses.asdict(value)
 
 
 def _is_piped() -> bool:
@@ -60,8 +66,10 @@ def _one_input(model: Pretrained, texts: list[str], task: str | None) -> str | l
     if len(texts) == 1:
         return texts[0]
     task, loaded = task or model.task, model.loaded
-    head = loaded.heads.get("generate" if task == "text_to_text" else task)
+    head = loaded.heads.get(find_task(task).head) if task else None
     pair = task in ("answer", "embed") or (head is not None and head.pair)
+    if pair is None and ":" in task:  # A user's task judges for itself.
+        return texts
     if pair is None and task == "classify":  # An imported classifier seldom says what it reads.
         pair = loaded.origin.get("config", {}).get("finetuning_task") not in _ONE_TEXT_TASKS
         if pair and len(texts) == 2:
@@ -88,8 +96,10 @@ def described(prediction: Any) -> str:
         case Tags(text, words, entities):
             spans = entities or [word for word in words if word.label != "O"]
             return _marked(text, ((span.start, span.end, f" {span.label}") for span in spans), "green")
-    assert isinstance(prediction, Detection)
-    return _marked(prediction.text, ((t.start, t.end, "") for t in prediction.tokens if t.replaced), "red")
+        case Detection():
+            replaced = ((token.start, token.end, "") for token in prediction.tokens if token.replaced)
+            return _marked(prediction.text, replaced, "red")
+    return printable(prediction if isinstance(prediction, str) else json.dumps(prediction, default=_plain))
 
 
 def _marked(text: str, spans: Iterable[tuple[int, int, str]], colour: str) -> str:

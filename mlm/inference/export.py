@@ -36,6 +36,8 @@ def export_for_task(
             "this model writes text a token at a time, a loop that the ONNX export does not hold; "
             "use --format=hf, or --task=embed for its encoder's vectors."
         )
+    if ":" in task:
+        raise UserError(f"an ONNX graph cannot hold the code of {task}; use --format=hf, or --task=embed.")
     pretraining = [head for head in ("replaced", "masked_lm") if head in loaded.current_heads]
     if pretraining and not task:
         heads = {pretraining[0]: loaded.heads[pretraining[0]], "embed": MEAN_POOLED}

@@ -28,7 +28,7 @@ from mlm.models.model import Model, ModelDef
 from mlm.runtime.choices import choose_precision
 from mlm.tasks.classify.data import read_rewrites
 from mlm.tasks.embed.predict import Embedder
-from mlm.tasks.embed.retrieval import is_collection, read_collection, read_documents
+from mlm.tasks.embed.retrieval import is_collection, read_documents
 from mlm.tasks.predictor import CHUNK, Predictor
 from mlm.tasks.shipped import TASKS
 from mlm.text.corpus import Corpus
@@ -254,11 +254,9 @@ class Pretrained:
                 self.loaded, _corpus(source, options), usual if use.length is None else use.length
             )
         predictor = self._predictor(dataclasses.replace(use, task=name), reading)
-        examples: Any
-        if name == "embed" and is_collection(source):
-            examples = read_collection(source, "test", reading.encoding)
-        else:
-            examples = list(predictor.task.read(source, predictor.task.reading, spec=predictor.task.spec))
+        task = predictor.task
+        examples = task.read_held_out(source, reading, "test")
+        examples = examples or list(task.read(source, task.reading, spec=task.spec))
         if not (count := len(examples.queries if isinstance(examples, Collection) else examples)):
             raise UserError(f"{source} holds no examples.")
         metrics = predictor.measure(examples)

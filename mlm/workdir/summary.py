@@ -19,7 +19,10 @@ def headline(metrics: Mapping[str, float]) -> str:
     >>> headline({"examples": 90, "loss": 0.3, "accuracy": 0.875, "f1/yes": 0.9})
     'accuracy 0.875, loss 0.300'
     """
-    shown = [f"{name} {metrics[name]:.3f}" for name in _HEADLINES if name in metrics]
+    names = [name for name in metrics if name not in ("examples", "score")]
+    # A user's task has names of its own, and is judged by the first.
+    is_own = names and names[0] not in _HEADLINES and metrics[names[0]] == metrics.get("score")
+    shown = [f"{name} {metrics[name]:.3f}" for name in (names if is_own else _HEADLINES) if name in metrics]
     return ", ".join(shown) or "predictions all alike"
 
 
@@ -61,7 +64,7 @@ def _held_out_by_step(measured: list[dict[str, Any]]) -> dict[int, dict[str, flo
 
 
 def _print_side_by_side(both: Mapping[str, Any], student: Mapping[str, float]) -> None:
-    """`both` is what `measure_both` found, and `student` the held-out metrics at the end."""
+    """`both` is what `Distillation.facts` found, and `student` the held-out metrics at the end."""
     teacher, sizes, speeds = both["figures"], both["weights"], both["tokens_per_s"]
     rows = [
         ["", "Teacher", "Student", ""],
