@@ -22,7 +22,7 @@ from mlm.distillation.student import SHAPE
 from mlm.errors import UserError
 from mlm.hub.download import is_hub_name
 from mlm.hub.loaded_model import LoadedModel
-from mlm.models.architecture import HeadSpec
+from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import TOKEN_TABLE, ModelDef, Weights, followed_tables
 from mlm.objectives import find_objective
 from mlm.objectives.dataset import DataSource
@@ -65,7 +65,7 @@ def starting_model(config: Config, maker: "Maker", source: DataSource, mesh: Mes
 def adapt(loaded: LoadedModel, config: Config) -> LoadedModel:
     """Fits a pretrained model to a resolved config: its dropout, its length and its added words."""
     architecture = loaded.architecture
-    _warn_of_unused_settings(config, has_decoder=architecture.decoder_layers > 0)
+    _warn_of_unused_settings(config, architecture)
     check_lengths(config, architecture)
     changes: dict[str, Any] = {n: config.model[n] for n in _ADJUSTABLE if config.model[n] is not None}
     changes["max_length"] = max(architecture.max_length, longest_row(config))
@@ -82,9 +82,10 @@ def _identify(config: Config, init: LoadedModel) -> dict[str, Any]:
     return {"fingerprint": init.fingerprint, "seed": seed, "on_hub": on_hub, "hub_commit": commit}
 
 
-def _warn_of_unused_settings(config: Config, *, has_decoder: bool) -> None:
+def _warn_of_unused_settings(config: Config, architecture: Architecture) -> None:
     plain = flatten(default_config())
-    defaults = plain | (flatten(T5_BLOCK, "model.") if has_decoder else {})
+    defaults = plain | (flatten(T5_BLOCK, "model.") if architecture.decoder_layers else {})
+    own = flatten(vars(architecture), "model.")
     adjustable = {"tokenizer.add_words", *(f"model.{name}" for name in _ADJUSTABLE)}
     if not config.init:  # It is a new student.
         adjustable |= {"size", *(f"model.{name}" for name in SHAPE)}
@@ -93,7 +94,7 @@ def _warn_of_unused_settings(config: Config, *, has_decoder: bool) -> None:
         for key, value in flatten(config).items()
         if key.startswith(("size", "model.", "tokenizer."))
         and key not in adjustable
-        and value not in (defaults[key], plain[key])
+        and value not in (defaults[key], plain[key], own.get(key))
     ]
     if unused:
         source = f"init={config.init}" if config.init else f"teacher={config.teacher}"
