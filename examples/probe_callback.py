@@ -30,5 +30,7 @@ if __name__ == "__main__":
     config.callbacks = f"{__name__}:WordOrderProbe"
     config.train.steps = 40
     config.checkpoint.every = 20
-    config.model.layers = 1
+    config.model.update(layers=1, width=32, heads=2)
+    config.data.update(length=32, valid_tokens=2_000)
+    config.tokenizer.size = 1_000
     mlm.train(config, "runs/probe_callback")

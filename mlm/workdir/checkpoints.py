@@ -58,14 +58,15 @@ class Checkpoints:
 
         `valid_loss` ranks the checkpoint, lowest first. `metrics` are its line of `metrics.jsonl`.
         """
-        items = ocp.args.Composite(
-            weights=ocp.args.StandardSave(weights), optimizer=ocp.args.StandardSave(optimizer)
-        )
+        trees = {"weights": weights, "optimizer": optimizer}  # Orbax refuses a stateless optimiser's.
+        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items() if jax.tree.leaves(tree)}
         rank = {} if valid_loss is None else {"valid_loss": valid_loss}
         self.wait()  # The save before still needs its own step.
         self._step = step
         with self._saving():
-            self._manager.save(step, args=items, metrics=rank | {"figures": metrics or {}})
+            self._manager.save(
+                step, args=ocp.args.Composite(**items), metrics=rank | {"figures": metrics or {}}
+            )
 
     def check(self) -> None:
         """Raises at once if a background save has failed."""
@@ -108,6 +109,8 @@ def restore(checkpoint: Path, item: str, like: Any, *, verified: bool = False) -
     Hosts read on their own, so one may open a model that the others never ask for. One of them
     compares the checksums, and the others take the files as `verified`.
     """
+    if not jax.tree.leaves(like):
+        return like
     if not verified:
         verify(checkpoint, item)
     here = jax.process_index()

@@ -105,6 +105,13 @@ class UsersOptimizerTest(absltest.TestCase):
         memory = setup.memory.estimate(setup.data.batches[0], 4, False)
         self.assertEqual(memory.optimizer, memory.weights + 8)  # One moment, and two counts.
 
+    def test_one_without_any_state_is_saved_and_restored(self):
+        weights, state = {"a.kernel": np.ones(2, np.float32)}, optax.scale(-1).init({})
+        with Checkpoints(directory := toy_run.scratch(), keep=1, keep_best=False) as checkpoints:
+            checkpoints.save(1, weights, state)
+        self.assertEqual(restore(directory / "1", "optimizer", state), state)
+        np.testing.assert_equal(restore(directory / "1", "weights", weights), weights)
+
 
 if __name__ == "__main__":
     absltest.main()
