@@ -139,7 +139,7 @@ def model_of_run(
 ) -> LoadedModel:
     """Joins the `trained` weights and the `metrics` of one step with all else that the run keeps."""
     record, tokenizer, place = workdir.record(), workdir.tokenizer(), np.array if on_host else jnp.asarray
-    weights = trained | {name: place(x) for name, x in carried.items() if not name.startswith(_UNUSED)}
+    weights: Any = trained | {name: place(x) for name, x in carried.items() if not name.startswith(_UNUSED)}
     record.architecture.check_vocabulary(tokenizer.size)
     tokens_seen = step * record.config["train"]["batch"] * record.config["data"]["length"]
     history = {

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,7 @@ from mlm.optim.muon import with_muon
 from mlm.optim.stacked import on_unstacked, vmap_layers
 from mlm.plugins import SHIPPED, call_plugin, find_plugin
 
-Optimizer = optax.GradientTransformation
+Optimizer: TypeAlias = optax.GradientTransformation
 
 
 def make_optimizer(config: Config, layers: int, learning_rate: Any, compute: Compute = EXACT) -> Any:

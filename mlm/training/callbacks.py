@@ -62,7 +62,7 @@ class Callbacks(contextlib.ExitStack):
             line = {"step": step} | metrics
             return model_of_run(self._workdir, step, unstack(copies), self._workdir.carried(), line)
 
-        model, returned = _LazyModel(load), {}
+        model, returned = _LazyModel(load), dict[str, float]()
         try:
             for name, callback in self._callbacks.items():
                 if not isinstance(own := callback(step, metrics | returned, model), Mapping | None):

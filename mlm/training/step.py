@@ -53,7 +53,7 @@ class TrainStep:
         self._microbatches = microbatches
         # A user's optimiser may decay, or take norms over, the rows that have no gradient.
         self._subset = subset if config.optimizer.kind in SHIPPED["optimizer.kind"] else WHOLE_TABLE
-        weights = {name: jax.ShapeDtypeStruct(x, jnp.float32) for name, x in model_def.stacked_shapes.items()}
+        weights: Any = {n: jax.ShapeDtypeStruct(x, jnp.float32) for n, x in model_def.stacked_shapes.items()}
         self.abstract_state = self._sharded(TrainState(weights, jax.eval_shape(self._init, weights)))
         self.program = jax.jit(
             self._update,
