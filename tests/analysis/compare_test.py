@@ -176,7 +176,7 @@ class BudgetTest(absltest.TestCase):
             clock[0] += 1 if clock[0] else 1_000  # The first call compiles.
             return state, None
 
-        with toy_run.on_each_step(taking_a_second), mock.patch("mlm.analysis.compare.budget.time") as time:
+        with toy_run.on_each_step(taking_a_second), mock.patch("mlm.training.budget.time") as time:
             time.monotonic = lambda: clock[0]
             self.assertEqual(Budget("minutes", 2).steps(Experiment.of(toy_run.config())), 120)
 
