@@ -127,8 +127,8 @@ def check(config: Config) -> None:
 
 
 def check_plugins(config: Config) -> None:
-    """Imports the optimiser, decay shape and callbacks. `check` must not: it also sees a model's settings."""
-    named = [(key, flatten(config)[key]) for key in ("optimizer.kind", "train.decay_shape")]
+    """Imports what the settings name as code. `check` must not: it also sees a stored model's settings."""
+    named = [(key, flatten(config)[key]) for key in ("model.block", "optimizer.kind", "train.decay_shape")]
     for key, name in [*named, *(("callbacks", name) for name in callback_names(config))]:
         if name not in _CHOICES.get(key, ()) and not callable(find_plugin(key, name)):
             raise UserError(f"{key}={name} must name a function or a class.")

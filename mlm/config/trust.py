@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
+from ml_collections import ConfigDict
+
 from mlm.config.defaults import Config
 from mlm.errors import UserError
 from mlm.models.architecture import Architecture, HeadSpec
@@ -34,7 +36,7 @@ def trusts_its_configs(function: _Function) -> _Function:
     @functools.wraps(function)
     def trusted(*arguments: Any, **options: Any) -> Any:
         groups = (x.values() if isinstance(x, Mapping) else [x] for x in (*arguments, *options.values()))
-        with trusting(*(x for group in groups for x in group if isinstance(x, Config))):
+        with trusting(*(x for group in groups for x in group if isinstance(x, ConfigDict))):
             return function(*arguments, **options)
 
     return cast(_Function, trusted)

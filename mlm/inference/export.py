@@ -10,7 +10,7 @@ from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.hub.onnx.agreement import Inputs
 from mlm.hub.onnx.exporting import export_onnx
-from mlm.inference.opening import head_for, task_of
+from mlm.inference.opening import head_for, refuse_skipped_prefix, task_of
 from mlm.models.model import ModelDef
 from mlm.tasks.answer.data import read_questions
 from mlm.tasks.classify.data import read_labelled
@@ -44,6 +44,7 @@ def export_for_task(
     else:
         spec = head_for(loaded, task or "embed")
         heads = {TASKS[task or "embed"].head: spec}
+    refuse_skipped_prefix(heads.get("embed"))
     outputs = list(heads)
     if outputs[0] == "masked_lm" and "mask_decoder" in loaded.heads:
         heads["mask_decoder"] = loaded.heads["mask_decoder"]

@@ -22,7 +22,7 @@ from mlm.inference.fill_spans import SpanFiller
 from mlm.inference.generate import Generator
 from mlm.inference.minimal_pairs import read_minimal_pairs
 from mlm.inference.module import changed_model
-from mlm.inference.opening import Use, open_predictor, refuse_skipped_prefix, task_of
+from mlm.inference.opening import Use, open_predictor, task_of
 from mlm.inference.score import PairResults, Score, Scorer
 from mlm.models.model import Model, ModelDef
 from mlm.runtime.choices import choose_precision
@@ -30,7 +30,6 @@ from mlm.tasks.classify.data import read_rewrites
 from mlm.tasks.embed.predict import Embedder
 from mlm.tasks.embed.retrieval import is_collection, read_documents
 from mlm.tasks.predictor import CHUNK, Predictor
-from mlm.tasks.shipped import TASKS
 from mlm.text.corpus import Corpus
 from mlm.text.readers.examples import Collection, Reading
 
@@ -294,8 +293,6 @@ class Pretrained:
         if format == "onnx":
             from mlm.inference.export import export_for_task
 
-            if TASKS.get(task or self.task, TASKS["embed"]).head == "embed":
-                refuse_skipped_prefix(self.loaded.heads.get("embed"))
             reading = Reading(column=column, pair_column=pair_column, encoding=encoding)
             source = os.fspath(data or "")
             export_for_task(self.loaded, task, user_path(out), int8=int8, data=source, reading=reading)

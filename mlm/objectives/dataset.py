@@ -88,7 +88,7 @@ class Dataset(abc.ABC):
         """Steps between checkpoints where the config does not say."""
 
     @abc.abstractmethod
-    def largest_micro_batch(self, most_rows: MostRows) -> int:
+    def largest_micro_batch(self, max_rows: MostRows) -> int:
         """The most `unit`s at a time, over all devices, that should fit."""
 
     @abc.abstractmethod

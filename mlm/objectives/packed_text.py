@@ -56,9 +56,9 @@ class PackedText(Dataset, abc.ABC):
     def usual_save_interval(self, steps: int) -> int:
         return max(steps // 1_000 * 100, 100)
 
-    def largest_micro_batch(self, most_rows: MostRows) -> int:
+    def largest_micro_batch(self, max_rows: MostRows) -> int:
         longest = self.phases[-1]
-        fit = most_rows(longest.sample, _divisors(longest.rows // self._ways))
+        fit = max_rows(longest.sample, _divisors(longest.rows // self._ways))
         # As many short rows as hold the tokens of the long ones.
         return self._micro_batch_within(fit * (longest_row(self.config) // self.config.data.length))
 

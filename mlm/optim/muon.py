@@ -82,14 +82,14 @@ def muon_flops(shapes: Mapping[str, tuple[int, ...]], iterations: int) -> int:
     >>> muon_flops({"a.kernel": (3, 2), "a.bias": (2,)}, iterations=5)
     320
     """
-    sides = (sorted(shape) for name, shape in shapes.items() if _is_matrix(name))
+    sides = (sorted(shape) for name, shape in shapes.items() if _is_matrix(name, shape))
     return iterations * sum(4 * short**2 * long + 2 * short**3 for short, long in sides)
 
 
-def _is_matrix(name: str) -> bool:
-    return name.endswith(".kernel")
+def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
+    return name.endswith(".kernel") and len(shape) == 2  # A user's block may have convolutions.
 
 
 def _split(arrays: Weights) -> tuple[Weights, Weights]:
-    matrices = {name: x for name, x in arrays.items() if _is_matrix(name)}
+    matrices = {name: x for name, x in arrays.items() if _is_matrix(name, x.shape)}
     return matrices, {name: x for name, x in arrays.items() if name not in matrices}

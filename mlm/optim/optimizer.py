@@ -106,7 +106,7 @@ def _clip_by_global_norm(limit: float) -> Optimizer:
 def _scale_by_layer(rate: ArrayLike, layers: int, config: Config) -> Optimizer:
     def scale(name: str, update: Any) -> Any:
         factors = np.array(list(rate_factors(members(name), layers, config).values()), np.float32)
-        return rate * factors.reshape(-1, *[1] * (update.ndim - 1)) * update
+        return rate * factors.reshape([-1, *[1] * update.ndim][: update.ndim]) * update
 
     return optax.stateless(lambda updates, _: {name: scale(name, x) for name, x in updates.items()})
 

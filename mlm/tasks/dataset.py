@@ -204,9 +204,9 @@ class TaskData(Dataset):
     def usual_save_interval(self, steps: int) -> int:
         return -(-steps // SAVES)
 
-    def largest_micro_batch(self, most_rows: MostRows) -> int:
+    def largest_micro_batch(self, max_rows: MostRows) -> int:
         rows = self.batches.shape.rows
-        fit = most_rows(self.phases[0].sample, range(1, -(-rows // self._ways) + 1))
+        fit = max_rows(self.phases[0].sample, range(1, -(-rows // self._ways) + 1))
         return -(-self._batch // -(-rows // (fit * self._ways)))
 
     def smaller_micro_batch(self, micro_batch: int) -> int:

@@ -99,7 +99,7 @@ class Experiment:
 
         compute = _choose_compute(config, architecture, data, mesh, hosts, kernels)
         memory = MemoryModel(objective, architecture, heads, compute, mesh)
-        micro_batch = config.train.micro_batch or data.largest_micro_batch(memory.most_rows)
+        micro_batch = config.train.micro_batch or data.largest_micro_batch(memory.max_rows)
         micro_batch = min(config.train.batch, *hosts.gather(micro_batch))  # Their free memory differs.
         model_def = ModelDef.of(architecture, heads, compute)
         return cls(config, start, heads, objective, data, mesh, model_def, memory).at_a_time(micro_batch)

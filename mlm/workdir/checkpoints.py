@@ -117,6 +117,8 @@ def restore(checkpoint: Path, item: str, like: Any, *, verified: bool = False) -
     alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
     try:
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(), multiprocessing_options=alone) as reader:
+            if item == "weights":
+                _check_blocks(reader.metadata(absolute(checkpoint) / item).item_metadata.tree, like)
             layout = ocp.checkpoint_utils.construct_restore_args(like)
             wanted = ocp.args.PyTreeRestore(like, restore_args=layout, partial_restore=True)
             tree = jax.block_until_ready(reader.restore(absolute(checkpoint) / item, args=wanted))
@@ -127,6 +129,13 @@ def restore(checkpoint: Path, item: str, like: Any, *, verified: bool = False) -
     if not has_checksums(checkpoint) and not all(map(_is_finite, jax.tree.leaves(tree))):
         raise DamagedCheckpoint(checkpoint, f"some numbers in {item}/ are not finite")
     return tree
+
+
+def _check_blocks(stored: Any, like: Any) -> None:
+    """A user's block may have been edited since, and a weight that it lost would be passed over."""
+    then, now = ({(n, tuple(x.shape)) for n, x in each.items() if ".blocks." in n} for each in (stored, like))
+    if changed := [name for name, _ in then ^ now if name.startswith("encoder.")]:
+        raise ValueError(f"{min(changed)} is not as it was in training; use the model.block code of that run")
 
 
 def _is_finite(array: Any) -> bool:

@@ -72,7 +72,7 @@ class TrustTest(parameterized.TestCase):
         "plan --config=mlm_base --config.init=RUN",
         "train --config=mlm_base --config.init=RUN --config.data.train=TEXT",
         "train --config=distilbert --config.teacher=RUN --config.data.train=TEXT",
-        "train --config=classify --config.init=RUN --config.model.block=their_block_too:Other",
+        "train --config=classify --config.init=RUN --config.model.block=mlm.models.encoder:Block",
     )
     def test_nothing_is_imported_without_trust_whatever_the_stored_config_says(self, line):
         line = line.replace("RUN", str(self.run_)).replace("TEXT", str(toy_run.texts()[0]))
@@ -111,8 +111,15 @@ class TrustTest(parameterized.TestCase):
     def test_a_heads_task_is_guarded_in_a_run_and_in_both_exports(self):
         workdir = edited(toy_run.unbroken()[0], lambda record: record["heads"]["masked_lm"].update(task=CODE))
         self.assert_refused("fill", f"--model={workdir}", "[MASK]")
+        model = mlm.load(workdir, trust_code=True)
+        with self.assertRaisesRegex(mlm.UserError, "ONNX graph cannot hold"):
+            model.export(workdir / "onnx", format="onnx")
+        model.export(workdir / "hf")
+        model.export(workdir / "onnx", format="onnx", task="embed")
+        manifest = json.loads((file := workdir / "onnx" / "export.json").read_text())
+        manifest["heads"]["embed"]["task"] = CODE
+        file.write_text(json.dumps(manifest))
         for kind in ("hf", "onnx"):
-            mlm.load(workdir, trust_code=True).export(workdir / kind, format=kind)
             self.assert_refused("fill", f"--model={workdir / kind}", "[MASK]")
 
 

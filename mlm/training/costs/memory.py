@@ -48,7 +48,7 @@ class MemoryModel:
     mesh: Mesh
     _known: dict[Any, Memory] = dataclasses.field(default_factory=dict, init=False)
 
-    def most_rows(self, sample: Rows, choices: Sequence[int]) -> int:
+    def max_rows(self, sample: Rows, choices: Sequence[int]) -> int:
         """The largest of the ascending `choices` that should fit; the last is a device's whole batch."""
         if self.is_small(sample, rows := choices[-1]):
             return rows
