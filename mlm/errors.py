@@ -23,6 +23,12 @@ def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
     return otherwise if otherwise and len(choices) > 8 else f"choose from {', '.join(choices)}."
 
 
+def listed(names: Iterable[str], most: int = 20) -> str:
+    """Names from a user's file, fit for a message."""
+    names = list(names)
+    return ", ".join(repr(name[:40]) for name in names[:most]) + (", ..." if len(names) > most else "")
+
+
 class Stopped(KeyboardInterrupt):
     """A run was asked to stop by `signal`, and has saved its work."""
 

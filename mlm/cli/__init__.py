@@ -14,7 +14,7 @@ from mlm.cli.arguments import Parser
 from mlm.config.trust import trusting
 from mlm.errors import Stopped, UserError, suggest
 from mlm.runtime import process
-from mlm.text import cache_entries
+from mlm.text.cache import sweep_cache
 
 VERBS = {
     "train": "train the model that --config describes; the verb may be left out",
@@ -96,7 +96,7 @@ def _dispatch(arguments: list[str], trust_code: bool) -> None:
     parser = Parser(prog=f"{program()} {verb}", description=VERBS[verb], allow_abbrev=False)
     module.add_arguments(parser)
     parsed = parser.parse(arguments)
-    cache_entries.sweep()
+    sweep_cache()
     with trusting(*[parsed.config] if "config" in parsed else [], any_code=trust_code):
         module.run(parsed)
 

@@ -11,8 +11,7 @@ from mlm.cli.tables import aligned
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import cache_root
-from mlm.text import cache_entries
-from mlm.text.cache_entries import KINDS, Entry
+from mlm.text.cache import KINDS, Entry, list_entries, remove_entry
 
 USUAL_DAYS = 30
 
@@ -34,11 +33,11 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--days={days:g} must be 0 or more.")
     chosen = [
         entry
-        for entry in cache_entries.entries()
+        for entry in list_entries()
         if arguments.kind in (None, entry.kind) and max(time.time() - entry.used, 0) >= days * 86_400
     ]
     if arguments.prune:
-        picked, chosen = len(chosen), [entry for entry in chosen if cache_entries.remove(entry)]
+        picked, chosen = len(chosen), [entry for entry in chosen if remove_entry(entry)]
         if in_use := picked - len(chosen):
             log.info(f"Kept {in_use:,} that another process is using.")
     size = sum(entry.bytes for entry in chosen)

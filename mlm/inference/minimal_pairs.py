@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from mlm.errors import UserError
 from mlm.text.readers.cells import as_text, text_in
+from mlm.text.readers.columns import BAD_NAMES, GOOD_NAMES
 from mlm.text.readers.examples import Reading
 from mlm.text.readers.inputs import not_empty
-from mlm.text.readers.names import BAD_NAMES, GOOD_NAMES
 from mlm.text.readers.tables import Table, read_tables
 
 _PHENOMENON_NAMES = (("phenomenon",), ("linguisticsterm",), ("paradigm",), ("category",))

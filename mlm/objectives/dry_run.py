@@ -12,8 +12,7 @@ from mlm.objectives.text_data import Texts
 from mlm.pipeline.batches import Batches
 from mlm.pipeline.packing import Rows
 from mlm.runtime.kernel_trials import Sample
-from mlm.text.store.token_store import Report, TokenStore
-from mlm.text.store.writer import StoreWriter
+from mlm.text.store.token_store import Report, StoreWriter, TokenStore
 
 if TYPE_CHECKING:
     from mlm.objectives.base import Objective

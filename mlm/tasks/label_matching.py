@@ -6,9 +6,8 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 
 from mlm.console import log
-from mlm.errors import UserError
+from mlm.errors import UserError, listed
 from mlm.text.readers.cells import as_whole
-from mlm.text.readers.columns import listed
 
 _AFFIRMING = frozenset({"true", "yes", "y", "pos", "positive", "spam", "good", "toxic", "fraud"})
 _DENYING = frozenset({"false", "no", "n", "neg", "negative", "none", "other", "neutral", "normal", "benign"})

@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from mlm.console import log
-from mlm.errors import UserError, suggest
+from mlm.errors import UserError, listed, suggest
 from mlm.files import is_remote
 from mlm.text.digests import digest_of, file_digest
-from mlm.text.readers.columns import has_letters, is_phrase, listed
-from mlm.text.readers.names import TEXT_NAMES
-from mlm.text.readers.parts import Part, split_document
-from mlm.text.readers.plain import LAYOUTS, guess_layout, read_plain
+from mlm.text.readers.columns import TEXT_NAMES, has_letters, is_phrase
+from mlm.text.readers.plain import LAYOUTS, Part, guess_layout, read_plain, split_document
 from mlm.text.readers.records import Record, read_records
-from mlm.text.readers.sources import find_files, format_of, split_list
-from mlm.text.readers.streams import ReadStats, check_encoding, size_of
+from mlm.text.readers.sources import find_files, format_of, size_of, split_list
+from mlm.text.readers.splits import without
+from mlm.text.readers.streams import ReadStats, check_encoding
 from mlm.text.readers.tfds import Shard, find_shards, is_tfds
 
 _ROWS_TO_CHOOSE_A_COLUMN = 100
@@ -64,30 +63,16 @@ class Corpus:
         """In bytes, as the files lie on disk."""
         return sum(self._ask_each(lambda file: size_of(_path(file))))
 
-    def shared_with(self, other: Self) -> str | None:
-        """The name of a file or data set of which both corpora hold the same text, if there is one."""
-        theirs: dict[Path, list[File]] = {}
-        for file in other.files:
-            theirs.setdefault(_real_path(file), []).append(file)
-        for file in self.files:
-            for twin in theirs.get(path := _real_path(file), []):
-                if not (isinstance(file, Shard) and isinstance(twin, Shard)):
-                    return str(path)
-                if file.start < twin.stop and twin.start < file.stop:
-                    return f"text of {file.source}"
-        return None
+    def shared_with(self, other: Self) -> set[File]:
+        """The files of which `other` holds all or a part."""
+        return set(self.files) - set(without(self.files, other.files))
 
     def documents(self) -> Iterator[str]:
         """The documents in order, none empty. One of over a million characters comes in several parts."""
-        return (part.text for part in self.parts(ReadStats()))
-
-    def parts(self, stats: ReadStats) -> Iterator[Part]:
-        """As `documents`, but tells which parts belong together and keeps count of what is left out."""
-        for file in self.files:
-            yield from self.parts_of(file, stats)
+        return (part.text for file in self.files for part in self.parts_of(file, ReadStats()))
 
     def parts_of(self, file: File, stats: ReadStats) -> Iterator[Part]:
-        """As `parts`, for one of the files."""
+        """As `documents`, for one file, but tells which parts belong together and counts what is left out."""
         if isinstance(file, Shard) or format_of(file) != "text":
             parts = self._read_column(file, stats)
         else:
@@ -187,11 +172,6 @@ def _find(source: str) -> tuple[File, ...]:
 
 def _path(file: File) -> Path:
     return file.path if isinstance(file, Shard) else file
-
-
-def _real_path(file: File) -> Path:
-    path = _path(file)
-    return path if is_remote(path) else path.resolve()
 
 
 def _content(file: File) -> tuple[str, str]:

@@ -14,7 +14,7 @@ from mlm.console import Progress
 from mlm.errors import UserError
 from mlm.files import cache_root, is_remote, read_json, write_json
 from mlm.text.cache import mark_used
-from mlm.text.readers.buckets import object_stamp
+from mlm.text.readers.sources import object_stamp
 from mlm.text.readers.streams import reading
 
 SMALLEST_REMEMBERED_BYTES = 1 << 20

@@ -13,7 +13,7 @@ from mlm.text.corpus import Corpus, File
 from mlm.text.digests import digest_of
 from mlm.text.readers.sources import bare_name
 from mlm.text.readers.tfds import Shard
-from mlm.text.tokenizers.sampling import sample_passages
+from mlm.text.tokenizers.training import sample_passages
 
 MAX_SOURCES = 2_000
 _SHARD = re.compile(r"(?<=.)[-_.]\d+(-of-\d+)?\Z")

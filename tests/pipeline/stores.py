@@ -3,8 +3,15 @@
 import numpy as np
 
 from mlm.files import read_json, write_json
-from mlm.text.store.token_store import MANIFEST, OFFSETS, Report, TokenStore, shard_paths
-from mlm.text.store.writer import SHARD_TOKENS, StoreWriter
+from mlm.text.store.token_store import (
+    MANIFEST,
+    OFFSETS,
+    SHARD_TOKENS,
+    Report,
+    StoreWriter,
+    TokenStore,
+    shard_paths,
+)
 from mlm.text.tokenizers import SpecialIds
 from tests import toy_run
 

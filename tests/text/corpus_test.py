@@ -16,7 +16,7 @@ from hypothesis import strategies
 from mlm.errors import UserError
 from mlm.text import digests
 from mlm.text.corpus import Corpus
-from mlm.text.readers import parts, plain
+from mlm.text.readers import plain
 from mlm.text.readers.streams import zstd
 from tests.shared_data import shared
 from tests.text.folders import FolderTest
@@ -139,8 +139,8 @@ class PlainTextTest(FilesTestCase):
     def test_long_documents_are_cut_between_words_and_lose_none(self, lines, layout):
         corpus = Corpus.find(self.write("a.txt", "\n".join(["start", *lines])), documents=layout)
         whole, joined = list(corpus.documents()), []
-        with mock.patch.object(parts, "PART_CHARACTERS", 12), mock.patch.object(plain, "PART_CHARACTERS", 12):
-            for text, continues in corpus.parts(plain.ReadStats()):
+        with mock.patch.object(plain, "PART_CHARACTERS", 12):
+            for text, continues in corpus.parts_of(corpus.files[0], plain.ReadStats()):
                 self.assertBetween(len(text), 1, 12)
                 joined.append((joined.pop() if continues else []) + text.split())
         self.assertEqual(joined, [document.split() for document in whole])

@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from mlm.errors import UserError
+from mlm.errors import UserError, listed
 from mlm.text.readers.cells import as_list, as_text, as_value, as_whole, cell
-from mlm.text.readers.columns import listed
+from mlm.text.readers.columns import PASSAGE_NAMES, QUERY_NAMES, TEXT_NAMES
 from mlm.text.readers.examples import Answer, Question, Reading
 from mlm.text.readers.inputs import LINE, not_empty
-from mlm.text.readers.names import PASSAGE_NAMES, QUERY_NAMES, TEXT_NAMES
 from mlm.text.readers.records import Record
 from mlm.text.readers.tables import Table, id_in, read_tables
 

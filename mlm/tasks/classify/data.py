@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from mlm.errors import UserError
 from mlm.text.readers.cells import as_number, as_share, as_text, as_value, as_whole, cell, text_in
+from mlm.text.readers.columns import INPUT_NAMES, LABEL_NAMES, TARGET_NAMES, TEXT_NAMES, plain_name
 from mlm.text.readers.examples import Label, Labelled, Reading
 from mlm.text.readers.inputs import FASTTEXT_LABEL, not_empty
-from mlm.text.readers.names import INPUT_NAMES, LABEL_NAMES, TARGET_NAMES, TEXT_NAMES, plain_name
 from mlm.text.readers.records import Record
 from mlm.text.readers.tables import Table, read_tables
 

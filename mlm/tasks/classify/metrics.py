@@ -6,8 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlm.tasks.counts import Counts
 from mlm.tasks.label_matching import named_positive
+
+
+def f1_metrics(right: int, predicted: int, gold: int, name: str = "") -> dict[str, float]:
+    """Those of F1, precision and recall that the counts define, marked with the `name` of their class.
+
+    >>> f1_metrics(right=0, predicted=0, gold=3, name="PER")
+    {'f1/PER': 0.0, 'recall/PER': 0.0}
+    """
+    ratios = {"f1": (2 * right, predicted + gold), "precision": (right, predicted), "recall": (right, gold)}
+    suffix = f"/{name}" if name else ""
+    return {key + suffix: float(part / whole) for key, (part, whole) in ratios.items() if whole}
 
 
 def classification(gold: ArrayLike, predicted: ArrayLike, names: Sequence[str]) -> dict[str, float]:
@@ -41,7 +51,7 @@ def multi_label(gold: ArrayLike, predicted: ArrayLike, names: Sequence[str]) -> 
     right, guessed, present = ((gold & predicted).sum(axis=0), predicted.sum(axis=0), gold.sum(axis=0))
     return {
         "accuracy": float((gold == predicted).all(axis=1).mean()),
-        **Counts(right.sum(), guessed.sum(), present.sum()).metrics(),
+        **f1_metrics(right.sum(), guessed.sum(), present.sum()),
         **_by_class(right, guessed, present, names),
     }
 
@@ -53,7 +63,8 @@ def correlation(gold: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
     both = np.array([gold, predicted], np.float64)
     if not both.size or not np.isfinite(both).all() or not np.ptp(both, axis=1).all():
         return {}
-    return {"pearson": _pearson(*both), "spearman": _pearson(*map(rankdata, both))}
+    pairs = {"pearson": both, "spearman": rankdata(both, axis=1)}
+    return {name: statistics.correlation(*pair.tolist()) for name, pair in pairs.items()}
 
 
 def positive_class(names: Sequence[str]) -> int:
@@ -70,14 +81,10 @@ def _by_class(
 ) -> dict[str, float]:
     """Each class's figures, and the mean F1 of those that occur or are predicted."""
     metrics: dict[str, float] = {}
-    for name, *counts in zip(names, right, guessed, present, strict=True):
-        metrics |= Counts(*counts).metrics(name)
+    for counts_and_name in zip(right, guessed, present, names, strict=True):
+        metrics |= f1_metrics(*counts_and_name)
     scores = [value for key, value in metrics.items() if key.startswith("f1/")]
     return {"macro_f1": statistics.fmean(scores), **metrics} if scores else {}
-
-
-def _pearson(one: np.ndarray, other: np.ndarray) -> float:
-    return statistics.correlation(one.tolist(), other.tolist())
 
 
 def _matthews(right: np.ndarray, guessed: np.ndarray, present: np.ndarray) -> float:

@@ -10,6 +10,7 @@ from mlm.errors import UserError
 from mlm.files import is_remote
 from mlm.tasks.embed.data import passages_in
 from mlm.text.readers.cells import as_whole, cell, text_in
+from mlm.text.readers.columns import CAPTION_NAMES, VECTOR_NAMES
 from mlm.text.readers.examples import Captioned, Reading
 from mlm.text.readers.image_vectors import (
     OTHER_ARRAY_FORMATS,
@@ -20,7 +21,6 @@ from mlm.text.readers.image_vectors import (
     vector_in,
 )
 from mlm.text.readers.inputs import LINE, Input, find_inputs, not_empty
-from mlm.text.readers.names import CAPTION_NAMES, VECTOR_NAMES
 from mlm.text.readers.records import Record
 from mlm.text.readers.streams import DECOMPRESSORS
 from mlm.text.readers.tables import Table

@@ -5,10 +5,9 @@ import os
 from collections.abc import Sequence
 from typing import Self
 
-from mlm.errors import UserError
+from mlm.errors import UserError, listed
 from mlm.tasks.label_matching import key_of, match_labels
 from mlm.text.readers.cells import as_whole
-from mlm.text.readers.columns import listed
 from mlm.text.readers.examples import Captioned, Reading
 from mlm.text.readers.inputs import find_inputs
 

@@ -1,20 +1,29 @@
 """Texts that belong together, with others that do not, for training and judging embeddings."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from mlm.errors import UserError
-from mlm.tasks.embed.nli import entailments, is_nli
+from mlm.errors import UserError, listed
+from mlm.tasks.classify.data import with_labels
 from mlm.tasks.embed.retrieval import is_collection, read_collection
 from mlm.text.readers.cells import as_list, as_number, as_text, cell, text_in
-from mlm.text.readers.columns import is_phrase, listed
+from mlm.text.readers.columns import (
+    PASSAGE_NAMES,
+    POSITIVE_NAMES,
+    QUERY_NAMES,
+    SCORE_NAMES,
+    is_phrase,
+    plain_name,
+)
 from mlm.text.readers.examples import Reading, Related
 from mlm.text.readers.inputs import not_empty
-from mlm.text.readers.names import PASSAGE_NAMES, POSITIVE_NAMES, QUERY_NAMES, SCORE_NAMES, plain_name
 from mlm.text.readers.records import Record
 from mlm.text.readers.tables import Table, read_tables
 
 _NEGATIVE = re.compile(r"(hard)?neg(ative)?s?(passages?|texts?)?\d*")
+
+_LABELS = ("entailment", "contradiction", "neutral", "notentailment")
 
 
 def read_related(source: str, reading: Reading) -> Iterator[Related]:
@@ -120,3 +129,29 @@ def _judged_pairs(source: str, reading: Reading) -> Iterator[Related]:
         negatives = tuple(text for text, grade in judged if grade <= 0)
         place = f"{source}, query {listed([query.id])}"
         yield from (Related(query.text, text, negatives, None, place) for text, grade in judged if grade > 0)
+
+
+def is_nli(table: Table, texts: Sequence[str], label: str) -> bool:
+    """Whether the names of the columns or of the classes are those of NLI."""
+    if (plain_name(texts[0]), plain_name(label)) == ("premise", "label"):
+        return True
+    names = (*table.values(label), *table.class_names(label))
+    return any(plain_name(str(name)) in _LABELS for name in names)
+
+
+def entailments(table: Table, texts: Sequence[str], label: str) -> Iterator[Related]:
+    """Each entailment, with the contradictions of its premise as hard negatives, as in supervised SimCSE."""
+    entailed, contrary, count = [], defaultdict[str, dict[str, None]](dict), 0
+    for record, given in with_labels(table, texts, [label], table.class_names(label)):
+        (premise, hypothesis), count = table.texts(record, texts), count + 1
+        if (name := plain_name(str(given))) not in _LABELS:
+            raise UserError(
+                f"{record.place}: the label {listed([str(given)])} is not one of NLI's. Name numbered "
+                "ones in order, as in --config.data.labels=entailment,neutral,contradiction."
+            )
+        if name == "entailment":
+            entailed.append(Related(premise, hypothesis, place=record.place))
+        elif name == "contradiction":  # A premise's rows may lie anywhere in the file.
+            contrary[premise][hypothesis] = None
+    table.origin.say(f"of {count:,} NLI pairs, the {len(entailed):,} entailments are used.")
+    return (pair._replace(negatives=tuple(contrary[pair.query])) for pair in entailed)

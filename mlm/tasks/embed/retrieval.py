@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mlm.console import log
-from mlm.errors import UserError
+from mlm.errors import UserError, listed
 from mlm.files import absolute, user_path
 from mlm.text.readers.cells import as_text, as_whole, text_in
-from mlm.text.readers.columns import listed
 from mlm.text.readers.examples import Collection, Document, Reading
 from mlm.text.readers.streams import DECOMPRESSORS
 from mlm.text.readers.tables import id_in, read_tables

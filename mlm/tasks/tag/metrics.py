@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from mlm.tasks.counts import Counts
+from mlm.tasks.classify.metrics import f1_metrics
 
 Entities = Iterable[Iterable[tuple[str, int, int]]]
 """For each sentence: each one's type, first word and end."""
@@ -19,8 +19,8 @@ def entity_f1(gold: Entities, predicted: Entities) -> dict[str, float]:
     present, guessed = (
         {(*entity, row) for row, found in enumerate(side) for entity in found} for side in (gold, predicted)
     )
-    by_type = [Counter(entity[0] for entity in found) for found in (present & guessed, guessed, present)]
-    metrics = Counts(*(counts.total() for counts in by_type)).metrics()
-    for kind in sorted({kind for counts in by_type for kind in counts}):
-        metrics |= Counts(*(counts[kind] for counts in by_type)).metrics(kind)
+    right, made, wanted = (Counter(x[0] for x in found) for found in (present & guessed, guessed, present))
+    metrics = f1_metrics(right.total(), made.total(), wanted.total())
+    for kind in sorted(made | wanted):
+        metrics |= f1_metrics(right[kind], made[kind], wanted[kind], kind)
     return metrics

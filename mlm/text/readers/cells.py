@@ -8,8 +8,7 @@ import re
 import warnings
 from typing import Any
 
-from mlm.errors import UserError
-from mlm.text.readers.columns import listed
+from mlm.errors import UserError, listed
 from mlm.text.readers.records import Record
 
 # 1,234 could be a thousand and more, so that comma is no decimal one.

@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from mlm.errors import UserError
-from mlm.text.readers.columns import has_letters, listed
-from mlm.text.readers.names import BAD_NAMES, GOOD_NAMES, HEADER_NAMES, plain_name
+from mlm.errors import UserError, listed
+from mlm.text.readers.columns import BAD_NAMES, GOOD_NAMES, HEADER_NAMES, has_letters, plain_name
 
 SEPARATORS = ",\t;|"
 SAMPLE_ROWS = 1000

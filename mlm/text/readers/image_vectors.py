@@ -11,9 +11,8 @@ import safetensors
 import xxhash
 
 from mlm import files
-from mlm.errors import UserError
+from mlm.errors import UserError, listed
 from mlm.text.readers.cells import cell
-from mlm.text.readers.columns import listed
 from mlm.text.readers.records import Record
 
 VECTOR_FORMATS = (".npy", ".safetensors")

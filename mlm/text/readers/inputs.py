@@ -19,15 +19,16 @@ from mlm.text.readers.records import (
     LINE_LIMIT,
     Lines,
     Record,
+    is_whole_json,
     jsonl_records,
     read_records,
+    read_whole_json,
     table_records,
     whole,
 )
 from mlm.text.readers.sources import find_files, format_of
 from mlm.text.readers.streams import ReadStats, check_encoding, decode_lines, read_lines, stream_start
 from mlm.text.readers.tfds import is_tfds, read_tfds
-from mlm.text.readers.whole_json import is_whole_json, read_whole_json
 
 PIPE = "-"
 LINE = ""

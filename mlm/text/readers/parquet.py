@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mlm.errors import UserError
-from mlm.text.readers.streams import ReadStats, reading, size_of
+from mlm.text.readers.sources import size_of
+from mlm.text.readers.streams import ReadStats, reading
 
 _BATCH_BYTES = 1 << 22
 

@@ -1,19 +1,30 @@
-"""The rows of JSONL, CSV, TSV, xlsx and Parquet files, each with the place it came from."""
+"""The rows of JSON, JSONL, CSV, TSV, xlsx and Parquet files, each with the place it came from."""
 
 import csv
+import io
 import itertools
 import json
 import re
+import warnings
+import zipfile
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlm.errors import UserError
-from mlm.text.readers.dialects import SAMPLE_ROWS, Dialect, Row, find_dialect, find_header, split_rows
+from mlm.errors import UserError, listed
+from mlm.text.readers.dialects import (
+    SAMPLE_ROWS,
+    Dialect,
+    Row,
+    find_dialect,
+    find_header,
+    named_rows,
+    split_rows,
+)
 from mlm.text.readers.parquet import ParquetRow, parquet_rows
 from mlm.text.readers.sources import format_of
-from mlm.text.readers.spreadsheets import sheet_rows
-from mlm.text.readers.streams import ReadStats, read_lines, stream_start
+from mlm.text.readers.streams import SAMPLE_CHARACTERS, ReadStats, read_lines, reading, stream_start
 
 MAX_RECORD_CHARACTERS = 64_000_000
 LINE_LIMIT = MAX_RECORD_CHARACTERS + 2
@@ -24,6 +35,12 @@ _ONE_A_LINE = "JSONL has one object on each line; `jq -c '.[]'` makes that from 
 
 Lines = Iterable[tuple[int, str]]
 """Each with its number."""
+
+MAX_JSON_CHARACTERS = 256_000_000
+
+_NOT_SPACE = re.compile(r"\S")
+
+MAX_UNPACKED_BYTES = 2_000_000_000
 
 
 class Record(NamedTuple):
@@ -59,7 +76,7 @@ def read_records(
             dialect = find_dialect(list(stream_start(path, encoding)), path, usual, wanted)
             return table_records(read_lines(path, encoding, stats, limit=LINE_LIMIT), path, dialect, stats)
         case "xlsx":
-            start = list(itertools.islice(rows := sheet_rows(path, wanted, stats), SAMPLE_ROWS))
+            start = list(itertools.islice(rows := _sheet_rows(path, wanted, stats), SAMPLE_ROWS))
             header, numbered = find_header(start, path, wanted), enumerate(itertools.chain(start, rows), 1)
             return _records(numbered, Record({}, path, 0, "row"), header, stats)
         case "parquet":
@@ -170,3 +187,64 @@ def _rows(lines: Lines, path: Path, dialect: Dialect) -> Iterator[tuple[int, Row
             f"{path}, line {first_line}: a quote in this row is not properly closed ({cause}). "
             'If it is part of the text, double it ("") and put the cell in quotes.'
         ) from error
+
+
+def is_whole_json(first_line: str) -> bool:
+    """Whether a file that starts so is something else than a complete record on each line."""
+    line = first_line.strip()
+    is_complete = line.endswith("}") and len(first_line) < SAMPLE_CHARACTERS - 1
+    return line.startswith("[") or (line.startswith("{") and not is_complete)
+
+
+def read_whole_json(lines: Lines, path: Path) -> Iterator[Record]:
+    """The items of an array, or else the object. Several may follow each other, as `jq` prints them."""
+    joined, decoder, items, end = io.StringIO(), json.JSONDecoder(strict=False), [], 0
+    for _, line in lines:
+        if joined.write(line) and joined.tell() > MAX_JSON_CHARACTERS:
+            raise UserError(f"{path} is JSON of over {MAX_JSON_CHARACTERS:,} characters; save it as JSONL.")
+    text = joined.getvalue()
+    try:
+        while start := _NOT_SPACE.search(text, end):
+            value, end = decoder.raw_decode(text, start.start())
+            items += value if isinstance(value, list) else [value]
+    except RecursionError as error:
+        raise UserError(f"{path}: the JSON is nested too deeply; flatten it.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); mend it.") from error
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, dict):
+            raise UserError(f'{path}, item {number}: not an object; write each as {{"text": ...}}.')
+        yield Record(item, path, number, "item")
+
+
+def _sheet_rows(path: Path, wanted: Collection[str], stats: ReadStats) -> Iterator[Row]:
+    """As its CSV export: the one visible sheet, or the one with known names if all others are shorter."""
+    import openpyxl
+
+    with reading(path), path.open("rb") as file:
+        try:
+            if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_UNPACKED_BYTES:
+                raise UserError(f"{path} unpacks to over {MAX_UNPACKED_BYTES:,} bytes; save it as CSV.")
+            with warnings.catch_warnings(action="ignore"):  # About styles, which are of no concern.
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+            starts = {sheet.title: list(itertools.islice(_cells_of(sheet), SAMPLE_ROWS)) for sheet in visible}
+            sizes = {title: size for title, rows in starts.items() if (size := sum(map(any, rows)))}
+            least = min((sizes[title] for title in sizes if named_rows(starts[title], wanted)), default=0)
+            if len(found := [title for title in sizes if sizes[title] >= least]) > 1:
+                raise UserError(f"{path} has tables on the sheets {listed(found)}; hide all but one.")
+            if len(sizes) > 1:
+                stats.dropped[f"sheets other than {listed(found)}"] += len(sizes) - 1
+            for title in found:
+                yield from _cells_of(book[title], max(map(len, starts[title])))
+        except (zipfile.BadZipFile, zlib.error, LookupError, SyntaxError, TypeError, ValueError) as error:
+            raise UserError(f"{path} is damaged, protected or not xlsx ({error}); save it again.") from error
+
+
+def _cells_of(sheet: Any, width: int = 0) -> Iterator[Row]:
+    from openpyxl.utils.escape import unescape
+
+    sheet.reset_dimensions()  # Some writers state too few rows, and the rest would be lost.
+    for values in sheet.iter_rows(values_only=True):
+        cells = ["" if value is None else unescape(str(value)) for value in values]
+        yield cells + [""] * (width - len(cells))

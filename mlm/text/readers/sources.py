@@ -1,15 +1,17 @@
-"""Finding the files that a user's path, glob or list stands for, and their formats."""
+"""Finding the files that a user's path, URL, glob or list stands for, and their formats."""
 
+import contextlib
 import glob
+import itertools
 import os
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
+from typing import Any
 
 from mlm.console import log
-from mlm.errors import UserError
-from mlm.files import is_remote, user_path
-from mlm.text.readers.buckets import list_objects
-from mlm.text.readers.streams import DECOMPRESSORS, reading, size_of
+from mlm.errors import UserError, listed
+from mlm.files import absolute, is_remote, user_path
+from mlm.text.readers.streams import DECOMPRESSORS, reading
 
 FORMATS = {
     ".txt": "text",
@@ -23,7 +25,9 @@ FORMATS = {
     ".xlsx": "xlsx",
 }
 NOT_TEXT = {".7z", ".arrow", ".doc", ".docx", ".epub", ".pdf", ".rar", ".tar", ".tgz", ".xls", ".zip"}
-READABLE = "plain text, JSONL, CSV, TSV, Parquet or xlsx"
+
+# Google's checksum follows the content alone. Amazon's and Azure's tags at least change when it does.
+_CHECKSUMS = ("crc32c", "ETag", "etag")
 
 
 def format_of(path: Path) -> str:
@@ -61,12 +65,9 @@ def find_files(source: str, also: Container[str] = ()) -> tuple[Path, ...]:
     """
     files: dict[Path, Path] = {}
     for name in split_list(source):
-        if is_remote(name):
-            files |= {path: path for path in _expand_url(name, also)}
-            continue
-        with reading(Path(name)):
-            for path in _expand(os.path.expanduser(name), also):  # noqa: PTH111 (Path's raises on `~draft`)
-                files.setdefault(path.resolve(), path.absolute())
+        with reading(user_path(name)):
+            for path in _expand(name, also):
+                files.setdefault(path if is_remote(path) else path.resolve(), absolute(path))
     return tuple(files.values())
 
 
@@ -80,49 +81,39 @@ def _extension(path: Path) -> str:
 
 
 def _expand(name: str, also: Container[str]) -> list[Path]:
-    if os.path.isdir(name):  # noqa: PTH112
-        return _readable(name, list(_walk(Path(name))), size_of, also, is_glob=False)
-    if _exists(name):
-        size = size_of(path := Path(name))
-        if not path.is_file():
-            raise UserError(f"{path} is not a regular file. Text is read more than once, so save it to one.")
-        return [_named_file(path, size)]
-    matches = [Path(match) for match in sorted(glob.glob(name, recursive=True))]  # noqa: PTH207
+    path, is_glob = user_path(name), glob.escape(name) != name and not _exists(name)
+    size: Callable[[Path], int] = size_of
+    if is_remote(name):
+        sizes = _list_objects(name)
+        matches, size = list(sizes), sizes.__getitem__
+    elif is_glob:
+        matches = list(map(Path, sorted(glob.glob(os.path.expanduser(name), recursive=True))))  # noqa: PTH111, PTH207
+    else:
+        matches = [path] if _exists(name) else []
+    if not matches and "://" in name and not is_remote(name):
+        raise UserError(f"{name} cannot be read in place, as gs://, s3:// and az:// can; download it first.")
     if not matches:
-        raise _nothing_at(name)
-    files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
-    return _readable(name, files, size_of, also, is_glob=True)
-
-
-def _expand_url(url: str, also: Container[str]) -> list[Path]:
-    sizes = list_objects(url)
-    if not sizes:
-        raise _nothing_at(url)
-    if (path := user_path(url)) in sizes:
-        return [_named_file(path, sizes[path])]
-    return _readable(url, list(sizes), sizes.__getitem__, also, is_glob=glob.escape(url) != url)
-
-
-def _nothing_at(name: str) -> UserError:
-    if "://" in name and not is_remote(name):
-        return UserError(f"{name} cannot be read in place, as gs://, s3:// and az:// can; download it first.")
-    return UserError(f"no file matches {name}." if glob.escape(name) != name else f"{name} does not exist.")
-
-
-def _named_file(path: Path, size: int) -> Path:
+        raise UserError(f"no file matches {name}." if is_glob else f"{name} does not exist.")
+    files = matches if is_remote(name) else [file for match in matches for file in _walk(match)]
+    if files != [path]:
+        return _readable(name, files, size, also, is_glob=is_glob)
+    is_empty = size(path) == 0
+    if not (is_remote(name) or path.is_file()):
+        raise UserError(f"{path} is not a regular file. Text is read more than once, so save it to one.")
     if _extension(path) in NOT_TEXT:
-        raise UserError(f"{path} is not {READABLE}; unpack or convert it first.")
-    if size == 0:
+        raise UserError(f"{path} is not text, JSONL, CSV, TSV, Parquet or xlsx; unpack or convert it first.")
+    if is_empty:
         raise UserError(f"{path} is empty.")
-    return path
+    return files
 
 
-def _walk(directory: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if directory.resolve() in above:  # A link that leads back up.
-        return
-    for path in sorted(directory.iterdir()):
-        if not path.name.startswith("."):
-            yield from _walk(path, (*above, directory.resolve())) if path.is_dir() else [path]
+def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+    elif path.resolve() not in above:  # A link may lead back up.
+        for child in sorted(path.iterdir()):
+            if not child.name.startswith("."):
+                yield from _walk(child, (*above, path.resolve()))
 
 
 def _readable(
@@ -145,7 +136,7 @@ def _readable(
             (kept if size(file) else skipped["with nothing in them"]).append(file)
     for reason, paths in skipped.items():
         if paths:
-            examples = ", ".join(path.name for path in paths[:3]) + (", ..." if len(paths) > 3 else "")
+            examples = listed((path.name for path in paths), 3)
             log.warning(f"{name}: skipped files {reason} ({len(paths):,}): {examples}")
     if not kept:
         raise UserError(
@@ -153,3 +144,48 @@ def _readable(
             "To read other files, name them with a glob such as '**/*.md' or '*.xlsx'."
         )
     return kept
+
+
+def size_of(path: Path) -> int:
+    """The bytes of a file, on disk or in a bucket."""
+    with reading(path):
+        return _file_system(path).info(str(path))["size"] if is_remote(path) else path.stat().st_size
+
+
+def object_stamp(path: Path) -> list[Any]:
+    """Facts that change when the object's content does. `epath` has no checksums, and no dates on S3."""
+    with reading(path):
+        facts = _file_system(path).info(str(path))
+    checksum = next((facts[key] for key in _CHECKSUMS if facts.get(key)), None)
+    return [facts["size"], checksum or [str(path), str(facts.get("mtime"))]]
+
+
+def _list_objects(url: str) -> dict[Path, int]:
+    """The sizes of the objects below a directory or the matches of a glob, in order, less hidden ones.
+
+    `epath` would refuse `**`, and make a request for each object.
+    """
+    scheme, _, place = url.removesuffix("/**").partition("://")
+    fixed = list(itertools.takewhile(lambda name: glob.escape(name) == name, place.rstrip("/").split("/")))
+    root = user_path(f"{scheme}://{'/'.join(fixed)}")
+    found: dict[str, int] = {}
+    with reading(root):
+        system = _file_system(root)
+        for match, facts in sorted(system.glob(f"{scheme}://{place}", detail=True).items()):
+            below = {match: facts} if facts["type"] == "file" else system.find(match, detail=True)
+            found |= {name: below[name]["size"] for name in sorted(below, key=lambda name: name.split("/"))}
+        if not found:
+            with contextlib.suppress(FileNotFoundError):
+                system.info(str(root))  # Raises if access was refused, which `glob` does not.
+    return {
+        user_path(f"{scheme}://{name}"): size
+        for name, size in found.items()
+        # Some tools mark a directory with an object whose name ends in a slash.
+        if not any(part[:1] in ("", ".") for part in name.split("/")[len(fixed) :])
+    }
+
+
+def _file_system(path: Path) -> Any:
+    from etils.epath import backend
+
+    return backend.fsspec_backend.fs(path)

@@ -29,11 +29,7 @@ def training_files(source: str, files: Sequence[File], valid: Sequence[File]) ->
     if set(map(_identity, files)) == set(map(_identity, valid)):
         return tuple(files)
     splits = _unnamed_splits(source, [file for file in files if not isinstance(file, Shard)])
-    named = set(map(_identity, valid))
-    kept = [file for file in files if file not in splits and _identity(file) not in named]
-    for taken in (file for file in valid if isinstance(file, Shard)):
-        kept = [part for file in kept for part in _less(file, taken)]
-    if not kept:
+    if not (kept := without([file for file in files if file not in splits], valid)):
         raise UserError(
             f"all of data.train={source} is in data.valid, or is called a dev or test set; name the files to "
             "train on one by one, and other files in data.valid."
@@ -42,6 +38,15 @@ def training_files(source: str, files: Sequence[File], valid: Sequence[File]) ->
         listed = ", ".join(left_out[:3]) + (", ..." if left_out[3:] else "")
         log.info(f"Not training on {listed}: held out by data.valid, or called a dev or test set.")
     return tuple(kept)
+
+
+def without(files: Sequence[File], others: Sequence[File]) -> list[File]:
+    """The `files`, less the files and the records that `others` has too."""
+    theirs = set(map(_identity, others))
+    kept = [file for file in files if _identity(file) not in theirs]
+    for taken in (file for file in others if isinstance(file, Shard)):
+        kept = [part for file in kept for part in _less(file, taken)]
+    return kept
 
 
 def is_held_out_name(name: str, *, beside_train: bool = False) -> bool:

@@ -5,6 +5,7 @@ import codecs
 import collections
 import contextlib
 import dataclasses
+import functools
 import io
 import lzma
 import sys
@@ -16,7 +17,6 @@ from isal import igzip, isal_zlib
 
 from mlm import files
 from mlm.errors import UserError
-from mlm.text.readers.buckets import describe_object
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -27,11 +27,8 @@ SAMPLE_CHARACTERS = 1_000_000
 """How much of a file's start is examined to learn its layout."""
 
 
-def _open_zstd(file: Any) -> Any:
-    # Corpora packed with `zstd --long=31` need a larger window than is allowed by default.
-    return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
-
-
+# Corpora packed with `zstd --long=31` need a larger window than is allowed by default.
+_open_zstd = functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
 DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": igzip.open,  # With zlib, inflating would take a tenth of the time of preparing.
     ".gzip": igzip.open,
@@ -52,10 +49,6 @@ class ReadStats:
     bytes_read: int = 0
     """Bytes as they lie on disk, before any decompression."""
     dropped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-
-    def copy(self) -> "ReadStats":
-        """A copy that later counting leaves alone."""
-        return ReadStats(self.bytes_read, self.dropped.copy())
 
 
 class _CountedFile(io.RawIOBase):
@@ -86,12 +79,6 @@ def reading(path: Path) -> Iterator[None]:
             raise UserError(
                 f"{path} is damaged, cut short or misnamed ({error}); get a fresh copy."
             ) from error
-
-
-def size_of(path: Path) -> int:
-    """The bytes of a file, on disk or in a bucket."""
-    with reading(path):
-        return describe_object(path)["size"] if files.is_remote(path) else path.stat().st_size
 
 
 def check_encoding(encoding: str) -> str:

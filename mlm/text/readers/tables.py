@@ -7,12 +7,11 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from mlm.errors import UserError
+from mlm.errors import UserError, listed
 from mlm.text.readers.cells import as_number, as_text, text_in
-from mlm.text.readers.columns import has_letters, is_phrase, listed
+from mlm.text.readers.columns import ID_NAMES, PAIR_NAMES, TEXT_NAMES, has_letters, is_phrase, plain_name
 from mlm.text.readers.examples import COLUMN_SETTINGS, Reading
 from mlm.text.readers.inputs import LINE, Input, find_inputs
-from mlm.text.readers.names import ID_NAMES, PAIR_NAMES, TEXT_NAMES, plain_name
 from mlm.text.readers.records import Record
 
 _LONGEST_CLASS = 40

@@ -10,9 +10,10 @@ from google.protobuf.message import DecodeError
 
 from mlm import files
 from mlm.errors import UserError
-from mlm.text.tokenizers import huggingface, vocabulary_files
+from mlm.text.tokenizers import huggingface
 from mlm.text.tokenizers.pipeline import FORMAT_VERSION, SAVED_FILE, Tokenizer, checksum
-from mlm.text.tokenizers.sentence_piece import SentencePieceTokenizer
+from mlm.text.tokenizers.sentence_piece import ModelProto, SentencePieceTokenizer
+from mlm.text.tokenizers.spec import CONTROL_TOKENS, Spec, wordpiece_model
 
 _BY_PREFERENCE = ("tokenizer.json", *huggingface.VOCABULARY_FILES, "tokenizer.model")
 TOKENIZER_FILES = (*_BY_PREFERENCE, "merges.txt", *huggingface.SETTINGS_FILES)
@@ -75,13 +76,13 @@ def _read(file: Path) -> Tokenizer:
         return _restore(file)
     match file.suffix.lower():
         case ".model" | ".spm":
-            return huggingface.from_sentencepiece(vocabulary_files.read_sentencepiece(file), file)
+            return huggingface.from_sentencepiece(_read_sentencepiece(file), file)
         case ".txt":
-            return huggingface.from_spec(vocabulary_files.read_vocab_txt(file), file)
+            return huggingface.from_spec(_read_vocab_txt(file), file)
         case ".json" if file.stem.endswith("vocab"):
-            return huggingface.from_spec(vocabulary_files.read_vocab_and_merges(file), file)
+            return huggingface.from_spec(_read_vocab_and_merges(file), file)
         case ".json":
-            return huggingface.from_spec(vocabulary_files.read_tokenizer_json(file), file)
+            return huggingface.from_spec(_read_tokenizer_json(file), file)
     raise UserError(f"{file} is no known kind of tokenizer file; tokenizer.path takes {_FORMATS}.")
 
 
@@ -97,3 +98,59 @@ def _restore(file: Path) -> Tokenizer:
     if model := saved.get("sentencepiece_model"):
         return SentencePieceTokenizer(saved["spec"], saved["roles"], base64.b64decode(model))
     return Tokenizer(saved["spec"], saved["roles"], saved["separators"])
+
+
+def _read_tokenizer_json(path: Path) -> Spec:
+    """Reads the `tokenizers` library's own file."""
+    spec = files.read_json(path)
+    if not isinstance(spec, dict) or not isinstance(spec.get("model"), dict):
+        raise ValueError("it describes no tokenizer model")
+    model = spec["model"]
+    if "type" not in model:  # Early versions of the library left it out.
+        is_unigram = isinstance(model["vocab"], list)
+        model["type"] = "Unigram" if is_unigram else "BPE" if "merges" in model else "WordPiece"
+    if model.get("dropout"):
+        model["dropout"] = None
+    return {"added_tokens": []} | spec
+
+
+def _read_vocab_txt(path: Path) -> Spec:
+    """A piece's id is the number of its line, from 0."""
+    vocabulary: dict[str, int] = {}
+    lines = [line.rstrip() for line in _lines(path)]
+    # Of equal lines the last counts. The others, and blank ones, keep their ids so that later ones hold.
+    for token_id, piece in reversed(list(enumerate(lines))):
+        vocabulary[piece if piece and piece not in vocabulary else f"<unused{token_id}>"] = token_id
+    model = wordpiece_model(dict(reversed(vocabulary.items())), CONTROL_TOKENS["unknown"])
+    return {"added_tokens": [], "model": model}
+
+
+def _read_vocab_and_merges(path: Path) -> Spec:
+    """Reads a BPE vocabulary and the merges.txt beside it."""
+    vocabulary, merges_path = files.read_json(path), path.with_name("merges.txt")
+    if not isinstance(vocabulary, dict) or not all(isinstance(value, int) for value in vocabulary.values()):
+        raise ValueError("it does not map pieces to ids")
+    if not merges_path.is_file():
+        raise ValueError("there is no merges.txt beside it")
+    merges = []
+    for number, line in enumerate(_lines(merges_path), start=1):
+        if (pair := line.split()) and not line.startswith("#version"):
+            if len(pair) != 2 or not all(piece in vocabulary for piece in [*pair, "".join(pair)]):
+                raise ValueError(f"line {number} of merges.txt does not join two of its pieces")
+            merges.append(pair)
+    if not merges:
+        raise ValueError("the merges.txt beside it is empty")
+    return {"added_tokens": [], "model": {"type": "BPE", "vocab": vocabulary, "merges": merges}}
+
+
+def _read_sentencepiece(path: Path) -> ModelProto:
+    """Reads a SentencePiece model."""
+    model = ModelProto.FromString(path.read_bytes())
+    if not (model.pieces and model.HasField("trainer_spec") and model.HasField("normalizer_spec")):
+        raise ValueError("it is empty or cut short")
+    return model
+
+
+def _lines(path: Path) -> list[str]:
+    # Not `splitlines`: some vocabularies have U+2028 as a piece.
+    return path.read_text(encoding="utf-8-sig").rstrip("\n ").split("\n")

@@ -135,8 +135,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> Encoding:
         """Encodes one text as `encode_batch` does, with character offsets. See `check_length`."""
-        encoded = self._engine.encode(valid_unicode(check_length(text)), add_special_tokens=False)
-        return Encoding(encoded.ids, without_leading_space(text, encoded.offsets))
+        return self._encode_together([check_length(text)])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[Encoding]:
         """As `encode` for each text, on all cores."""

@@ -12,7 +12,7 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.text.tokenizers.base import Encoding, check_length
+from mlm.text.tokenizers.base import Encoding
 from mlm.text.tokenizers.pipeline import Tokenizer, valid_unicode, without_leading_space
 from mlm.text.tokenizers.spec import Spec, assemble, has_step
 
@@ -42,11 +42,6 @@ class SentencePieceTokenizer(Tokenizer):
         rows = self._processor.encode(list(texts), return_type="numpy") if len(texts) else []
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return np.concatenate(rows or [np.empty(0, np.int32)]), lengths
-
-    def encode(self, text: str) -> Encoding:
-        """Encodes one text, with character offsets."""
-        valid = valid_unicode(check_length(text))
-        return self._encoding(text, self._processor.encode(valid, return_type="offset_mapping"))
 
     def _encode_together(self, texts: Sequence[str]) -> list[Encoding]:
         rows = self._processor.encode(list(map(valid_unicode, texts)), return_type="offset_mapping")

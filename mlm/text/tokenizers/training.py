@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import heapq
 import io
 import json
+import random
 import re
 from collections.abc import Iterable, Iterator
 
@@ -15,9 +17,8 @@ from mlm.errors import UserError, suggest
 from mlm.text.tokenizers import normalization
 from mlm.text.tokenizers.base import MASK
 from mlm.text.tokenizers.pipeline import Tokenizer
-from mlm.text.tokenizers.sampling import sample_passages
 from mlm.text.tokenizers.sentence_piece import ModelProto, SentencePieceTokenizer, convert_model
-from mlm.text.tokenizers.spec import CONTROL_TOKENS, Spec, with_controls
+from mlm.text.tokenizers.spec import CONTROL_TOKENS, with_controls
 
 KINDS = ("sentencepiece", "wordpiece", "bpe")
 
@@ -31,6 +32,8 @@ SENTENCEPIECE_THREADS = 16
 # `sentencepiece` adds scores in float32 and `tokenizers` in float64. On this grid both sums are exact,
 # so both libraries break ties between segmentations alike.
 SCORE_GRID = 1 / 64
+
+PASSAGE_CHARACTERS = 1_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,10 +82,6 @@ def train_tokenizer(documents: Iterable[str], settings: TokenizerSettings) -> To
     return tokenizer
 
 
-def _with_controls(spec: Spec) -> Spec:
-    return with_controls(spec, CONTROL_TOKENS.values(), mask=MASK)
-
-
 def _train_sentencepiece(sample: list[str], settings: TokenizerSettings) -> Tokenizer:
     rules, table = normalization.for_sentencepiece(
         lowercase=settings.lowercase, strip_accents=settings.strip_accents
@@ -124,7 +123,7 @@ def _train_sentencepiece(sample: list[str], settings: TokenizerSettings) -> Toke
     model = ModelProto.FromString(written.getvalue())
     for piece in model.pieces:
         piece.score = round(piece.score / SCORE_GRID) * SCORE_GRID
-    spec = _with_controls(convert_model(model, rules))
+    spec = with_controls(convert_model(model, rules), CONTROL_TOKENS.values(), mask=MASK)
     return SentencePieceTokenizer(spec, CONTROL_TOKENS, model.SerializeToString())
 
 
@@ -199,4 +198,31 @@ def _train_bpe(sample: list[str], settings: TokenizerSettings) -> Tokenizer:
 def _run_trainer(engine: tokenizers.Tokenizer, trainer: trainers.Trainer, sample: list[str]) -> Tokenizer:
     engine.train_from_iterator(sample, trainer)
     spec = json.loads(engine.to_str()) | {"added_tokens": []}
-    return Tokenizer(_with_controls(spec), CONTROL_TOKENS)
+    return Tokenizer(with_controls(spec, CONTROL_TOKENS.values(), mask=MASK), CONTROL_TOKENS)
+
+
+def passages(document: str) -> Iterator[str]:
+    """Cuts a document into short passages, before a space where there is one."""
+    start = 0
+    while start < len(document):
+        end = start + PASSAGE_CHARACTERS
+        if end < len(document) and (space := document.rfind(" ", start + 1, end)) > 0:
+            end = space
+        yield document[start:end]
+        start = end
+
+
+def sample_passages(documents: Iterable[str], *, characters: int, seed: int) -> list[str]:
+    """Draws up to `characters` of text; every passage has the same chance, wherever it stands."""
+    draw = random.Random(seed).random
+    kept: list[tuple[float, str]] = []
+    held, bar = 0, -1.0
+    for document in documents:
+        for passage in passages(document):
+            if (lot := draw()) > bar and not passage.isspace():
+                heapq.heappush(kept, (lot, passage))
+                held += len(passage)
+                while held > characters:
+                    bar, dropped = heapq.heappop(kept)
+                    held -= len(dropped)
+    return [passage for _, passage in kept]

@@ -5,7 +5,7 @@ from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.tasks.answer.data import read_questions
-from mlm.text.readers import whole_json
+from mlm.text.readers import records
 from mlm.text.readers.examples import Answer, Reading
 from tests.shared_data import shared
 from tests.task_files import SAMPLES, FileTest, jsonl
@@ -80,7 +80,7 @@ class QuestionsTest(FileTest):
     )
     def test_broken_or_huge_json_is_refused(self, content, message):
         with (
-            mock.patch.object(whole_json, "MAX_JSON_CHARACTERS", 600_000),
+            mock.patch.object(records, "MAX_JSON_CHARACTERS", 600_000),
             self.assertRaisesRegex(UserError, message),
         ):
             read(self.write("a.json", content))

@@ -66,7 +66,8 @@ class BucketTest(parameterized.TestCase):
         remote, local = Corpus.find("gs://b/text"), Corpus.find(str(self.folder / "text"))
         self.assertEqual(prepare(remote, WordHasher()).fingerprint, prepare(local, WordHasher()).fingerprint)
         self.assertEqual(list(split_sources(remote)), ["de", "en", "en-x", "p"])
-        self.assertEqual(remote.shared_with(Corpus.find("gs://b/text/en-x.txt")), "gs://b/text/en-x.txt")
+        (shared,) = remote.shared_with(Corpus.find("gs://b/text/en-x.txt"))
+        self.assertEqual(str(shared), "gs://b/text/en-x.txt")
 
     def test_reusing_a_store_downloads_nothing_and_a_changed_object_is_noticed(self):
         corpus = Corpus.find("gs://b/text")

@@ -17,7 +17,7 @@ from mlm import console
 from mlm.errors import UserError
 from mlm.files import cache_root
 from mlm.text.corpus import Corpus
-from mlm.text.readers import parts, plain
+from mlm.text.readers import plain
 from mlm.text.store import prepare as preparing
 from mlm.text.store.prepare import prepare
 from mlm.text.tokenizers.base import SpecialIds
@@ -92,7 +92,7 @@ class PrepareTest(parameterized.TestCase):
 
     def test_a_document_read_in_parts_is_stored_whole(self):
         lines, tokenizer = ["~ " * 200 + " ".join(sentences(100)), "~ " * 200, "the end"], WordHasher()
-        with mock.patch.object(parts, "PART_CHARACTERS", 50), mock.patch.object(plain, "PART_CHARACTERS", 50):
+        with mock.patch.object(plain, "PART_CHARACTERS", 50):
             store = prepare(self.corpus(lines), tokenizer)
         self.assertEqual(documents_of(store), [tokenizer.ids(lines[0]), tokenizer.ids(lines[2])])
         self.assertEqual(store.report.dropped, {"documents without tokens": 1})
@@ -209,8 +209,7 @@ class PrepareTest(parameterized.TestCase):
                 return np.full(lengths.sum(), 5), lengths
 
         self.enter_context(mock.patch.object(preparing, "BATCH_CHARACTERS", 20_000))
-        for module in (parts, plain):
-            self.enter_context(mock.patch.object(module, "PART_CHARACTERS", 20_000))
+        self.enter_context(mock.patch.object(plain, "PART_CHARACTERS", 20_000))
         peaks = []
         for count in (500, 10_000):
             text = separator.join(f"{index} " + "long words " * 200 for index in range(count))

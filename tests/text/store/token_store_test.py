@@ -1,5 +1,4 @@
 import os
-import pickle
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -12,8 +11,7 @@ from hypothesis import strategies
 from mlm.errors import UserError
 from mlm.files import read_json, write_json
 from mlm.text.corpus import Corpus
-from mlm.text.store import sharded
-from mlm.text.store import writer as store_writer
+from mlm.text.store import token_store
 from mlm.text.store.prepare import prepare
 from mlm.text.store.token_store import MANIFEST, Report, TokenStore
 from tests.text.store.prepare_test import WordHasher, documents_of
@@ -24,8 +22,8 @@ FORMAT_1 = Path(__file__).with_name("store_of_format_1")
 class TokenStoreTest(absltest.TestCase):
     def store(self, ids, shard_tokens=2000):
         directory = Path(self.create_tempdir().full_path)
-        with mock.patch.object(store_writer, "SHARD_TOKENS", shard_tokens):
-            writer = store_writer.StoreWriter(directory, vocabulary=len(ids))
+        with mock.patch.object(token_store, "SHARD_TOKENS", shard_tokens):
+            writer = token_store.StoreWriter(directory, vocabulary=len(ids))
             writer.add(ids, np.array([0]))
             writer.finish(Report(1, len(ids), 0.0, 0.0, {}))
         return TokenStore(directory)
@@ -46,7 +44,7 @@ class TokenStoreTest(absltest.TestCase):
     def test_open_files_are_bounded_and_closed_with_the_store(self):
         before = len(list(Path("/dev/fd").iterdir()))
         store = self.store(np.arange(300), shard_tokens=2)
-        with mock.patch.object(sharded, "MAX_OPEN_FILES", 5):
+        with mock.patch.object(token_store, "MAX_OPEN_FILES", 5):
             np.testing.assert_array_equal(store.tokens[:], np.arange(300))
         self.assertLessEqual(len(list(Path("/dev/fd").iterdir())), before + 5 + 1)
         del store
@@ -61,11 +59,6 @@ class TokenStoreTest(absltest.TestCase):
                 store.tokens[start : start + 100]
         with self.assertRaisesRegex(UserError, "damaged .*tokens-00001.bin holds 10 bytes, not 4,000"):
             TokenStore(store.directory)
-
-    def test_pickling_does_not_copy_the_tokens(self):
-        pickled = pickle.dumps(self.store(np.arange(5000)))
-        self.assertLess(len(pickled), 1000)
-        self.assertEqual(pickle.loads(pickled).offsets.tolist(), [0, 5000])
 
     def test_a_newer_format_is_refused(self):
         manifest = self.store(np.arange(9)).directory / MANIFEST

@@ -2,7 +2,7 @@ import tracemalloc
 
 from absl.testing import absltest
 
-from mlm.text.tokenizers.sampling import PASSAGE_CHARACTERS, passages, sample_passages
+from mlm.text.tokenizers.training import PASSAGE_CHARACTERS, passages, sample_passages
 
 
 def numbered(count):

@@ -12,20 +12,18 @@ from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.text.corpus import Corpus
-from mlm.text.readers import parts, plain
-from mlm.text.store import draft
+from mlm.text.readers import plain
 from mlm.text.store import prepare as preparing
-from mlm.text.store import writer as store_writer
+from mlm.text.store import token_store
 from mlm.text.store.prepare import prepare
 from mlm.text.store.repeats import RepeatMeter
 from tests.text.store.prepare_test import ROOT, WordHasher, sentences
 
 SMALL = [
     (preparing, "BATCH_CHARACTERS", 1500),
-    (store_writer, "SHARD_TOKENS", 500),
-    (parts, "PART_CHARACTERS", 300),
+    (token_store, "SHARD_TOKENS", 500),
     (plain, "PART_CHARACTERS", 300),
-    (draft, "RepeatMeter", lambda: RepeatMeter(capacity=32)),
+    (preparing, "RepeatMeter", lambda: RepeatMeter(capacity=32)),
 ]
 
 
@@ -70,7 +68,10 @@ class ResumingTest(parameterized.TestCase):
         self.enter_context(mock.patch.dict(os.environ, MLM_CACHE=str(self.folder / name)))
 
     def interrupt(self, batch):
-        with mock.patch.object(draft, "SECONDS_BETWEEN_CHECKPOINTS", 0), self.assertRaises(KeyboardInterrupt):
+        with (
+            mock.patch.object(preparing, "SECONDS_BETWEEN_CHECKPOINTS", 0),
+            self.assertRaises(KeyboardInterrupt),
+        ):
             prepare(self.corpus, Interrupting(last=self.batches[batch]))
 
     def kept(self):
@@ -105,7 +106,7 @@ class ResumingTest(parameterized.TestCase):
         full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         with (
             self.assertLogs("mlm") as logs,
-            mock.patch.object(store_writer, "write_json", side_effect=full),
+            mock.patch.object(token_store, "write_json", side_effect=full),
             self.assertRaisesRegex(UserError, "No space left"),
         ):
             prepare(self.corpus, WordHasher())
@@ -116,13 +117,13 @@ class ResumingTest(parameterized.TestCase):
 
     def test_a_killed_process_leaves_its_finished_shards_and_no_lock(self):
         script = (
-            "from tests.text.store.draft_test import *\n"
+            "from tests.text.store.resuming_test import *\n"
             "for patch in SMALL: setattr(*patch)\n"
-            "append = store_writer.StoreWriter._append\n"
+            "append = token_store.StoreWriter._append\n"
             "def dying(writer, name, path, values):\n"
             "    append(writer, name, path, values)\n"
             "    if path.name == 'tokens-00003.bin': os.kill(os.getpid(), signal.SIGKILL)\n"
-            "store_writer.StoreWriter._append = dying\n"
+            "token_store.StoreWriter._append = dying\n"
             "prepare(Corpus.find(sys.argv[1]), WordHasher())"
         )
         command = [sys.executable, "-c", script, self.corpus.source]

@@ -14,8 +14,7 @@ from mlm.errors import UserError
 from mlm.files import cache_root
 from mlm.text.corpus import Corpus
 from mlm.text.mixture import split_sources
-from mlm.text.readers.tfds import find_shards, read_tfds, tfds_fingerprint
-from mlm.text.readers.tfds.formats import read_array_record
+from mlm.text.readers.tfds import find_shards, read_array_record, read_tfds, tfds_fingerprint
 from mlm.text.store.prepare import prepare
 from tests import buckets
 from tests.text import data_sets
@@ -183,8 +182,8 @@ class CorpusTest(DataSetTestCase):
 
     def test_only_slices_that_overlap_share_text(self):
         train = Corpus.find("tfds:pages@train[:90%]")
-        self.assertIsNone(train.shared_with(Corpus.find("tfds:pages@train[90%:]")))
-        self.assertIn("tfds:pages", train.shared_with(Corpus.find("tfds:pages@train[89%:]")))
+        self.assertEmpty(train.shared_with(Corpus.find("tfds:pages@train[90%:]")))
+        self.assertEqual(train.shared_with(Corpus.find("tfds:pages@train[89%:]")), {train.files[-1]})
 
 
 if __name__ == "__main__":

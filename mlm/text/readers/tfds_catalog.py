@@ -1,4 +1,4 @@
-"""Finding a prepared data set, or having TFDS prepare it."""
+"""Finding the prepared data set that a `tfds:` source names, or having TFDS prepare it."""
 
 import contextlib
 import importlib.metadata
@@ -13,28 +13,48 @@ from mlm.errors import UserError, suggest
 from mlm.files import cache_root, user_path
 from mlm.text.cache import sole_builder
 from mlm.text.digests import digest_of
-from mlm.text.readers.tfds.names import Name
+
+# Stricter than TFDS, where `namespace:name` fetches code from the network and runs it.
+_CATALOG_NAME = re.compile(r"[a-z]\w*(/[\w.-]+)?(:(\d+|\*)(\.(\d+|\*)){2})?", re.ASCII)
+_DIRECTORY = re.compile(r"[/.~]|\w+://")
 
 # TFDS knows of the builders in these packages only once they are imported, which is slow.
 _TEXT_PACKAGES = ("text", "question_answering", "summarization", "translate")
 
 
-def prepared_builder(name: Name) -> Any:
+def parse_source(source: str) -> tuple[str, str]:
+    """The data set, which is a name in TFDS's catalog or the directory of a prepared version, and the split.
+
+    >>> parse_source("tfds:c4/en:3.1.0@validation[:1%]"), parse_source("tfds:/home/me@work/squad/3.0.0")
+    (('c4/en:3.1.0', 'validation[:1%]'), ('/home/me@work/squad/3.0.0', 'train'))
+    """
+    data_set, _, split = (whole := source.removeprefix("tfds:")).rpartition("@")
+    if not data_set or "/" in split:
+        data_set, split = whole, "train"
+    if not split or not (_DIRECTORY.match(data_set) or _CATALOG_NAME.fullmatch(data_set)):
+        raise UserError(
+            f"{source} does not name a data set. Write tfds:NAME[/CONFIG][:VERSION][@SPLIT], as in "
+            "tfds:glue/sst2@validation, or tfds:DIRECTORY[@SPLIT] with a path that starts with / or ./."
+        )
+    return data_set, split
+
+
+def prepared_builder(data_set: str) -> Any:
     """A TFDS builder whose files are there. Only a data set that is not yet prepared needs the network."""
     tfds = _import_tfds()
     try:
-        if name.is_directory:
-            return _open_directory(tfds, name.data_set)
+        if _DIRECTORY.match(data_set):
+            return _open_directory(tfds, data_set)
         data_dir = str(user_path(tfds.core.constants.get_default_data_dir()))
-        if builder := _find(tfds, name.data_set, data_dir):
+        if builder := _find(tfds, data_set, data_dir):
             return builder
-        lock = sole_builder(cache_root() / "tfds" / digest_of([name.data_set, data_dir]))
+        lock = sole_builder(cache_root() / "tfds" / digest_of([data_set, data_dir]))
         with lock, contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress among our results.
-            return _find(tfds, name.data_set, data_dir) or _prepare(tfds, name.data_set, data_dir)
+            return _find(tfds, data_set, data_dir) or _prepare(tfds, data_set, data_dir)
     except UserError:
         raise
     except Exception as error:  # TFDS raises errors of every class for damaged files and unknown configs.
-        raise UserError(f"cannot open tfds:{name.data_set}: {_gist(error)}") from error
+        raise UserError(f"cannot open tfds:{data_set}: {_gist(error)}") from error
 
 
 def _import_tfds() -> Any:
@@ -93,19 +113,13 @@ def _prepare(tfds: Any, data_set: str, data_dir: str) -> Any:
 
 
 def _beam_commands(builder: Any, data_dir: str) -> str:
-    has_extra = builder.name in importlib.metadata.metadata("tensorflow-datasets").get_all(
-        "Provides-Extra", []
-    )
-    packages = [f"tensorflow-datasets[{builder.name}]"] * has_extra + ["apache-beam", "importlib-resources"]
+    extras = importlib.metadata.metadata("tensorflow-datasets").get_all("Provides-Extra", [])
+    own = [f"tensorflow-datasets[{builder.name}]"] if builder.name in extras else []
+    install = ["pip", "install", "tensorflow", *own, "apache-beam", "importlib-resources"]
     # Without a config, TFDS would build every one: hundreds, for Wikipedia.
-    build = [
-        "tfds",
-        "build",
-        builder.info.full_name.rpartition("/")[0],
-        f"--imports={type(builder).__module__}",
-    ]
-    build += [f"--data_dir={data_dir}", "--file_format=array_record"]
-    return f"  {shlex.join(['pip', 'install', 'tensorflow', *packages])}\n  {shlex.join(build)}"
+    name = builder.info.full_name.rpartition("/")[0]
+    flags = [f"--imports={type(builder).__module__}", f"--data_dir={data_dir}", "--file_format=array_record"]
+    return f"  {shlex.join(install)}\n  {shlex.join(['tfds', 'build', name, *flags])}"
 
 
 def _register(tfds: Any, name: str, missing: str) -> None:
