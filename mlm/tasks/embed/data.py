@@ -1,7 +1,9 @@
 """Texts that belong together, with others that do not, for training and judging embeddings."""
 
+import contextlib
 import re
-from collections import defaultdict
+import sqlite3
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from mlm.errors import UserError, listed
@@ -23,7 +25,7 @@ from mlm.text.readers.tables import Table, read_tables
 
 _NEGATIVE = re.compile(r"(hard)?neg(ative)?s?(passages?|texts?)?\d*")
 
-_LABELS = ("entailment", "contradiction", "neutral", "notentailment")
+_NLI_LABELS = ("entailment", "contradiction", "neutral", "notentailment")
 
 
 def read_related(source: str, reading: Reading) -> Iterator[Related]:
@@ -54,8 +56,8 @@ def _related(table: Table) -> Iterator[Related]:
     negatives = table.find_all("negative_column", lambda: _phrases(table))
     score = table.find("label_column", table.free if table.is_headerless else ())
     table.announce()
-    if score is not None and is_nli(table, texts, score):
-        yield from entailments(table, texts, score)
+    if score is not None and _is_nli(table, texts, score):
+        yield from _entailments(table, texts, score)
         return
     if score is not None:
         table.origin.say(f"the higher {score!r} is, the more alike a pair is taken to be.")
@@ -131,27 +133,33 @@ def _judged_pairs(source: str, reading: Reading) -> Iterator[Related]:
         yield from (Related(query.text, text, negatives, None, place) for text, grade in judged if grade > 0)
 
 
-def is_nli(table: Table, texts: Sequence[str], label: str) -> bool:
+def _is_nli(table: Table, texts: Sequence[str], label: str) -> bool:
     """Whether the names of the columns or of the classes are those of NLI."""
     if (plain_name(texts[0]), plain_name(label)) == ("premise", "label"):
         return True
     names = (*table.values(label), *table.class_names(label))
-    return any(plain_name(str(name)) in _LABELS for name in names)
+    return any(plain_name(str(name)) in _NLI_LABELS for name in names)
 
 
-def entailments(table: Table, texts: Sequence[str], label: str) -> Iterator[Related]:
+def _entailments(table: Table, texts: Sequence[str], label: str) -> Iterator[Related]:
     """Each entailment, with the contradictions of its premise as hard negatives, as in supervised SimCSE."""
-    entailed, contrary, count = [], defaultdict[str, dict[str, None]](dict), 0
-    for record, given in with_labels(table, texts, [label], table.class_names(label)):
-        (premise, hypothesis), count = table.texts(record, texts), count + 1
-        if (name := plain_name(str(given))) not in _LABELS:
-            raise UserError(
-                f"{record.place}: the label {listed([str(given)])} is not one of NLI's. Name numbered "
-                "ones in order, as in --config.data.labels=entailment,neutral,contradiction."
-            )
-        if name == "entailment":
-            entailed.append(Related(premise, hypothesis, place=record.place))
-        elif name == "contradiction":  # A premise's rows may lie anywhere in the file.
-            contrary[premise][hypothesis] = None
-    table.origin.say(f"of {count:,} NLI pairs, the {len(entailed):,} entailments are used.")
-    return (pair._replace(negatives=tuple(contrary[pair.query])) for pair in entailed)
+    # A premise's rows may lie anywhere in the file. A nameless database gathers them on disk.
+    with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as database:
+        database.execute("CREATE TABLE pairs (label, premise, hypothesis, place)")
+        database.execute("CREATE INDEX by_premise ON pairs (premise, label)")
+        counts = Counter[str]()
+        for record, given in with_labels(table, texts, [label], table.class_names(label)):
+            if (name := plain_name(str(given))) not in _NLI_LABELS:
+                raise UserError(
+                    f"{record.place}: the label {listed([str(given)])} is not one of NLI's. Name numbered "
+                    "ones in order, as in --config.data.labels=entailment,neutral,contradiction."
+                )
+            row = (name, *table.texts(record, texts), record.place)
+            database.execute("INSERT INTO pairs VALUES (?, ?, ?, ?)", row)
+            counts[name] += 1
+        table.origin.say(f"using the {counts['entailment']:,} entailments of {counts.total():,} NLI pairs.")
+        entailed = "SELECT premise, hypothesis, place FROM pairs WHERE label = 'entailment' ORDER BY rowid"
+        contrary = "SELECT hypothesis FROM pairs WHERE premise = ? AND label = 'contradiction' ORDER BY rowid"
+        for premise, hypothesis, place in database.execute(entailed):
+            negatives = dict.fromkeys(text for (text,) in database.execute(contrary, [premise]))
+            yield Related(premise, hypothesis, tuple(negatives), None, place)
