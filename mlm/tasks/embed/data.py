@@ -3,7 +3,6 @@
 import contextlib
 import re
 import sqlite3
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from mlm.errors import UserError, listed
@@ -147,7 +146,7 @@ def _entailments(table: Table, texts: Sequence[str], label: str) -> Iterator[Rel
     with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as database:
         database.execute("CREATE TABLE pairs (label, premise, hypothesis, place)")
         database.execute("CREATE INDEX by_premise ON pairs (premise, label)")
-        counts = Counter[str]()
+        count = used = 0
         for record, given in with_labels(table, texts, [label], table.class_names(label)):
             if (name := plain_name(str(given))) not in _NLI_LABELS:
                 raise UserError(
@@ -156,8 +155,8 @@ def _entailments(table: Table, texts: Sequence[str], label: str) -> Iterator[Rel
                 )
             row = (name, *table.texts(record, texts), record.place)
             database.execute("INSERT INTO pairs VALUES (?, ?, ?, ?)", row)
-            counts[name] += 1
-        table.origin.say(f"using the {counts['entailment']:,} entailments of {counts.total():,} NLI pairs.")
+            count, used = count + 1, used + (name == "entailment")
+        table.origin.say(f"of {count:,} NLI pairs, the {used:,} entailments are used.")
         entailed = "SELECT premise, hypothesis, place FROM pairs WHERE label = 'entailment' ORDER BY rowid"
         contrary = "SELECT hypothesis FROM pairs WHERE premise = ? AND label = 'contradiction' ORDER BY rowid"
         for premise, hypothesis, place in database.execute(entailed):
