@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import sys
+import traceback
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,14 @@ SHIPPED: dict[str, dict[str, str]] = {
 }
 """For each setting that takes a plug-in, what its short names stand for."""
 
+_users_modules = {"<run_path>"}  # As `runpy` names a config file.
+
+
+def is_users_fault(error: BaseException) -> bool:
+    """Whether `error` came through a config file or a plug-in, and so should show its traceback."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module in _users_modules for module in modules)
+
 
 def find_plugin(setting: str, name: str) -> Any:
     """Imports what `setting=name` names. A fault inside the user's module keeps its own traceback.
@@ -39,7 +48,8 @@ def find_plugin(setting: str, name: str) -> Any:
     module, _, attribute = SHIPPED[setting].get(name, name).partition(":")
     if not all(part.isidentifier() for part in [*module.split("."), *attribute.split(".")]):
         raise UserError(f"{setting}={name} is not known; {suggest(name, SHIPPED[setting])}")
-    top = module.partition(".")[0]
+    if (top := module.partition(".")[0]) != "mlm":
+        _users_modules.add(module)
     if (Path(top).is_dir() or Path(f"{top}.py").is_file()) and not (top in sys.modules or find_spec(top)):
         sys.path.append(str(Path.cwd()))  # Only now, or any file here could stand in for an optional library.
     try:

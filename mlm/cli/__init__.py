@@ -13,6 +13,7 @@ from mlm.cli import global_flags
 from mlm.cli.arguments import Parser
 from mlm.config.trust import trusting
 from mlm.errors import Stopped, UserError, suggest
+from mlm.plugins import is_users_fault
 from mlm.runtime import process
 from mlm.text.cache import sweep_cache
 
@@ -79,6 +80,8 @@ def run(arguments: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python's last flush fails too.
         return 1
     except OSError as error:  # Such as output to a full disk, or a path that cannot be looked into.
+        if is_users_fault(error):
+            raise
         return _refuse(error)
     return 0
 

@@ -13,7 +13,7 @@ from mlm.cli.arguments import Parser
 from mlm.errors import UserError
 from mlm.runtime.devices import ACCELERATORS, GIB, find_accelerator
 from mlm.runtime.mesh import Mesh
-from mlm.training.costs.out_of_memory import remedies
+from mlm.training.costs.footprint import remedies
 
 MAX_DEVICES = 65_536
 

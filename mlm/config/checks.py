@@ -10,63 +10,43 @@ from mlm.plugins import SHIPPED, find_plugin
 from mlm.text.readers.plain import LAYOUTS
 from mlm.text.tokenizers import KINDS
 
-DISTILLATION_LOSSES = ("soft", "hard", "prediction", "cosine", "hidden", "attention")
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
 _LARGEST = 2**31 - 1  # Seeds, steps and row numbers travel as 32-bit integers.
-_BETWEEN = {
-    "seed": (0, _LARGEST),
-    "data.length": (8, 1 << 20),
-    "data.valid_tokens": (1, 1 << 28),
-    "data.alpha": (0, 10),
-    "data.version": (1, 2),
-    "masking.rate": (0, 1),
-    "masking.final_rate": (0, 1),
-    "masking.valid_rate": (0, 1),
-    "masking.span_stop": (0, 1),
-    "masking.longest_span": (1, 1_000),
-    "masking.mean_span": (1, 1_000),
-    **{f"loss.{term}": (0, 1_000_000) for term in ("next_sentence", "span_boundary", "detection", "z")},
-    **{f"distil.{term}": (0, 1_000_000) for term in DISTILLATION_LOSSES},
-    **{f"distil.{share}": (0, 1) for share in ("final_share", "depth_share", "width_share", "swap_rate")},
-    "distil.swap_candidates": (1, 1_000),
-    "distil.swap_rounds": (1, 1_000_000),
-    "generator.width_share": (0, 1),
-    "generator.depth_share": (0, 1),
-    "model.decoder_layers": (0, 1_000),
-    "task.stride": (1, 1 << 20),
-    "task.question_length": (1, 1 << 20),
-    "task.target_length": (2, 1_024),
-    "train.layer_decay": (0, 1),
-    "hosts.index": (0, _LARGEST),
-    "log.profile": (0, 1_000),
-    "train.long_share": (0, 1),
-    "train.long_factor": (1, 1_024),
-    "masking.mask_share": (0, 1),
-    "masking.random_share": (0, 1),
-    "model.layers": (1, 1_000),
-    "model.width": (1, 1 << 16),
-    "model.heads": (1, 1_024),
-    "train.steps": (1, _LARGEST),
-    "train.batch": (1, 1 << 20),
-    "start.gain": (0.01, 100),
-    "train.warmup": (0, 1),
-    "train.decay": (0, 1),
-    "optimizer.beta1": (0, 0.999999),
-    "optimizer.beta2": (0, 0.999999),
-    "optimizer.momentum": (0, 0.999999),
-    "optimizer.iterations": (1, 100),
-    "optimizer.weight_decay": (0, 10),
+_RANGES = {
+    (0, 1): (
+        *(f"masking.{x}" for x in ("rate", "final_rate", "valid_rate", "span_stop")),
+        *("masking.mask_share", "masking.random_share"),
+        *(f"distil.{x}" for x in ("final_share", "depth_share", "width_share", "swap_rate")),
+        *(f"train.{x}" for x in ("layer_decay", "long_share", "warmup", "decay")),
+        *("generator.width_share", "generator.depth_share"),
+    ),
+    (0, 0.999999): ("optimizer.beta1", "optimizer.beta2", "optimizer.momentum"),
+    (0, 10): ("data.alpha", "optimizer.weight_decay"),
+    (0, 1_000): ("model.decoder_layers", "log.profile"),
+    (0, 1_000_000): (
+        *(f"loss.{x}" for x in ("next_sentence", "span_boundary", "detection", "z")),
+        *(f"distil.{x}" for x in ("soft", "hard", "prediction", "cosine", "hidden", "attention")),
+    ),
+    (0, _LARGEST): ("seed", "hosts.index"),
+    (0.01, 100): ("start.gain",),
+    (1, 2): ("data.version",),
+    (1, 100): ("optimizer.iterations",),
+    (1, 1_000): ("masking.longest_span", "masking.mean_span", "distil.swap_candidates", "model.layers"),
+    (1, 1_024): ("train.long_factor", "model.heads"),
+    (1, 1 << 16): ("model.width",),
+    (1, 1_000_000): ("distil.swap_rounds",),
+    (1, 1 << 20): ("task.stride", "task.question_length", "train.batch"),
+    (1, 1 << 28): ("data.valid_tokens",),
+    (1, _LARGEST): ("train.steps",),
+    (2, 1_024): ("task.target_length",),
+    (8, 1 << 20): ("data.length",),
 }
+_BETWEEN = {key: limits for limits, keys in _RANGES.items() for key in keys}
 _POSITIVE = (
     *(f"train.{name}" for name in (*BUDGETS, "micro_batch", "learning_rate")),
-    *(
-        "masking.rate",
-        "masking.final_rate",
-        "masking.valid_rate",
-        "generator.width_share",
-        "generator.depth_share",
-    ),
+    *("masking.rate", "masking.final_rate", "masking.valid_rate"),
+    *("generator.width_share", "generator.depth_share"),
     *("loss.detection", "optimizer.epsilon", "tokenizer.size", "log.every"),
     *("task.scale", "train.layer_decay", "mesh.shards", "mesh.tensor", "hosts.count", "hosts.timeout"),
     *("checkpoint.every", "checkpoint.minutes", "checkpoint.keep"),
@@ -89,6 +69,7 @@ _CHOICES = {
 
 
 def check(config: Config) -> None:
+    """Refuses values that are out of range or contradict each other. It imports nothing."""
     values = {key: value for key, value in flatten(config).items() if value is not None}
     for key, value in values.items():
         if isinstance(value, float) and not math.isfinite(value):

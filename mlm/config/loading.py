@@ -36,8 +36,6 @@ def load_config(name: str) -> Config:
         config = get_config(*filter(None, [size])) if callable(get_config) else None
     except Exception as error:
         _refuse_if_mistaken(path, error)
-        if isinstance(error, OSError):  # The command line would take it for one of ours, and print one line.
-            raise RuntimeError(f"{path} failed.") from error
         raise
     if not isinstance(config, ConfigDict) or flatten(default_config()).keys() - flatten(config).keys():
         raise UserError(f"{path} must define get_config(size), returning a changed mlm.default_config(size).")

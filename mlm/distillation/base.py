@@ -1,16 +1,17 @@
 """What all distillation shares: the two passes, and the losses on what happens inside them."""
 
 import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from mlm.config import Config
 from mlm.console import log
 from mlm.distillation.losses import cosine_distance, squared_error
-from mlm.distillation.speed import encoder_speed
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import Rate
@@ -19,11 +20,14 @@ from mlm.models.encoder import Trace
 from mlm.models.model import Model, ModelDef, Weights
 from mlm.objectives.base import Objective
 from mlm.objectives.terms import Batch, Term
+from mlm.pipeline.packing import Rows
+from mlm.runtime.choices import compiler_options
 from mlm.runtime.mesh import Mesh
 from mlm.text.tokenizers import Tokenizer
 
 PROJECTION = "to_teacher"
 """The head that takes the student's states, of every layer, to the teacher's width."""
+_TIMED_PASSES = 3
 
 
 def matching_states(layers: int, teachers: int) -> list[int]:
@@ -86,7 +90,7 @@ class Distillation(Objective):
             "figures": self.teachers_metrics(data, mesh, batch) if data.valid_rows else {},
             "weights": [_size(each) for each, _ in both],
             "tokens_per_s": [
-                encoder_speed(*each, {n: x[:count] for n, x in rows.items()}, mesh) for each in both
+                _encoder_speed(*each, {n: x[:count] for n, x in rows.items()}, mesh) for each in both
             ],
         }
         return {"teacher": self.identity | measured}
@@ -173,3 +177,19 @@ class Distillation(Objective):
 
 def _size(model_def: ModelDef) -> int:
     return sum(math.prod(shape) for name, shape in model_def.shapes.items() if f".{PROJECTION}." not in name)
+
+
+def _encoder_speed(model_def: ModelDef, weights: Weights, rows: Rows, mesh: Mesh) -> float:
+    """Real tokens a second, in a forward pass of the encoder alone."""
+
+    def encode(weights: Weights, rows: Batch) -> jax.Array:
+        return model_def.bind(weights).encoder(rows["tokens"], rows["segments"])
+
+    seconds, rows = [], {name: rows[name] for name in ("tokens", "segments")}
+    with mesh.active():
+        program, placed = jax.jit(encode, compiler_options=compiler_options(mesh.device)), mesh.split(rows)
+        for _ in range(1 + _TIMED_PASSES):
+            began = time.perf_counter()
+            program(weights, placed).block_until_ready()
+            seconds.append(time.perf_counter() - began)
+    return int((rows["segments"] > 0).sum()) / min(seconds[1:])

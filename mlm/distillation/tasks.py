@@ -16,9 +16,8 @@ from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.layers import select
 from mlm.models.model import TOKEN_TABLE, Model, ModelDef
 from mlm.objectives.evaluation import Measure
-from mlm.objectives.losses import label_cross_entropy
 from mlm.objectives.span_corruption import decode, shifted
-from mlm.objectives.terms import Batch, Term
+from mlm.objectives.terms import Batch, Term, label_cross_entropy
 from mlm.pipeline.items import UNTAGGED
 from mlm.runtime.mesh import Mesh
 from mlm.tasks.base import Task, in_slot

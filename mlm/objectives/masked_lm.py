@@ -12,9 +12,8 @@ from mlm.errors import UserError
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Model, Weights
-from mlm.objectives.losses import cross_entropy
 from mlm.objectives.masks import MaskingObjective
-from mlm.objectives.terms import Batch, Term
+from mlm.objectives.terms import Batch, Term, cross_entropy
 from mlm.pipeline.packing import PackedRows
 from mlm.pipeline.pairs import NO_PAIR, PairedRows
 from mlm.text.store.token_store import TokenStore

@@ -18,9 +18,8 @@ from mlm.models.model import Model, Weights
 from mlm.models.output_loss import chunk_size
 from mlm.models.pretraining_heads import GeneratorHead
 from mlm.objectives.base import refuse_further_losses
-from mlm.objectives.losses import cross_entropy
 from mlm.objectives.masks import MaskingObjective
-from mlm.objectives.terms import BASELINE, Batch, Term
+from mlm.objectives.terms import BASELINE, Batch, Term, cross_entropy
 from mlm.text.tokenizers import Tokenizer
 
 FEWEST_REPLACED = 0.1  # As a share of the chosen tokens.
@@ -110,7 +109,7 @@ class ReplacedTokens(MaskingObjective):
         """Detection is set against the share replaced alone, and against always answering "original"."""
         if (share := means.get("replaced_share")) is None:
             return means
-        entropy = -sum(rng * math.log(rng) for rng in (share, 1 - share) if rng > 0)
+        entropy = -sum(p * math.log(p) for p in (share, 1 - share) if p > 0)
         return means | {BASELINE + "detection_loss": entropy, BASELINE + "detection_accuracy": 1 - share}
 
     def head_start(self) -> Weights:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -37,10 +37,9 @@ class Callbacks(contextlib.ExitStack):
         for name in callback_names(self._config) if self._hosts.is_first else []:
             if isinstance(callback := find_plugin("callbacks", name), type):
                 config, workdir = copy.deepcopy(self._config), self._workdir.path
-                with _showing_traceback():
-                    callback = call_plugin(callback, config=config, workdir=workdir, step=step)
+                callback = call_plugin(callback, config=config, workdir=workdir, step=step)
                 if hasattr(callback, "close"):
-                    self.callback(_showing_traceback()(callback.close))
+                    self.callback(callback.close)
             self._callbacks[name] = callback
 
     def __call__(self, step: int, metrics: dict[str, float], weights: Weights) -> dict[str, float]:
@@ -88,11 +87,3 @@ class _LazyModel(Pretrained):
         if load := vars(self).pop("_load", None):
             super().__init__(load())
         return object.__getattribute__(self, name)
-
-
-@contextlib.contextmanager
-def _showing_traceback() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:  # The command line would give it a single line.
-        raise RuntimeError("a callback failed, as shown above.") from error

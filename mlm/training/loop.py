@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import math
 import time
 from typing import Any
@@ -11,25 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlm.config import Config
 from mlm.console import Progress, log
 from mlm.errors import Stopped, UserError
 from mlm.objectives import Objective
+from mlm.objectives.evaluation import Measure
 from mlm.objectives.terms import BASELINE
 from mlm.optim.schedule import learning_rate
-from mlm.pipeline.batches import Batches
 from mlm.pipeline.packing import Rows
 from mlm.runtime.hosts import Hosts
-from mlm.runtime.mesh import Mesh
 from mlm.runtime.profiling import Profile
 from mlm.runtime.stopping import Poll, StopRequest
+from mlm.training.budget import steps_between_saves
 from mlm.training.callbacks import Callbacks
-from mlm.training.costs.utilisation import Utilisation, describe_utilisation
-from mlm.training.experiment import Measure
+from mlm.training.costs.flops import Utilisation, describe_utilisation
+from mlm.training.experiment import Experiment
 from mlm.training.step import Outcome, TrainState, TrainStep
 from mlm.workdir.checkpoints import Checkpoints
-from mlm.workdir.directory import Workdir, shortfall
-from mlm.workdir.metrics import Metrics
+from mlm.workdir.directory import Record, Workdir, shortfall
+from mlm.workdir.metrics import open_metrics
 from mlm.workdir.summary import aside, headline
 
 MAX_SKIPS_IN_A_ROW = 10
@@ -63,44 +61,50 @@ class Window:
         return means | speed | {"seconds": seconds, "gradient_norm": self.gradient_norm}
 
 
-@dataclasses.dataclass
 class Loop:
     """Every host runs it. They take the same turns, since none acts on a signal or a clock of its own."""
 
-    config: Config
-    steps: int
-    save_every: int
-    objective: Objective
-    step: TrainStep
-    batches: Batches
-    evaluate: Measure | None  # None if nothing is held out.
-    caveat: str  # With one, held-out metrics are marked, and rank no checkpoint.
-    metrics: Metrics
-    checkpoints: Checkpoints
-    hosts: Hosts
-    mesh: Mesh
-    utilisation: Utilisation
-    profile: Profile
-    workdir: Workdir
-    start: int = 0  # The step from which an extended run warms up and decays afresh.
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        step: TrainStep,
+        evaluate: Measure | None,
+        record: Record,
+        workdir: Workdir,
+        hosts: Hosts,
+        done: int,
+    ) -> None:
+        """For a run that has had `done` updates. Without held-out data, `evaluate` is None."""
+        config, data = experiment.config, experiment.data
+        self.config, self.objective, self.mesh = config, experiment.objective, experiment.mesh
+        self.step, self.evaluate, self.hosts = step, evaluate, hosts
+        self.done, self.steps = done, record.steps
+        self.caveat = data.caveat  # With one, held-out metrics are marked, and rank no checkpoint.
+        # An extended run stays in its last phase, and warms up and decays afresh.
+        self.batches = data.batches_over(min(record.extended_from, default=self.steps))
+        self.start = max(record.extended_from, default=0)
+        self.save_every = steps_between_saves(config, data, self.steps)
+        self.utilisation = Utilisation(experiment)
+        self.profile = Profile(workdir.profiles, config.log.profile * hosts.is_first, done, self.steps)
+        keep, keep_best = config.checkpoint.keep, config.checkpoint.keep_best
+        self.checkpoints = Checkpoints(workdir.checkpoints, keep=keep, keep_best=keep_best)
+        self.metrics = open_metrics(workdir, done, written=hosts.is_first)
         self._window = Window()
         self._unread: collections.deque[tuple[Outcome, jax.Array, int]] = collections.deque()
         self._skipped, self._skipped_in_a_row = self.metrics.latest("skipped_steps", 0), 0
         self._last_save, self._saved_step, self._poll = time.monotonic(), 0, Poll()
         self._baselines = self.evaluate(None) if self.evaluate else {}  # Always those of the held-out text.
         self._warned: set[str] = set()
-        self._callbacks = Callbacks(self.config, self.workdir, self.hosts, self.mesh)
+        self._callbacks = Callbacks(config, workdir, hosts, self.mesh)
 
-    def run(self, state: TrainState, done: int) -> None:
-        """Takes `state`, which has had `done` updates, to the end of the budget."""
-        with self._callbacks:
-            self._callbacks.open(done)
-            if done == 0 and self.config.init:
+    def run(self, state: TrainState) -> None:
+        """Takes `state` to the end of the budget."""
+        with self.checkpoints, self.metrics, self._callbacks:
+            self._callbacks.open(self.done)
+            if self.done == 0 and self.config.init:
                 self._log(state, 0, self._evaluate(state, 0))
-            self._compile(self.batches.part(done, self.mesh.local_rows))
-            self._train(state, done)
+            self._compile(self.batches.part(self.done, self.mesh.local_rows))
+            self._train(state, self.done)
 
     def _train(self, state: TrainState, done: int) -> None:
         log_every = self.config.log.every or (1 if self.steps < 200 else 10 if self.steps < 20_000 else 100)

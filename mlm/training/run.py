@@ -24,19 +24,14 @@ from mlm.runtime.cluster import Cluster
 from mlm.runtime.hosts import Hosts, joined
 from mlm.runtime.mesh import Mesh
 from mlm.runtime.plugins import check_accelerator
-from mlm.runtime.profiling import Profile
 from mlm.tasks.held_out import MIN_HELD_OUT
 from mlm.training import agreement, budget, resuming
-from mlm.training.costs.footprint import fit_to_memory
-from mlm.training.costs.out_of_memory import explain_out_of_memory
-from mlm.training.costs.utilisation import Utilisation
+from mlm.training.costs.footprint import explain_out_of_memory, fit_to_memory
 from mlm.training.experiment import Experiment, Maker, find_maker, kernel_conditions
 from mlm.training.init import describe_start, starting_model
 from mlm.training.loop import Loop
 from mlm.training.step import TrainState, TrainStep
-from mlm.workdir.checkpoints import Checkpoints
 from mlm.workdir.directory import Record, Workdir
-from mlm.workdir.metrics import open_metrics
 from mlm.workdir.summary import sum_up
 
 _BYTES_PER_WEIGHT = 12  # Float32, with Adam's two moments.
@@ -83,16 +78,15 @@ def _train(
         else:
             config, start, init = starting_model(config, maker, source, Mesh())
     agreement.check_tokenizer(hosts, start.tokenizer)
-    experiment = Experiment.build(
-        config, maker, source, start, Mesh(), hosts, workdir.kernels() if done else {}
-    )
+    kernels = workdir.kernels() if done else {}
+    experiment = Experiment.build(config, maker, source, start, Mesh(), hosts, kernels)
     _describe(experiment)
 
     with explain_out_of_memory(experiment):
         # The step with its optimiser, and their state.
         spent = budget.stopwatch()
         experiment, step = fit_to_memory(experiment, hosts.gather)
-        data, mesh, evaluate = experiment.data, experiment.mesh, experiment.evaluator()
+        evaluate = experiment.evaluator()
         if record and done:
             done, state = resuming.restore_newest(hosts, workdir, step)
             if extends:
@@ -103,37 +97,11 @@ def _train(
             steps = record.steps if record else None
             facts = {"config": config.to_dict() | {"seed": seed}, "data": source.fingerprints(), "init": init}
             record, state = _begin(experiment, step, evaluate, workdir, hosts, spent, steps, facts)
-        if hosts.is_first and mesh.device.platform != "cpu" and config.compute.attention != "plain":
-            workdir.keep_kernel(
-                kernel_conditions(mesh.device, experiment.compute), experiment.compute.attention
-            )
+        device, compute = experiment.mesh.device, experiment.compute
+        if hosts.is_first and device.platform != "cpu" and config.compute.attention != "plain":
+            workdir.keep_kernel(kernel_conditions(device, compute), compute.attention)
 
-        # The loop.
-        saves = Checkpoints(
-            workdir.checkpoints, keep=config.checkpoint.keep, keep_best=config.checkpoint.keep_best
-        )
-        with saves, open_metrics(workdir, done, written=hosts.is_first) as metrics:
-            loop = Loop(
-                config=config,
-                steps=record.steps,
-                start=max(record.extended_from, default=0),
-                save_every=budget.steps_between_saves(config, data, record.steps),
-                objective=experiment.objective,
-                step=step,
-                batches=data.batches_over(min(record.extended_from, default=record.steps)),
-                evaluate=evaluate,
-                caveat=data.caveat,
-                metrics=metrics,
-                checkpoints=saves,
-                hosts=hosts,
-                mesh=mesh,
-                utilisation=Utilisation(experiment),
-                profile=Profile(
-                    workdir.profiles, config.log.profile if hosts.is_first else 0, done, record.steps
-                ),
-                workdir=workdir,
-            )
-            loop.run(state, done)
+        Loop(experiment, step, evaluate, record, workdir, hosts, done).run(state)
 
 
 def _begin(

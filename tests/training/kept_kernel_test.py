@@ -34,7 +34,7 @@ class KeptKernelTest(absltest.TestCase):
 
         self.enter_context(mock.patch.object(Mesh, "__init__", mesh_of_gpus))
         self.enter_context(mock.patch.dict(FUSED, {name: interpreted(each) for name, each in FUSED.items()}))
-        self.enter_context(mock.patch("mlm.training.costs.utilisation.peak_flops", return_value=1e12))
+        self.enter_context(mock.patch("mlm.training.costs.flops.peak_flops", return_value=1e12))
         seconds = {"pallas": 2, "cudnn": 1, "plain": 3}
         timing = mock.Mock(side_effect=lambda _, samples, compute: seconds[compute.attention])
         self.enter_context(mock.patch.object(choices, "attention_seconds", timing))

@@ -13,7 +13,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 import mlm
 from mlm import console
 from mlm.objectives.evaluation import Evaluation
-from mlm.training.costs import utilisation
+from mlm.training.costs import flops as costs
 from tests import toy_run
 
 POISONED = "encoder.final_norm.scale"
@@ -102,7 +102,7 @@ class SpeedTest(absltest.TestCase):
     def test_a_known_peak_gives_a_utilisation_and_a_trace_holds_the_steps_asked_for(self):
         workdir = toy_run.copy(up_to=16)
         with (
-            mock.patch.object(utilisation, "peak_flops", return_value=1e12),
+            mock.patch.object(costs, "peak_flops", return_value=1e12),
             mock.patch.object(console, "SECONDS_BETWEEN_PLAIN_LINES", 0),
         ):
             result = toy_run.train(workdir, {"log.profile": 2})

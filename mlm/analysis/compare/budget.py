@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from mlm.errors import UserError
 from mlm.training.budget import MAX_STEPS, seconds_per_step
-from mlm.training.costs.footprint import fit_to_memory
-from mlm.training.costs.out_of_memory import explain_out_of_memory
-from mlm.training.costs.utilisation import Utilisation
+from mlm.training.costs.flops import Utilisation
+from mlm.training.costs.footprint import explain_out_of_memory, fit_to_memory
 from mlm.training.experiment import Experiment
 
 _TIMED_SHARE = 0.1

@@ -9,8 +9,7 @@ from jax import Array
 
 from mlm.config import Config
 from mlm.models.model import Model
-from mlm.objectives.losses import label_cross_entropy
-from mlm.objectives.terms import Batch, Term
+from mlm.objectives.terms import Batch, Term, label_cross_entropy
 from mlm.pipeline.items import Item
 from mlm.tasks.base import Task, all_alike
 from mlm.tasks.classify.predict import Classifier

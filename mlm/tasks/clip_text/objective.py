@@ -20,8 +20,7 @@ from mlm.hub.task_heads import projection_head
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Model, Weights
 from mlm.models.temperature import LARGEST_SCALE, LOG_SCALE, TEMPERATURE
-from mlm.objectives.losses import cross_entropy
-from mlm.objectives.terms import Batch, Term
+from mlm.objectives.terms import Batch, Term, cross_entropy
 from mlm.pipeline.items import Item
 from mlm.tasks.clip_text.data import digest_of_captions, read_captions
 from mlm.tasks.clip_text.predict import ImageMatcher, check_width, held_out_classes

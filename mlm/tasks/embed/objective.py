@@ -18,8 +18,7 @@ from mlm.hub.loaded_model import LoadedModel
 from mlm.models.architecture import HeadSpec
 from mlm.models.heads import unit_length
 from mlm.models.model import Model
-from mlm.objectives.losses import cross_entropy
-from mlm.objectives.terms import Batch, Term
+from mlm.objectives.terms import Batch, Term, cross_entropy
 from mlm.pipeline.items import Item
 from mlm.tasks.base import Example, Task, all_alike
 from mlm.tasks.embed.data import read_pairs, read_related

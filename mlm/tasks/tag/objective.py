@@ -10,8 +10,7 @@ from jax import Array
 from mlm.config import Config
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Model
-from mlm.objectives.losses import cross_entropy
-from mlm.objectives.terms import Batch, Term
+from mlm.objectives.terms import Batch, Term, cross_entropy
 from mlm.pipeline.framing import owners, windows
 from mlm.pipeline.items import UNTAGGED, Item
 from mlm.tasks.base import Task

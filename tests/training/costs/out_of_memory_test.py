@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from absl.testing import absltest
 
 from mlm.errors import UserError
-from mlm.training.costs.out_of_memory import explain_out_of_memory, remedies
+from mlm.training.costs.footprint import explain_out_of_memory, remedies
 from tests.training.planned import named, planned
 
 ROOMY = {"train.batch": 48, "train.micro_batch": 24, "compute.precision": "float32", "data.length": 64}
