@@ -23,7 +23,8 @@ if __name__ == "__main__":
     config.train.decay_shape = f"{__name__}:quadratic"
     config.train.learning_rate = 5e-4  # Lion wants a lower rate than AdamW.
     config.train.steps = 40
-    config.model.update(layers=1, width=32, heads=2)
+    config.model.update(layers=1, width=32, heads=2, dropout=0.0, attention_dropout=0.0)
+    config.loss.next_sentence = 0.0
     config.data.update(length=32, valid_tokens=2_000)
     config.tokenizer.size = 1_000
     model = mlm.train(config, "runs/optax_optimizer")

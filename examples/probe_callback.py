@@ -30,7 +30,8 @@ if __name__ == "__main__":
     config.callbacks = f"{__name__}:WordOrderProbe"
     config.train.steps = 40
     config.checkpoint.every = 20
-    config.model.update(layers=1, width=32, heads=2)
+    config.model.update(layers=1, width=32, heads=2, dropout=0.0, attention_dropout=0.0)
+    config.loss.next_sentence = 0.0
     config.data.update(length=32, valid_tokens=2_000)
     config.tokenizer.size = 1_000
     mlm.train(config, "runs/probe_callback")

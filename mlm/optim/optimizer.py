@@ -29,7 +29,7 @@ def make_optimizer(config: Config, layers: int, learning_rate: Any, compute: Com
     inner_rate, outer_rate = (1.0, learning_rate) if is_shipped else (learning_rate, 1.0)
     make = find_plugin("optimizer.kind", kind)
     optimizer = call_plugin(make, lambda count: inner_rate, config=config, compute=compute)
-    if not isinstance(optimizer, Optimizer):
+    if not isinstance(optimizer, optax.GradientTransformation):
         raise UserError(f"optimizer.kind={kind} must return an optax.GradientTransformation.")
     chain = optax.chain(
         _clip_by_global_norm(config.optimizer.clip),
