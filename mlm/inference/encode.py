@@ -57,7 +57,7 @@ def encode(
         pieces = list(map(tokenizer.piece, ids))
         return Encoded(pieces, ids, offsets, own[-1], own if hidden_states else None, attention)
 
-    found = {}
+    found: dict[int, Encoded] = {}
     for numbers, *batch in padded_batches(rows, _TOKENS_AT_ONCE, longest=framer.length):
         outputs = jax.device_get(_run(model_def, hidden_states, attentions, weights, *batch))
         found |= {number: result(number, row, *outputs) for row, number in enumerate(numbers)}

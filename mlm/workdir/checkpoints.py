@@ -11,6 +11,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 from orbax.checkpoint import checkpoint_managers as policies
 
 from mlm.console import log
@@ -118,7 +119,7 @@ def restore(checkpoint: Path, item: str, like: Any, *, verified: bool = False) -
     try:
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(), multiprocessing_options=alone) as reader:
             if item == "weights":
-                _check_blocks(reader.metadata(absolute(checkpoint) / item).item_metadata.tree, like)
+                _check_blocks(reader.handler.metadata(epath.Path(absolute(checkpoint) / item)).tree, like)
             layout = ocp.checkpoint_utils.construct_restore_args(like)
             wanted = ocp.args.PyTreeRestore(like, restore_args=layout, partial_restore=True)
             tree = jax.block_until_ready(reader.restore(absolute(checkpoint) / item, args=wanted))
