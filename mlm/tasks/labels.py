@@ -9,20 +9,19 @@ from typing import Self
 import numpy as np
 
 from mlm.console import log
-from mlm.errors import UserError, listed, suggest
+from mlm.errors import UserError, listed
 from mlm.tasks.label_matching import key_of, match_labels
 from mlm.tasks.tag.schemes import entities, entity_types, is_bare, respeller
 from mlm.text.readers.cells import as_number, as_share, as_whole, split_names
 from mlm.text.readers.examples import Label, Labelled, Reading, Tagged
 
 MAX_CLASSES = 100_000
-
 KINDS = {"single": "one class", "multiple": "any number of classes", "number": "a number"}
+MISSING = re.compile(r"|-|\?|#?n/a|na|<na>|nan|null|#[a-z/0]+[!?]", re.IGNORECASE)
 
 _FEW_CLASSES = 20
 _MARKS, _HASH = re.compile("[,;|]"), re.compile(r"(?<=\w)#(?=\w)")
 _CODE = re.compile(r"[1-9]\d*\.[1-9]\d*")  # Amounts would sometimes have a 0 beside the point.
-MISSING = re.compile(r"|-|\?|#?n/a|na|<na>|nan|null|#[a-z/0]+[!?]", re.IGNORECASE)
 
 Shares = dict[str, float]
 """Each class of an example, with its probability."""
@@ -43,16 +42,12 @@ class Labels:
         >>> Labels.found_in([Labelled(("Good",), "10"), Labelled(("Bad",), "9")], Reading())
         Labels(kind='single', names=('9', '10'))
         """
-        if reading.label_kind not in (known := ["auto", *KINDS]):
-            raise UserError(
-                f"data.label_kind={reading.label_kind} is not known; {suggest(reading.label_kind, known)}"
-            )
-        given = given_names(reading)
-        kind = kind_of(examples, given) if reading.label_kind == "auto" else reading.label_kind
+        given = _given_names(reading)
+        kind = _kind_of(examples, given) if reading.label_kind == "auto" else reading.label_kind
         if kind == "number":
             labels = cls(kind, ("score",))
         else:
-            rows = shares_of(examples, kind, given)
+            rows = _shares_of(examples, kind, given)
             labels = cls(kind, given or _sorted_names(rows, examples))
             _check_count(labels, examples[0].place)
         if reading.label_kind == "auto" or not (given or kind == "number"):
@@ -64,7 +59,7 @@ class Labels:
     def of_tags(cls, examples: Sequence[Tagged], reading: Reading) -> Self:
         """The tags to learn. For entities: O, then B- and I- of each type, whether or not both occur."""
         tags = dict.fromkeys(
-            [*given_names(reading), *(tag for example in examples for tag in example.tags or ())]
+            [*_given_names(reading), *(tag for example in examples for tag in example.tags or ())]
         )
         if (types := entity_types(tags)) and not any(map(is_bare, tags)):
             if not reading.labels:
@@ -72,7 +67,7 @@ class Labels:
                 types = sorted(_sorted_names(found, examples))
             names = ("O", *(f"{prefix}-{name}" for name in types for prefix in "BI"))
         else:
-            names = given_names(reading) or tuple(sorted(tags, key=lambda tag: (tag != "O", tag)))
+            names = _given_names(reading) or tuple(sorted(tags, key=lambda tag: (tag != "O", tag)))
         labels = cls("single", names)
         _check_count(labels, examples[0].place)
         log.info(f"Each word has one of {len(names):,} tags: {listed(names)}.")
@@ -80,7 +75,7 @@ class Labels:
 
     def renamed(self, reading: Reading) -> Self:
         """With the names of `reading.labels` in the place of LABEL_0, LABEL_1 and so on."""
-        given = given_names(reading)
+        given = _given_names(reading)
         if not given or self.names != tuple(f"LABEL_{index}" for index in range(len(self.names))):
             return self
         if len(given) != len(self.names):
@@ -93,7 +88,7 @@ class Labels:
         """Indices, [N] int32; for several classes or soft labels, [N, C] float32; or numbers, [N] float32."""
         if self.kind == "number":
             return np.array([_number_of(example) for example in examples], np.float32)
-        rows = shares_of(examples, self.kind, self.renamed(reading).names)
+        rows = _shares_of(examples, self.kind, self.renamed(reading).names)
         index = self._match(_first_places(rows, examples), reading)
         if self.kind == "single" and all(len(row) == 1 for row in rows):
             return np.array([index[name] for (name,) in rows], np.int32)
@@ -123,7 +118,7 @@ class Labels:
         return match_labels(places, self.renamed(reading).names, given, self.say, were_sorted=were_sorted)
 
 
-def given_names(reading: Reading) -> tuple[str, ...]:
+def _given_names(reading: Reading) -> tuple[str, ...]:
     """The classes that the user lists, each of which must be listed once."""
     names = split_names(reading.labels)
     if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
@@ -180,7 +175,7 @@ def _check_count(labels: Labels, place: str) -> None:
         )
 
 
-def kind_of(examples: Sequence[Labelled], given: Sequence[str]) -> str:
+def _kind_of(examples: Sequence[Labelled], given: Sequence[str]) -> str:
     """Which of `KINDS` the labels are. Raises `UserError` where two readings are likely."""
     if not all(isinstance(example.label, str) for example in examples):
         items = {item for example in examples for item in example.label or ()}
@@ -191,7 +186,7 @@ def kind_of(examples: Sequence[Labelled], given: Sequence[str]) -> str:
                 f"{examples[0].place}: these lists could be classes or counts. For classes, set "
                 "--config.data.label_kind=multiple; write counts as shares that add up to 1."
             )
-        rows = shares_of(examples, "multiple", given)
+        rows = _shares_of(examples, "multiple", given)
         is_soft = any(0 < share < 1 for row in rows for share in row.values())
         return "single" if is_soft and all(map(_adds_up, rows)) else "multiple"
     places = {str(example.label): example.place for example in reversed(examples)}
@@ -233,7 +228,7 @@ def kind_of(examples: Sequence[Labelled], given: Sequence[str]) -> str:
     return "single"
 
 
-def shares_of(examples: Sequence[Labelled], kind: str, names: Collection[str]) -> list[Shares]:
+def _shares_of(examples: Sequence[Labelled], kind: str, names: Collection[str]) -> list[Shares]:
     """Each example's classes with their probabilities. `names` are those of the classes, if known."""
     known, lists = set(names), [each.label for each in examples if isinstance(each.label, tuple)]
     lengths, items = set(map(len, lists)), {item: as_share(item) for label in lists for item in label}

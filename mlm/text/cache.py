@@ -25,11 +25,10 @@ if sys.platform != "win32":
 
 CHECKPOINT = "checkpoint.npz"
 """A draft that holds this file is kept for the next builder to carry on."""
-DRAFT = re.compile(r"\.([0-9a-f]{32})\.partial")
 
 _Value = TypeVar("_Value")
-
 _KEY = "[0-9a-f]{32}"
+_DRAFT = re.compile(rf"\.({_KEY})\.partial")
 # An entry is ours if its name fits, and so does each file in it or, if it is a file, its start.
 _DIRECTORIES = {
     "stores": r"(manifest|copies-\w+)\.json|(tokens(-\d+)?|offsets|counts)\.bin|checkpoint\.npz",
@@ -78,7 +77,7 @@ def sole_builder(entry: Path) -> Iterator[None]:
     lock = builder_lock(entry)
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        sweep_drafts(entry.parent)
+        _sweep_drafts(entry.parent)
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -114,11 +113,11 @@ def resumably(directory: Path) -> Iterator[Path]:
             log.info(f"The work so far is kept in {draft}; the same command goes on from there.")
 
 
-def sweep_drafts(folder: Path) -> None:
+def _sweep_drafts(folder: Path) -> None:
     """Removes the drafts in `folder` that nobody is writing and nobody could carry on."""
     files.sweep(folder)
     for draft in folder.glob(".*.partial"):
-        if name := DRAFT.fullmatch(draft.name):
+        if name := _DRAFT.fullmatch(draft.name):
             # The system frees a dead process's lock, so a draft whose lock is free has no builder.
             with contextlib.suppress(OSError), builder_lock(folder / name[1]).acquire(blocking=False):
                 _remove_unless_resumable(draft)
@@ -130,15 +129,14 @@ def _remove_unless_resumable(draft: Path) -> None:
 
 
 def hold(directory: Path, reader: object) -> None:
-    """Makes `directory` count as `is_held` for as long as `reader` lives."""
+    """Keeps `directory` from being pruned for as long as `reader` lives."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError):  # Some file systems have no locks.
             weakref.finalize(reader, os.close, descriptor := os.open(directory, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
-def is_held(directory: Path) -> bool:
-    """Whether a living reader holds `directory`."""
+def _is_held(directory: Path) -> bool:
     if sys.platform != "win32":
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(os.close, descriptor := os.open(directory, os.O_RDONLY))
@@ -181,7 +179,7 @@ def remove_entry(entry: Entry) -> bool:
                 stack.enter_context(lock.acquire(blocking=False))
             except TimeoutError:
                 return False
-            if is_held(path):
+            if _is_held(path):
                 return False
         files.remove(path)
     return True
@@ -191,11 +189,11 @@ def sweep_cache() -> None:
     """Removes what killed processes left in the cache, except preparations that can be resumed."""
     for kind in KINDS:
         with contextlib.suppress(OSError):
-            sweep_drafts(files.cache_root() / kind)
+            _sweep_drafts(files.cache_root() / kind)
 
 
 def _key_of(path: Path) -> str:
-    return draft[1] if (draft := DRAFT.fullmatch(path.name)) else path.name
+    return draft[1] if (draft := _DRAFT.fullmatch(path.name)) else path.name
 
 
 def _is_ours(kind: str, path: Path) -> bool:

@@ -35,9 +35,7 @@ class Corpus:
     layout: str
     encoding: str
     _said: set[str] = dataclasses.field(default_factory=set, repr=False, compare=False)
-    _data_set_columns: dict[str, str | None] = dataclasses.field(
-        default_factory=dict, repr=False, compare=False
-    )
+    _columns: dict[File, str | None] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def find(cls, source: str, *, column: str = "", documents: str = "auto", encoding: str = "utf-8") -> Self:
@@ -99,17 +97,16 @@ class Corpus:
     def _records(self, file: File, stats: ReadStats, needed: Sequence[str] | None = None) -> Iterator[Record]:
         if isinstance(file, Shard):
             return file.records(stats, needed)
-        return read_records(
-            file, encoding=self.encoding, stats=stats, wanted=[self.column] if self.column else []
-        )
+        wanted = [self.column] if self.column else []
+        return read_records(file, encoding=self.encoding, stats=stats, wanted=wanted)
 
     def _column_of(self, file: File) -> str | None:
-        if not isinstance(file, Shard):
-            return self._choose_column(file)
-        if file.source not in self._data_set_columns:  # The first shard speaks for all.
-            first = next(f for f in self.files if isinstance(f, Shard) and f.source == file.source)
-            self._data_set_columns[file.source] = self._choose_column(first)
-        return self._data_set_columns[file.source]
+        if isinstance(file, Shard):  # The first shard speaks for all.
+            source = file.source
+            file = next(each for each in self.files if isinstance(each, Shard) and each.source == source)
+        if file not in self._columns:
+            self._columns[file] = self._choose_column(file)
+        return self._columns[file]
 
     def _choose_column(self, file: File) -> str | None:
         """The one that is set, or has a known name, or alone has text; None if there are no rows."""

@@ -30,9 +30,7 @@ def is_collection(source: str) -> bool:
 
 def read_collection(source: str, split: str, encoding: str = "utf-8") -> Collection:
     """Reads a BEIR folder with `qrels/SPLIT.tsv`, unless `source` itself names a file of judgements."""
-    folder = _folder_of(source)
-    if folder is None:
-        raise UserError(f"{source} is not a BEIR folder, with corpus.jsonl, queries.jsonl and qrels/.")
+    folder = _folder_of(source) or user_path(source)
     splits = _splits(source, folder)
     path = user_path(source) if user_path(source).is_file() else splits.get(split)
     if path is None:
@@ -50,8 +48,7 @@ def read_collection(source: str, split: str, encoding: str = "utf-8") -> Collect
 
 def collection_files(source: str) -> list[Path]:
     """The corpus, the queries and the judgements that `source` stands for; none if it is no collection."""
-    folder = _folder_of(source)
-    if folder is None:
+    if (folder := _folder_of(source)) is None:
         return []
     return [_part(folder, "corpus.jsonl"), _part(folder, "queries.jsonl"), *_splits(source, folder).values()]
 

@@ -16,6 +16,8 @@ from mlm.text.readers.records import Record
 from mlm.text.readers.tables import Table
 
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+MAX_SENTENCE_WORDS = 1_000_000
+BLANK_WORDS = "blank words left out with their tags"
 
 _EXTENSIONS = {".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes"}
 _SAMPLE_LINES = 1000
@@ -23,9 +25,6 @@ _DOCUMENT_START = "-DOCSTART-"
 _OPENING = re.compile(rf"{_DOCUMENT_START}|# (newdoc|sent_id|text =)")
 _COMMENT = re.compile(r"# (id |newdoc|newpar|[^\t]*=)")
 _NUMBER = re.compile(r"\d+([-.]\d+)?")
-
-MAX_SENTENCE_WORDS = 1_000_000
-BLANK_WORDS = "blank words left out with their tags"
 
 
 def is_conll(origin: Input, *, labelled: bool) -> bool:
@@ -74,7 +73,7 @@ def word_column(table: Table) -> list[str]:
     columns = [name for name in table.columns if name not in table.taken["label_column"]]
     if len(table.columns) <= 2:
         return ["2"] if columns[1:] and _types(table, "1") and not _types(table, "2") else columns[:1]
-    worded = [x for x in columns if not (is_id(table, x) or all(map(_NUMBER.fullmatch, table.values(x))))]
+    worded = [x for x in columns if not (_is_id(table, x) or all(map(_NUMBER.fullmatch, table.values(x))))]
     return (worded or columns)[:1]
 
 
@@ -90,7 +89,7 @@ def tag_column(table: Table) -> list[str]:
     return [*rivals, left[-1]]
 
 
-def is_id(table: Table, column: str) -> bool:
+def _is_id(table: Table, column: str) -> bool:
     """Whether a column mostly stays the same from one word to the next, as a sentence's number does."""
     pairs = [(a.fields[column], b.fields[column]) for a, b in pairwise(table.sample) if b.line == a.line + 1]
     return 2 * sum(a == b for a, b in pairs) >= len(pairs) > 1
@@ -133,7 +132,7 @@ def _grouped(table: Table, words: str) -> Iterator[list[Record]]:
     if table.is_headerless:
         before = table.columns[: table.columns.index(words)]
         id_columns = [
-            name for name in before if name not in table.taken["label_column"] and is_id(table, name)
+            name for name in before if name not in table.taken["label_column"] and _is_id(table, name)
         ]
     rows, ids, line = list[Record](), dict[str, str](), 0
     for record in table:

@@ -36,13 +36,13 @@ def _tagged(origin: Input) -> Iterator[Tagged]:
 
 def _sentences(origin: Input, *, labelled: bool) -> Iterator[Tagged]:
     in_columns = is_conll(origin, labelled=labelled)
-    records = conll_records(origin) if in_columns else map(unnested, origin.records(needs_columns=labelled))
+    records = conll_records(origin) if in_columns else map(_unnested, origin.records(needs_columns=labelled))
     if not (table := Table(origin, records)).sample:
         return iter(())
     words, tags = _columns(table, in_columns=in_columns, labelled=labelled)
     table.announce()
     if tags and _holds_objects(table, tags):
-        return read_spans(table, words, tags)
+        return _read_spans(table, words, tags)
     is_split = plain_name(words) in (*WORD_NAMES, "form") or words in _lists(table, [words])
     by_word = all(as_list(x) is None and len(str(x).split()) < 2 for x in table.values(tags or words))
     lines = [record.line for record in table.sample]
@@ -134,7 +134,7 @@ def _with_names(sentence: Tagged, names: Sequence[str]) -> Tagged:
     return sentence._replace(tags=[named(position, tag) for position, tag in enumerate(sentence.tags or ())])
 
 
-def unnested(record: Record) -> Record:
+def _unnested(record: Record) -> Record:
     """A task of Label Studio as its flat export has it. Without an annotation, its label is None."""
     if not isinstance(data := record.fields.get("data"), dict):
         return record
@@ -148,7 +148,7 @@ def unnested(record: Record) -> Record:
     return record._replace(fields=data | {"label": spans[0] if spans else None})
 
 
-def read_spans(table: Table, text_column: str, column: str) -> Iterator[Tagged]:
+def _read_spans(table: Table, text_column: str, column: str) -> Iterator[Tagged]:
     """Words as `predict` splits them. A span that cuts one is refused, since no prediction could match it."""
     for record in table:
         value, verdict = record.fields.get(column), record.fields.get("answer")  # Prodigy's.

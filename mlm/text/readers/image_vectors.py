@@ -44,13 +44,11 @@ class VectorFile:
         """`tensor` chooses among several in a safetensors file."""
         if files.is_remote(path):
             raise UserError(f"{path} is mapped into memory, so it must be on disk; copy it there.")
-        if path.suffix.lower() not in VECTOR_FORMATS:
+        if (ending := path.suffix.lower()) not in VECTOR_FORMATS:
             raise UserError(f"{path} is not a kind of file that vectors are read from; {_HOW_TO_SAVE}.")
         self.path = path
         with files.reading(path):
-            self._rows, shape = (
-                _open_npy(path) if path.suffix.lower() == ".npy" else _open_tensor(path, tensor)
-            )
+            self._rows, shape = _open_npy(path) if ending == ".npy" else _open_tensor(path, tensor)
         self.count, self.width = shape[0] if shape else 0, _width(shape[1:])
         if not self.width:
             raise UserError(
@@ -64,7 +62,7 @@ class VectorFile:
             if fault := _first_fault(block):
                 raise UserError(f"{self.path}, row {start + fault[0]:,} (counted from 0): {fault[1]}")
             for number, row in enumerate(block, start):
-                yield ImageVector(self._rows, number, self.width, _digest(row))
+                yield ImageVector(self._rows, number, self.width, xxhash.xxh3_64_intdigest(row.data))
 
     def _block(self, start: int, stop: int) -> np.ndarray:
         try:
@@ -102,7 +100,7 @@ def vector_in(record: Record, column: str) -> ImageVector:
         )
     if fault := _first_fault(values[None]):
         raise UserError(f"{record.place}: {fault[1]}")
-    return ImageVector(values[None], 0, len(values), _digest(values))
+    return ImageVector(values[None], 0, len(values), xxhash.xxh3_64_intdigest(values.data))
 
 
 def _open_npy(path: Path) -> tuple[Any, tuple[int, ...]]:
@@ -152,7 +150,3 @@ def _first_fault(rows: np.ndarray) -> tuple[int, str] | None:
     first = int(sound.argmin())
     fault = "is all zeros, so it has no direction" if finite[first] else "has a value that is not finite"
     return first, f"the image vector {fault}; compute it again, or remove it and its caption."
-
-
-def _digest(row: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(row.data)

@@ -19,10 +19,8 @@ from mlm.text.readers.records import (
     LINE_LIMIT,
     Lines,
     Record,
-    is_whole_json,
-    jsonl_records,
+    json_records,
     read_records,
-    read_whole_json,
     table_records,
     whole,
 )
@@ -107,9 +105,7 @@ class Input:
         if _STS_ROW.match(first):
             return self._sts_records()
         if self.format == "jsonl" or (self.format == "text" and is_json(first)):
-            if is_whole_json(first) and not re.search(r"\.(jsonl|ndjson)", self.path.name.lower()):
-                return read_whole_json(self.lines(), self.path)
-            return jsonl_records(self.lines(), self.path, stats)
+            return json_records(self.lines(), self.path, first, stats)
         if self.format in ("text", "tsv") and FASTTEXT_LABEL.search(first):
             return self._fasttext_records(with_blanks=not needs_columns)
         if self.format != "text":

@@ -9,14 +9,13 @@ from typing import NamedTuple
 from mlm.text.readers.streams import ReadStats, read_lines, stream_start
 
 PART_CHARACTERS = 1_000_000
-
-_UP_TO_LAST_GAP = re.compile(r".*\S(?=\s)", re.DOTALL)
-
 LAYOUTS = {
     "line": "each line is a document",
     "paragraph": "blank lines separate documents",
     "file": "each file is a document",
 }
+
+_UP_TO_LAST_GAP = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
 class Part(NamedTuple):

@@ -26,21 +26,18 @@ from mlm.text.readers.parquet import ParquetRow, parquet_rows
 from mlm.text.readers.sources import format_of
 from mlm.text.readers.streams import SAMPLE_CHARACTERS, ReadStats, read_lines, reading, stream_start
 
+MAX_JSON_CHARACTERS = 256_000_000
+MAX_UNPACKED_BYTES = 2_000_000_000
 MAX_RECORD_CHARACTERS = 64_000_000
 LINE_LIMIT = MAX_RECORD_CHARACTERS + 2
 """The `limit` to read a record's line with: it leaves room for a byte-order mark and the line's end."""
 
+_NOT_SPACE = re.compile(r"\S")
 _TOO_LONG = f"a record may hold {MAX_RECORD_CHARACTERS:,} characters at most"
 _ONE_A_LINE = "JSONL has one object on each line; `jq -c '.[]'` makes that from a JSON array."
 
 Lines = Iterable[tuple[int, str]]
 """Each with its number."""
-
-MAX_JSON_CHARACTERS = 256_000_000
-
-_NOT_SPACE = re.compile(r"\S")
-
-MAX_UNPACKED_BYTES = 2_000_000_000
 
 
 class Record(NamedTuple):
@@ -70,7 +67,7 @@ def read_records(
     stats = stats or ReadStats()
     match format_of(path):
         case "jsonl":
-            return jsonl_records(read_lines(path, encoding, stats, limit=LINE_LIMIT), path, stats)
+            return _jsonl_records(read_lines(path, encoding, stats, limit=LINE_LIMIT), path, stats)
         case "csv" | "tsv" as kind:
             usual = "," if kind == "csv" else "\t"
             dialect = find_dialect(list(stream_start(path, encoding)), path, usual, wanted)
@@ -92,8 +89,38 @@ def whole(lines: Lines, path: Path) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
-def jsonl_records(lines: Lines, path: Path, stats: ReadStats) -> Iterator[Record]:
-    """Streams the object, or the text, on each line."""
+def json_records(lines: Lines, path: Path, first_line: str, stats: ReadStats) -> Iterator[Record]:
+    """Reads one document, such as SQuAD's, unless the name or the first line shows a record on each line."""
+    line = first_line.strip()
+    is_complete = line.endswith("}") and len(first_line) < SAMPLE_CHARACTERS - 1
+    is_document = line.startswith("[") or (line.startswith("{") and not is_complete)
+    if is_document and not re.search(r"\.(jsonl|ndjson)", path.name.lower()):
+        return _whole_json_records(lines, path)
+    return _jsonl_records(lines, path, stats)
+
+
+def _whole_json_records(lines: Lines, path: Path) -> Iterator[Record]:
+    """The items of an array, or else the object. Several may follow each other, as `jq` prints them."""
+    joined, decoder, items, end = io.StringIO(), json.JSONDecoder(strict=False), [], 0
+    for _, line in lines:
+        if joined.write(line) and joined.tell() > MAX_JSON_CHARACTERS:
+            raise UserError(f"{path} is JSON of over {MAX_JSON_CHARACTERS:,} characters; save it as JSONL.")
+    text = joined.getvalue()
+    try:
+        while start := _NOT_SPACE.search(text, end):
+            value, end = decoder.raw_decode(text, start.start())
+            items += value if isinstance(value, list) else [value]
+    except RecursionError as error:
+        raise UserError(f"{path}: the JSON is nested too deeply; flatten it.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); mend it.") from error
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, dict):
+            raise UserError(f'{path}, item {number}: not an object; write each as {{"text": ...}}.')
+        yield Record(item, path, number, "item")
+
+
+def _jsonl_records(lines: Lines, path: Path, stats: ReadStats) -> Iterator[Record]:
     decode = json.JSONDecoder(strict=False).decode  # Lets a raw tab stand inside a string.
     for number, line in whole(lines, path):
         if not line.strip():
@@ -187,34 +214,6 @@ def _rows(lines: Lines, path: Path, dialect: Dialect) -> Iterator[tuple[int, Row
             f"{path}, line {first_line}: a quote in this row is not properly closed ({cause}). "
             'If it is part of the text, double it ("") and put the cell in quotes.'
         ) from error
-
-
-def is_whole_json(first_line: str) -> bool:
-    """Whether a file that starts so is something else than a complete record on each line."""
-    line = first_line.strip()
-    is_complete = line.endswith("}") and len(first_line) < SAMPLE_CHARACTERS - 1
-    return line.startswith("[") or (line.startswith("{") and not is_complete)
-
-
-def read_whole_json(lines: Lines, path: Path) -> Iterator[Record]:
-    """The items of an array, or else the object. Several may follow each other, as `jq` prints them."""
-    joined, decoder, items, end = io.StringIO(), json.JSONDecoder(strict=False), [], 0
-    for _, line in lines:
-        if joined.write(line) and joined.tell() > MAX_JSON_CHARACTERS:
-            raise UserError(f"{path} is JSON of over {MAX_JSON_CHARACTERS:,} characters; save it as JSONL.")
-    text = joined.getvalue()
-    try:
-        while start := _NOT_SPACE.search(text, end):
-            value, end = decoder.raw_decode(text, start.start())
-            items += value if isinstance(value, list) else [value]
-    except RecursionError as error:
-        raise UserError(f"{path}: the JSON is nested too deeply; flatten it.") from error
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}); mend it.") from error
-    for number, item in enumerate(items, 1):
-        if not isinstance(item, dict):
-            raise UserError(f'{path}, item {number}: not an object; write each as {{"text": ...}}.')
-        yield Record(item, path, number, "item")
 
 
 def _sheet_rows(path: Path, wanted: Collection[str], stats: ReadStats) -> Iterator[Row]:

@@ -19,7 +19,6 @@ from mlm.text.readers.streams import ReadStats, reading
 from mlm.text.readers.tfds_catalog import parse_source, prepared_builder
 
 _ROLE_OR_SLICE = re.compile(r"\[.*?\]|-?\b(train|validation|test|all)\b|\+")
-
 _RECORDS_AT_ONCE = 256
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 

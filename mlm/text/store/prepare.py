@@ -28,13 +28,12 @@ from mlm.text.tokenizers.coverage import check_coverage, unknown_words
 
 HIGH_UNKNOWN_SHARE = 0.01
 HIGH_REPEATED_SHARE = 0.2
+SECONDS_BETWEEN_CHECKPOINTS = 10.0
 
 # The tokenizer spreads one batch over all cores. A second keeps them busy while Python handles the first.
 _BATCHES_AT_ONCE = 2
 # It goes up when the same text would give other tokens. A new format of the store leaves old ones usable.
 _READING_VERSION = 1
-
-SECONDS_BETWEEN_CHECKPOINTS = 10.0
 
 
 class Bookmark(NamedTuple):

@@ -24,9 +24,7 @@ from mlm.text.digests import digest_of, file_digest, hash_content
 FORMAT_VERSION = 2
 MANIFEST, TOKENS, OFFSETS, COUNTS = "manifest.json", "tokens.bin", "offsets.bin", "counts.bin"
 INT64 = "<i8"
-
 MAX_OPEN_FILES = 128
-
 SHARD_TOKENS = 1 << 30
 
 

@@ -1,9 +1,6 @@
 """Finding a tokenizer's files and reading them."""
 
 import base64
-import contextlib
-import gc
-from collections.abc import Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -26,8 +23,7 @@ def load_tokenizer(path: Path) -> Tokenizer:
     """Reads what `Tokenizer.save` wrote, a Hugging Face model directory, or one vocabulary file."""
     file = _find_file(Path(path))
     try:
-        with _collector_paused():
-            return _read(file)
+        return _read(file)
     except OSError as error:
         raise UserError(f"cannot read {error.filename or file}: {error.strerror}.") from error
     except UserError:
@@ -36,18 +32,6 @@ def load_tokenizer(path: Path) -> Tokenizer:
         raise UserError(
             f"{file} is not a usable tokenizer: {_reason(error)}. Copy or download it again."
         ) from error
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A large vocabulary is many small lists and no garbage; searching it again and again slows loading."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _reason(error: Exception) -> str:

@@ -23,6 +23,7 @@ from mlm.text.tokenizers.spec import CONTROL_TOKENS, with_controls
 KINDS = ("sentencepiece", "wordpiece", "bpe")
 
 SAMPLE_CHARACTERS_PER_PIECE = 1_000
+PASSAGE_CHARACTERS = 1_000
 SMALLEST_SAMPLE = 4_000_000
 LARGEST_SIZE = 2_000_000
 # The share of the sample's characters that get a piece of their own; rarer ones are bytes, or unknown.
@@ -32,8 +33,6 @@ SENTENCEPIECE_THREADS = 16
 # `sentencepiece` adds scores in float32 and `tokenizers` in float64. On this grid both sums are exact,
 # so both libraries break ties between segmentations alike.
 SCORE_GRID = 1 / 64
-
-PASSAGE_CHARACTERS = 1_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
