@@ -119,10 +119,6 @@ class TrustTest(parameterized.TestCase):
         manifest = json.loads((file := workdir / "onnx" / "export.json").read_text())
         manifest["heads"]["embed"]["task"] = CODE
         file.write_text(json.dumps(manifest))
-        mlm.load(workdir, trust_code=True).export(workdir / "hf")
-        mlm.load(toy_run.unbroken()[0]).export(workdir / "onnx", format="onnx")
-        manifest = workdir / "onnx" / "export.json"
-        manifest.write_text(manifest.read_text().replace('"task": ""', f'"task": "{CODE}"'))
         for kind in ("hf", "onnx"):
             self.assert_refused("fill", f"--model={workdir / kind}", "[MASK]")
 
