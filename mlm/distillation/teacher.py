@@ -27,10 +27,9 @@ from mlm.distillation.student import copies_layers, describe_inheritance, new_st
 from mlm.distillation.tasks import TaskDistillation
 from mlm.distillation.unlabelled import read_for_student
 from mlm.errors import UserError
-from mlm.hub.contents import usage_of
 from mlm.hub.download import is_hub_name
 from mlm.hub.load import load_model
-from mlm.hub.loaded_model import LoadedModel
+from mlm.hub.loaded_model import LoadedModel, usage_of
 from mlm.inference.opening import task_of
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import ModelDef

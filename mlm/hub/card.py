@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+from mlm.config import flatten
 from mlm.hub.fitting import Fit, main_head
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.architecture import HeadSpec
@@ -154,14 +155,11 @@ def _descent(loaded: LoadedModel) -> str:
 
 
 def _training_rows(history: Mapping[str, Any]) -> list[str]:
-    rows = []
-    fine_tuned = history.get("unit") == "examples"
-    for title, place, style in _FINE_TUNING if fine_tuned else _PRETRAINING:
+    rows, facts = [], flatten(history)
+    for title, place, style in _FINE_TUNING if history.get("unit") == "examples" else _PRETRAINING:
         if place.startswith("metrics.") and history.get("caveat"):
             continue
-        value: Any = history
-        for key in place.split("."):
-            value = value.get(key) if isinstance(value, Mapping) else None
+        value = facts.get(place)
         if isinstance(value, int | float):
             rows.append(f"| {title} | {value:{style}} |")
         elif isinstance(value, str) and value:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+import huggingface_hub
+
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import atomically
@@ -81,8 +83,6 @@ def fetch(
 
 
 def _cached(name: str, revision: str, weights: bool) -> Path | None:
-    import huggingface_hub  # Slow to import, and a local model does without.
-
     found = (huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in _VOCABULARIES)
     directory = next((Path(file).parent for file in found if isinstance(file, str)), None)
     if directory is None or not weights:
@@ -108,15 +108,11 @@ def _complete_modules(name: str, directory: Path) -> bool:
 
 def _offered(name: str, revision: str) -> tuple[str, set[str]]:
     """The commit that `revision` now stands for, and its files."""
-    import huggingface_hub
-
     info = huggingface_hub.model_info(name, revision=revision, timeout=SECONDS_TO_ANSWER)
     return info.sha or revision, {sibling.rfilename for sibling in info.siblings or []}
 
 
 def _download_modules(name: str, directory: Path, offered: set[str]) -> None:
-    import huggingface_hub
-
     for file in module_files(directory):
         if file in offered:
             huggingface_hub.hf_hub_download(name, file, revision=directory.name)
@@ -136,8 +132,6 @@ def _absence(directory: Path, file: str) -> Path:
 
 
 def _download(name: str, revision: str, weights: bool, check_config: Callable[[Path], object] | None) -> Path:
-    import huggingface_hub
-
     commit, offered = _offered(name, revision)
 
     def download(file: str) -> Path:
@@ -162,10 +156,8 @@ def _download(name: str, revision: str, weights: bool, check_config: Callable[[P
             if shard.name != weight_file:
                 download(shard.name)
     if revision != commit:  # The cache notes what a branch stands for only when it is asked by branch.
-        with (
-            contextlib.suppress(UserError),
-            atomically(directory.parent.with_name("refs") / revision) as draft,
-        ):
+        reference = directory.parent.with_name("refs") / revision
+        with contextlib.suppress(UserError), atomically(reference) as draft:
             draft.write_text(commit)
     return directory
 

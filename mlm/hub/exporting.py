@@ -1,6 +1,8 @@
 """Writing a model that transformers loads as it is."""
 
 import contextlib
+import dataclasses
+import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,15 +14,12 @@ from mlm import files
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.card import model_card
-from mlm.hub.contents import ASIDE, Contents, usage_of
-from mlm.hub.cross_encoder import with_activation
 from mlm.hub.download import CONFIG
-from mlm.hub.family import belongs
+from mlm.hub.family import Link, belongs, links_of
 from mlm.hub.fitting import FINE_TUNED, Fit, choose_family, differences, main_head
-from mlm.hub.importing import read_directory
-from mlm.hub.links import Link, links_of
-from mlm.hub.loaded_model import LoadedModel
-from mlm.hub.sentence_modules import write_modules
+from mlm.hub.importing import ASIDE, Contents, read_directory
+from mlm.hub.loaded_model import LoadedModel, usage_of
+from mlm.hub.sentence_modules import with_activation, write_modules
 from mlm.hub.tensors import SAFETENSORS
 from mlm.text.tokenizers import Tokenizer
 
@@ -58,15 +57,17 @@ def new_directory(out: Path) -> Iterator[Path]:
         yield draft
 
 
-def tokenizers_agree(before: Tokenizer, after: Tokenizer) -> bool:
-    """Whether two tokenizers have the same special ids, and split some awkward texts alike."""
-    return _behaviour(before) == _behaviour(after)
+def behaviour(tokenizer: Tokenizer) -> object:
+    """What an export must keep of a tokenizer: its special ids, and how it splits some awkward texts."""
+    ids = [tokenizer.encode(text).ids for text in _PROBES]
+    return tokenizer.size, tokenizer.special, tokenizer.separators, ids
 
 
 def _write_weights(loaded: LoadedModel, fit: Fit, file: Path, out: Path) -> None:
     tensors, contents = _arrange(loaded, fit)
+    metadata = {"format": "pt", "mlm": json.dumps(dataclasses.asdict(contents))}
     try:
-        safetensors.numpy.save_file(tensors, file, metadata={"format": "pt", **contents.to_metadata()})
+        safetensors.numpy.save_file(tensors, file, metadata=metadata)
     except safetensors.SafetensorError as error:
         raise UserError(f"cannot write {out}: {error}.") from error
     shutil.copymode(file.with_name(CONFIG), file)  # safetensors makes a file that only its owner can read.
@@ -122,11 +123,6 @@ def _changes(before: LoadedModel, after: LoadedModel) -> list[str]:
         for name in sorted(old.keys() | new.keys()):
             if name not in old or name not in new or not np.array_equal(old[name], new[name], equal_nan=True):
                 changed.append(f"{name} differs")
-    if not tokenizers_agree(before.tokenizer, after.tokenizer):
+    if behaviour(before.tokenizer) != behaviour(after.tokenizer):
         changed.append("the tokenizer gives other ids")
     return changed
-
-
-def _behaviour(tokenizer: Tokenizer) -> object:
-    ids = [tokenizer.encode(text).ids for text in _PROBES]
-    return tokenizer.size, tokenizer.special, tokenizer.separators, ids

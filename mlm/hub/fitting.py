@@ -1,16 +1,16 @@
 """Finding the family and config that express a model exactly: by writing a config and reading it back."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 from mlm.errors import UserError
 from mlm.hub.families import FAMILIES
-from mlm.hub.family import Family
+from mlm.hub.family import Family, numbered_labels
 from mlm.hub.loaded_model import LoadedModel
-from mlm.hub.settings import Config, numbered_labels, write_options
+from mlm.hub.settings import Config, write_options
 from mlm.models.architecture import USAGE, Architecture, HeadSpec
 
-Described = TypeVar("Described", Architecture, HeadSpec)
+Described = Architecture | HeadSpec
 
 FINE_TUNED = ("classify", "tag", "answer")
 _TASK_HEADS = ("generate", *FINE_TUNED, "replaced")
@@ -54,8 +54,9 @@ def _fit(loaded: LoadedModel, family: Family) -> Fit:
     written |= write_options(family.options, architecture, architecture)
     try:
         at_odds = differences(architecture, family.read(base | written), "model.")
-    except UserError as error:
-        at_odds = [*_fixed_differences(architecture, family), str(error).rstrip(".")]
+    except UserError as error:  # It is still ranked, by what is at odds whatever the config says.
+        fixed = {name: value for name, value in family.options.items() if isinstance(value, bool | int | str)}
+        at_odds = [*differences(architecture, fixed, "model."), str(error).rstrip(".")]
     # RoBERTa's positions follow from this id, and transformers would skip every token that has it.
     if (pad := (base | written)["pad_token_id"]) not in (base["pad_token_id"], inherited.get("pad_token_id")):
         at_odds.append(f"the padding id, {base['pad_token_id']} (it needs {pad})")
@@ -84,38 +85,24 @@ def main_head(loaded: LoadedModel) -> str:
 
 def _token_ids(loaded: LoadedModel) -> dict[str, int | None]:
     special = loaded.tokenizer.special
-    ids = {
-        "pad": special.pad,
-        "bos": special.start,
-        "cls": special.start,
-        "eos": special.end,
-        "sep": special.end,
-    }
+    pad, start, end = special.pad, special.start, special.end
+    ids = {"pad": pad, "bos": start, "cls": start, "eos": end, "sep": end}
     if loaded.architecture.decoder_layers:
-        ids["decoder_start"] = special.pad
+        ids["decoder_start"] = pad
     return {f"{role}_token_id": token_id for role, token_id in ids.items()}
 
 
-def _fixed_differences(architecture: Architecture, family: Family) -> list[str]:
-    """What is at odds whatever the config says, for ranking a family whose config cannot even be read."""
-    fixed = {name: value for name, value in family.options.items() if isinstance(value, bool | int | str)}
-    return _compare(_effective(architecture), fixed, "model.")
-
-
-def differences(wanted: Described, got: Described, label: str = "") -> list[str]:
+def differences(wanted: Described, got: Described | dict[str, Any], label: str = "") -> list[str]:
     """The options in which two architectures or heads differ, of those that bear on their outputs."""
-    return _compare(_effective(wanted), _effective(got), label)
-
-
-def _compare(wanted: dict[str, Any], got: dict[str, Any], label: str) -> list[str]:
+    found = got if isinstance(got, dict) else _effective(got)
     return [
-        f"{label}{name}={value} (it has {got[name]})"
-        for name, value in wanted.items()
-        if got.get(name, value) != value
+        f"{label}{name}={value} (it has {found[name]})"
+        for name, value in _effective(wanted).items()
+        if found.get(name, value) != value
     ]
 
 
-def _effective(options: Architecture | HeadSpec) -> dict[str, Any]:
+def _effective(options: Described) -> dict[str, Any]:
     """Leaves out each option that has no effect beside the others."""
     if isinstance(options, HeadSpec):
         if options.labels == numbered_labels(len(options.labels)):

@@ -1,6 +1,7 @@
 """Reading a Hugging Face model, without PyTorch or transformers."""
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Iterable
@@ -16,18 +17,18 @@ from mlm.config.trust import check_trusted
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub import download
-from mlm.hub.contents import ASIDE, Contents
-from mlm.hub.cross_encoder import read_cross_encoder
 from mlm.hub.families import FAMILIES
-from mlm.hub.family import Family, belongs
-from mlm.hub.links import Link, links_of
-from mlm.hub.loaded_model import LoadedModel
-from mlm.hub.sentence_modules import dense_links, read_modules
+from mlm.hub.family import Family, Link, belongs, links_of
+from mlm.hub.loaded_model import LastRun, LoadedModel, usage_of
+from mlm.hub.sentence_modules import dense_links, read_cross_encoder, read_modules
 from mlm.hub.settings import Config, blaming, demand
 from mlm.hub.tensors import Tensors, open_tensors
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import TOKEN_TABLE, ModelDef, Weights
 from mlm.text.tokenizers import load_tokenizer
+
+ASIDE = "mlm."
+"""Begins the name of a tensor whose usual name is taken, or which has none."""
 
 _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
 _BUFFERS = (".position_ids", ".token_type_ids", ".inv_freq")
@@ -35,6 +36,20 @@ _BUFFERS = (".position_ids", ".token_type_ids", ".inv_freq")
 _NOT_INHERITED = re.compile(
     r"_.*|architectures|auto_map|(torch_)?dtype|transformers_version|tokenizer_class|num_labels"
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """The list of heads, and how they were trained, which an export keeps in its weight file's metadata.
+
+    A config names one class, so one head. The list is kept with the tensors because transformers copies
+    unknown config entries into every model fine-tuned from this one, where they would no longer be true.
+    """
+
+    placed: list[str]  # Heads under the family's own names, which the config describes.
+    aside: dict[str, HeadSpec]  # Heads under our names.
+    last_run: LastRun | None = None
+    usage: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # Of the placed heads.
 
 
 def import_model(source: str, *, on_host: bool = False) -> LoadedModel:
@@ -65,9 +80,10 @@ def read_directory(directory: Path, source: str, *, on_host: bool = False) -> Lo
     family, config, architecture = read_config(directory / download.CONFIG)
     stored, metadata = open_tensors(directory)
     tensors = _under_usual_names(stored, family, architecture)
-    contents = Contents.from_metadata(metadata) or Contents(
-        _find_heads(family, config, architecture, tensors), {}
-    )
+    if "mlm" in metadata:
+        contents = _read_contents(metadata["mlm"])
+    else:
+        contents = Contents(_find_heads(family, config, architecture, tensors), {})
     with blaming(directory / download.CONFIG):
         layouts = {name: family.heads[name] for name in contents.placed}
         heads = {name: layout.read(config, architecture) for name, layout in layouts.items()}
@@ -79,9 +95,8 @@ def read_directory(directory: Path, source: str, *, on_host: bool = False) -> Lo
     check_trusted(directory, architecture, heads)
     shapes = ModelDef.of(architecture, heads).shapes
     aside = {name for name in shapes if name.startswith(tuple(f"heads.{head}." for head in contents.aside))}
-    links = links_of(
-        family, architecture, layouts, {name: shapes[name] for name in shapes if name not in aside}
-    )
+    placed = {name: shapes[name] for name in shapes if name not in aside}
+    links = links_of(family, architecture, layouts, placed)
     links += [(ASIDE + name, Link((name,), shapes[name])) for name in sorted(aside)]
     converted = _convert(links, tensors, directory, on_host)
     weights = {name: converted[name] for name in shapes}
@@ -129,6 +144,17 @@ def _family_of(config: Config) -> Family:
             f"the architecture {kind} is not supported; these are: {', '.join(sorted(FAMILIES))}."
         )
     return FAMILIES[kind]
+
+
+def _read_contents(text: str) -> Contents:
+    try:
+        saved = json.loads(text)
+        aside = {name: HeadSpec(**spec) for name, spec in saved["aside"].items()}
+        usage = {name: usage_of(HeadSpec(outputs=0, **each)) for name, each in saved.get("usage", {}).items()}
+        last_run = LastRun(**run) if (run := saved.get("last_run")) else None
+        return Contents(list(saved["placed"]), aside, last_run, usage)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"the list of heads in the weight file cannot be read: {error}.") from error
 
 
 def _under_usual_names(stored: Tensors, family: Family, architecture: Architecture) -> Tensors:

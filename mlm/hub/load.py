@@ -12,10 +12,9 @@ import numpy as np
 from mlm.config import Config, flatten, inherits_shape, longest_row
 from mlm.errors import UserError
 from mlm.files import absolute, is_remote, on_disk, reading, user_path
-from mlm.hub.contents import LastRun
 from mlm.hub.download import CONFIG, is_hub_name, locate
 from mlm.hub.importing import import_model, read_config
-from mlm.hub.loaded_model import ONNX_MANIFEST, LoadedModel
+from mlm.hub.loaded_model import ONNX_MANIFEST, LastRun, LoadedModel
 from mlm.models.architecture import Architecture
 from mlm.models.model import ModelDef, Weights
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
@@ -45,7 +44,7 @@ def load_to_use(source: str) -> LoadedModel:
     """As `load_model`, but `source` may also be an ONNX export, which can be run and not trained."""
     if (export := _find_onnx(source)) is None:
         return load_model(source)
-    from mlm.hub.onnx.directory import read_export
+    from mlm.hub.onnx.session import read_export
 
     with on_disk(export) as local:
         return read_export(local, str(export))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,8 +12,7 @@ import xxhash
 from mlm.config import TASK_LENGTHS
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.hub.contents import LastRun
-from mlm.models.architecture import Architecture, HeadSpec, generator_architecture, masked_lm_head
+from mlm.models.architecture import USAGE, Architecture, HeadSpec, generator_architecture, masked_lm_head
 from mlm.models.model import ModelDef, Weights
 from mlm.text.tokenizers import Tokenizer
 
@@ -23,6 +23,32 @@ ONNX_MANIFEST = "export.json"
 """The file by which an ONNX export is known. It is named here so that asking imports no runtime."""
 
 _NOT_IN_FINGERPRINT = ("reading", "score_activation", "similarity")  # They change no logit and no vector.
+
+
+def usage_of(spec: HeadSpec) -> dict[str, Any]:
+    """How a head is meant to be used, for which no config has an entry."""
+    return {name: value for name, value in vars(spec).items() if name in USAGE}
+
+
+@dataclasses.dataclass(frozen=True)
+class LastRun:
+    """What using a model needs to know about the run that last trained it."""
+
+    heads: list[str]  # Any others were carried along, and no longer fit the encoder.
+    length: int
+    known_length: int  # Positions beyond it were never trained.
+    settings: dict[str, str]  # Those of masking and the losses, as they would be typed.
+    pretraining_tokens: int = 0  # Of this run and all before it; 0 unless the first of them was made here.
+
+    def __post_init__(self) -> None:
+        lengths_fit = all(isinstance(each, int) and each >= 8 for each in (self.length, self.known_length))
+        typed = all(
+            re.match(r"masking\.|loss\.", key) and isinstance(text, str)
+            for key, text in self.settings.items()
+        )
+        counted = isinstance(self.pretraining_tokens, int) and self.pretraining_tokens >= 0
+        if not (lengths_fit and typed and counted and isinstance(self.heads, list)):
+            raise ValueError("its account of the last run is damaged")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The modules that sentence-transformers puts after an encoder, which here are the `embed` head.
+"""What sentence-transformers adds to a model: modules, here the `embed` head, or a `CrossEncoder`'s settings.
 
 Releases before 6 and since spell them differently. Both are read; the older way is written, as all load it.
 """
@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from mlm import files
 from mlm.errors import UserError
-from mlm.hub.links import Link
+from mlm.hub.family import Link
 from mlm.hub.settings import Config, blaming, demand, refuse
 from mlm.hub.tensors import SAFETENSORS, TORCH_FILE, Tensors, open_tensors
 from mlm.models.architecture import Architecture, HeadSpec
@@ -33,6 +33,10 @@ _POOLING_FLAGS = {
 }
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu", "Identity": ""}
 _CURE = f"To use the encoder alone, copy the model without its {MODULES}."
+# Where a cross-encoder's config has its activation: before release 4, and since. The newest have a file.
+_OLD_ENTRY, _SECTION = "sbert_ce_default_activation_function", "sentence_transformers"
+_SCORE_ACTIVATIONS = {"Identity": "", "Sigmoid": "sigmoid", "Tanh": "tanh"}
+_SCORE_CURE = "To get the logits, set it to torch.nn.Identity in a copy of the model."
 
 
 def module_files(directory: Path) -> Iterator[str]:
@@ -111,15 +115,44 @@ def write_modules(directory: Path, architecture: Architecture, spec: HeadSpec, w
         _write_dense(directory / "2_Dense", tensors, spec.activation if spec.dense_width else "")
 
 
-def default_prompt(settings: Config) -> str:
+def read_cross_encoder(config_file: Path, config: Config, spec: HeadSpec) -> HeadSpec:
+    """`spec` with the stored activation and default prompt. Any other classifier's comes back as it is."""
+    file = config_file.with_name(MODEL_SETTINGS)
+    saved = _settings(file) if file.with_name(MODULES).is_file() else {}
+    with blaming(file):
+        settings = saved if saved.get("model_type") == "CrossEncoder" else {}
+        prefix = _default_prompt(settings) or spec.prefix
+    with blaming(file if settings.get("activation_fn") else config_file, _SCORE_CURE):
+        section = config.get(_SECTION) or {}
+        named = settings.get("activation_fn") or section.get("activation_fn") or config.get(_OLD_ENTRY)
+        if not named:  # Only a model that says it is a cross-encoder gets their default.
+            named = "Sigmoid" if (settings or section) and spec.outputs == 1 else "Identity"
+        # Classes get a softmax anyway.
+        known = _SCORE_ACTIVATIONS | ({"Softmax": ""} if spec.outputs > 1 else {})
+        if (name := _bare_name(named)) not in known:
+            refuse("activation_fn", named, known)
+    return dataclasses.replace(spec, prefix=prefix, score_activation=known[name])
+
+
+def with_activation(config: Config, spec: HeadSpec | None) -> dict[str, Any]:
+    """`config` with the activation of its classifier, if it has one, in place of an inherited one."""
+    entries = {key: value for key, value in config.items() if key not in (_OLD_ENTRY, _SECTION)}
+    # Unless it is told otherwise, sentence-transformers puts a sigmoid on a single output.
+    if spec and (spec.score_activation or spec.outputs == 1):
+        name = next(theirs for theirs, ours in _SCORE_ACTIVATIONS.items() if ours == spec.score_activation)
+        entries |= {_OLD_ENTRY: f"torch.nn.{name}", _SECTION: {"activation_fn": f"torch.nn.{name}"}}
+    return entries
+
+
+def _default_prompt(settings: Config) -> str:
     """The prompt that sentence-transformers uses when none is named."""
     name = settings.get("default_prompt_name")
     return str(settings["prompts"][name] or "") if name else ""
 
 
-def torch_class(path: str) -> str:
-    """The bare name of one of PyTorch's modules, to look up in a table: nothing is ever imported."""
-    return path.rpartition(".")[2] if path.startswith("torch.nn.") else path
+def _bare_name(path: str, package: str = "torch.nn.") -> str:
+    """The name of one of that package's classes, to look up in a table: nothing is ever imported."""
+    return path.rpartition(".")[2] if path.startswith(package) else path
 
 
 def _write_dense(folder: Path, tensors: dict[str, np.ndarray], activation: str) -> None:
@@ -141,7 +174,7 @@ def _folders(directory: Path) -> dict[str, str]:
         return {}
     modules = files.read_json(file)
     with blaming(file):
-        kinds = [_kind(module["type"]) for module in modules]
+        kinds = [_bare_name(module["type"], "sentence_transformers.") for module in modules]
         if kinds == ["Transformer"]:
             return {}
         if kinds != [*_ORDER[:2], *(kind for kind in _ORDER[2:] if kind in kinds)]:
@@ -154,10 +187,6 @@ def _folders(directory: Path) -> dict[str, str]:
             if not folder.replace("_", "").replace("-", "").isalnum():
                 raise UserError(f"the path {folder!r} is not a folder beside it.")
         return folders
-
-
-def _kind(class_name: str) -> str:
-    return class_name.rpartition(".")[2] if class_name.startswith("sentence_transformers.") else class_name
 
 
 def _settings(file: Path) -> Config:
@@ -185,7 +214,7 @@ def _read_model_settings(file: Path) -> dict[str, Any]:
         query = prompts.get("query") or ""
         document = prompts.get("document") or prompts.get("passage") or prompts.get("corpus") or ""
         if not (query or document):
-            query = document = default_prompt(config)
+            query = document = _default_prompt(config)
         similarity = str(config.get("similarity_fn_name") or "cosine").removesuffix("_product")
         return {"prefix": str(query), "document_prefix": str(document), "similarity": similarity}
 
@@ -210,7 +239,7 @@ def _read_dense(file: Path) -> dict[str, Any]:
         pooled = "sentence_embedding"
         demand(config, use_residual=False, module_input_name=pooled, module_output_name=pooled)
         function = config.get("activation_function", "torch.nn.Tanh")
-        if (name := torch_class(function)) not in _ACTIVATIONS:
+        if (name := _bare_name(function)) not in _ACTIVATIONS:
             refuse("activation_function", function, _ACTIVATIONS)
         width, bias = int(config["out_features"]), bool(config.get("bias", True))
         if width < 1:

@@ -43,22 +43,18 @@ def entry(key: str, default: Any = _REQUIRED, meanings: Mapping[Any, Any] | None
 
     def read(config: Config) -> Any:
         value = config[key] if default is _REQUIRED else config.get(key, default)
-        if meanings is None:
-            return _of_kind(key, value, int if default is _REQUIRED else type(default))
-        return meanings[value] if value in list(meanings) else refuse(key, value, meanings)
+        if meanings is not None:
+            return meanings[value] if value in list(meanings) else refuse(key, value, meanings)
+        allowed, wanted = _KINDS[int if default is _REQUIRED else type(default)]
+        if type(value) not in allowed:
+            raise UserError(f"{key}={json.dumps(value)} must be {wanted}.")
+        return value
 
     def write(value: Any, _: Architecture) -> Config:
         spellings = [value] if meanings is None else [name for name in meanings if meanings[name] == value]
         return {key: spellings[0]} if spellings else {}
 
     return Setting(read, write)
-
-
-def _of_kind(key: str, value: Any, kind: type) -> Any:
-    allowed, wanted = _KINDS[kind]
-    if type(value) not in allowed:
-        raise UserError(f"{key}={json.dumps(value)} must be {wanted}.")
-    return value
 
 
 def refuse(key: str, value: Any, supported: Iterable[str] = ()) -> NoReturn:
@@ -112,60 +108,3 @@ ACTIVATIONS = {
     "swish": "silu",
     "tanh": "tanh",
 }
-
-
-def numbered_labels(count: int) -> tuple[str, ...]:
-    """What transformers calls classes that were given no names."""
-    return tuple(f"LABEL_{index}" for index in range(count))
-
-
-def _read_labels(config: Config) -> tuple[str, ...]:
-    if not (names := config.get("id2label")):
-        return numbered_labels(config.get("num_labels", config.get("_num_labels", 2)))
-    if set(names) != set(map(str, range(len(names)))):
-        raise UserError(f"id2label must number its {len(names)} labels from 0, without gaps.")
-    return tuple(str(names[str(index)]) for index in range(len(names)))
-
-
-def _write_labels(labels: tuple[str, ...], _: Architecture) -> Config:
-    return {
-        "id2label": {str(index): label for index, label in enumerate(labels)},
-        "label2id": {label: index for index, label in enumerate(labels)},
-    }
-
-
-LABELLED: Options = {
-    "outputs": Setting(
-        lambda config: len(_read_labels(config)),
-        lambda count, arch: _write_labels(numbered_labels(count), arch),
-    ),
-    "labels": Setting(_read_labels, lambda labels, arch: _write_labels(labels, arch) if labels else {}),
-}
-"""The options of a head that predicts classes."""
-
-
-def _read_multi_label(config: Config) -> bool:
-    if (kind := config.get("problem_type")) == "regression" and len(_read_labels(config)) > 1:
-        raise UserError("problem_type=regression is supported for one label only.")
-    return kind == "multi_label_classification"
-
-
-def _write_outputs(count: int, architecture: Architecture) -> Config:
-    kind = "regression" if count == 1 else "single_label_classification"
-    return {**_write_labels(numbered_labels(count), architecture), "problem_type": kind}
-
-
-CLASSIFYING: Options = {
-    **LABELLED,
-    "outputs": Setting(LABELLED["outputs"].read, _write_outputs),
-    "multi_label": Setting(
-        _read_multi_label, lambda many, _: {"problem_type": "multi_label_classification"} if many else {}
-    ),
-}
-"""The options of a head that gives a whole text one class, several, or a number."""
-
-ANSWERING: Options = {"outputs": Setting(lambda config: 2, LABELLED["outputs"].write)}
-"""An answer's start and end. Transformers counts them as labels, so those of an earlier head must go."""
-
-OVER_VOCABULARY: Options = {"outputs": entry("vocab_size"), "tied": entry("tie_word_embeddings", True)}
-"""The options of a head that predicts tokens."""

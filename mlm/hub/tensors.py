@@ -76,9 +76,7 @@ def _read(file: Path, name: str) -> np.ndarray:
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[safetensors.safe_open]:
     try:
-        with safetensors.safe_open(file, framework="numpy") as opened:
+        with files.reading(file), safetensors.safe_open(file, framework="numpy") as opened:
             yield opened
-    except OSError as error:
-        raise UserError(f"cannot read {file}: {error.strerror or error}.") from error
     except safetensors.SafetensorError as error:
         raise UserError(f"{file} is cut short or damaged ({error}). Copy or download it again.") from error

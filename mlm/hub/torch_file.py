@@ -22,6 +22,7 @@ import ml_dtypes
 import numpy as np
 
 from mlm.errors import UserError
+from mlm.files import reading
 
 MAX_PICKLE_BYTES = 2 << 20  # Describes some ten thousand tensors.
 MAX_AXES = 16
@@ -108,11 +109,7 @@ def _read(path: Path, verified: set[_Extent], tensor: _Tensor, extent: _Extent) 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[io.BufferedReader]:
     """Opens `path`, and turns whatever its contents make go wrong into a message that names it."""
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}.") from error
-    with file:
+    with reading(path), path.open("rb") as file:
         try:
             yield file
         except _Refusal as refusal:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
-from mlm.hub.onnx.agreement import Inputs
 from mlm.hub.onnx.exporting import export_onnx
+from mlm.hub.onnx.quantising import Inputs
 from mlm.inference.opening import head_for, refuse_skipped_prefix, task_of
 from mlm.models.model import ModelDef
 from mlm.tasks.answer.data import read_questions

@@ -10,10 +10,9 @@ import safetensors.numpy
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
-from mlm.hub.contents import LastRun
 from mlm.hub.exporting import export_hf
 from mlm.hub.importing import import_model
-from mlm.hub.loaded_model import LoadedModel
+from mlm.hub.loaded_model import LastRun, LoadedModel
 from mlm.models.architecture import Architecture, HeadSpec, masked_lm_head
 from mlm.models.model import ModelDef
 from mlm.text.tokenizers import load_tokenizer

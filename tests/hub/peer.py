@@ -9,7 +9,7 @@ import optax
 import torch
 
 from mlm.hub.families import FAMILIES
-from mlm.hub.links import links_of
+from mlm.hub.family import links_of
 from mlm.models.model import ModelDef
 
 IGNORED = -100

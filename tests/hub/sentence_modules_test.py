@@ -7,9 +7,9 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
-from mlm.hub.contents import LastRun
 from mlm.hub.exporting import export_hf
 from mlm.hub.importing import import_model
+from mlm.hub.loaded_model import LastRun
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import ModelDef
 from tests.hub.references import save_reference, torch

@@ -7,9 +7,9 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
-from mlm.hub.contents import LastRun
 from mlm.hub.exporting import export_hf
 from mlm.hub.importing import import_model
+from mlm.hub.loaded_model import LastRun
 from mlm.hub.task_heads import task_head
 from mlm.models.model import ModelDef
 from mlm.tasks.embed.objective import MEAN_POOLED

@@ -2,18 +2,8 @@
 
 import dataclasses
 
-from mlm.hub.family import Family, HeadLayout, within
-from mlm.hub.settings import (
-    ACTIVATIONS,
-    ANSWERING,
-    CLASSIFYING,
-    LABELLED,
-    OVER_VOCABULARY,
-    Config,
-    Setting,
-    demand,
-    entry,
-)
+from mlm.hub.family import ANSWERING, CLASSIFYING, LABELLED, OVER_VOCABULARY, Family, HeadLayout, within
+from mlm.hub.settings import ACTIVATIONS, Config, Setting, demand, entry
 
 SIZES = {
     "vocab_size": entry("vocab_size"),
@@ -66,18 +56,9 @@ def modules(prefix: str, block: dict[str, str] = BLOCK, layer: str = "encoder.la
     return embeddings | within("encoder.blocks.{}.", prefix + layer, block)
 
 
-MASKED_LM = HeadLayout(
-    "ForMaskedLM",
-    {**OVER_VOCABULARY, "activation": ACTIVATION},
-    dense="cls.predictions.transform.dense",
-    norm="cls.predictions.transform.LayerNorm",
-    output="cls.predictions.decoder",
-    bias_copy="cls.predictions.bias",
-)
-PER_TOKEN_HEADS = {
-    "tag": HeadLayout("ForTokenClassification", LABELLED, output="classifier"),
-    "answer": HeadLayout("ForQuestionAnswering", ANSWERING, output="qa_outputs"),
-}
+def masked_lm(dense: str, norm: str, output: str, bias_copy: str = "", **options: Setting) -> HeadLayout:
+    """The layout of a head that predicts masked tokens."""
+    return HeadLayout("ForMaskedLM", {**OVER_VOCABULARY, **options}, dense, norm, output, bias_copy)
 
 
 def classifier(activation: str | Setting, dense: str, output: str = "classifier") -> HeadLayout:
@@ -90,6 +71,18 @@ def _check(config: Config) -> None:
     demand(config, position_embedding_type="absolute", embedding_size=config["hidden_size"])
 
 
+MASKED_LM = masked_lm(
+    "cls.predictions.transform.dense",
+    "cls.predictions.transform.LayerNorm",
+    "cls.predictions.decoder",
+    "cls.predictions.bias",
+    activation=ACTIVATION,
+)
+PER_TOKEN_HEADS = {
+    "tag": HeadLayout("ForTokenClassification", LABELLED, output="classifier"),
+    "answer": HeadLayout("ForQuestionAnswering", ANSWERING, output="qa_outputs"),
+}
+_POOLER = "bert.pooler.dense"
 _POOLED = {"pooling": "first", "activation": "tanh"}
 
 BERT = Family(
@@ -101,15 +94,12 @@ BERT = Family(
     modules=modules("bert."),
     heads={
         "masked_lm": MASKED_LM,
-        "classify": classifier("tanh", "bert.pooler.dense"),
+        "classify": classifier("tanh", _POOLER),
         **PER_TOKEN_HEADS,
         "next_sentence": HeadLayout(
-            "ForNextSentencePrediction",
-            _POOLED | {"outputs": 2},
-            dense="bert.pooler.dense",
-            output="cls.seq_relationship",
+            "ForNextSentencePrediction", _POOLED | {"outputs": 2}, _POOLER, output="cls.seq_relationship"
         ),
-        "pooler": HeadLayout("Model", _POOLED | {"outputs": 0}, dense="bert.pooler.dense"),
+        "pooler": HeadLayout("Model", _POOLED | {"outputs": 0}, dense=_POOLER),
     },
 )
 
@@ -134,14 +124,7 @@ ROBERTA = Family(
     check=_check,
     modules=modules("roberta."),
     heads={
-        "masked_lm": HeadLayout(
-            "ForMaskedLM",
-            OVER_VOCABULARY,
-            dense="lm_head.dense",
-            norm="lm_head.layer_norm",
-            output="lm_head.decoder",
-            bias_copy="lm_head.bias",
-        ),
+        "masked_lm": masked_lm("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias"),
         "classify": classifier("tanh", "classifier.dense", "classifier.out_proj"),
         **PER_TOKEN_HEADS,
         "pooler": HeadLayout("Model", _POOLED | {"outputs": 0}, dense="roberta.pooler.dense"),
@@ -160,12 +143,11 @@ ELECTRA = Family(
     check=lambda config: demand(config, position_embedding_type="absolute"),
     modules=modules("electra.") | {"encoder.embeddings.projection": "electra.embeddings_project"},
     heads={
-        "masked_lm": HeadLayout(
-            "ForMaskedLM",
-            {**OVER_VOCABULARY, "dense_width": _EMBEDDING_WIDTH},
-            dense="generator_predictions.dense",
-            norm="generator_predictions.LayerNorm",
-            output="generator_lm_head",
+        "masked_lm": masked_lm(
+            "generator_predictions.dense",
+            "generator_predictions.LayerNorm",
+            "generator_lm_head",
+            dense_width=_EMBEDDING_WIDTH,
         ),
         "classify": classifier("gelu", "classifier.dense", "classifier.out_proj"),
         **PER_TOKEN_HEADS,
@@ -208,12 +190,8 @@ DISTILBERT = Family(
     },
     modules=modules("distilbert.", _DISTILBERT_BLOCK, "transformer.layer.{}."),
     heads={
-        "masked_lm": HeadLayout(
-            "ForMaskedLM",
-            {**OVER_VOCABULARY, "activation": _DISTILBERT_ACTIVATION},
-            dense="vocab_transform",
-            norm="vocab_layer_norm",
-            output="vocab_projector",
+        "masked_lm": masked_lm(
+            "vocab_transform", "vocab_layer_norm", "vocab_projector", activation=_DISTILBERT_ACTIVATION
         ),
         "classify": classifier("relu", "pre_classifier"),
         **PER_TOKEN_HEADS,

@@ -1,20 +1,8 @@
 """ModernBERT. Transformers 4 and 5 spell its layer pattern and RoPE bases differently; both are written."""
 
 from mlm.hub.families import bert
-from mlm.hub.family import Family, HeadLayout, within
-from mlm.hub.settings import (
-    ACTIVATIONS,
-    ANSWERING,
-    CLASSIFYING,
-    LABELLED,
-    OVER_VOCABULARY,
-    Config,
-    Options,
-    Setting,
-    demand,
-    entry,
-    refuse,
-)
+from mlm.hub.family import ANSWERING, CLASSIFYING, LABELLED, OVER_VOCABULARY, Family, HeadLayout, within
+from mlm.hub.settings import ACTIVATIONS, Config, Options, Setting, demand, entry, refuse
 from mlm.models.architecture import Architecture
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"

@@ -1,7 +1,7 @@
 """T5 v1.0 and v1.1 (which Flan-T5 shares), with or without the decoder."""
 
-from mlm.hub.family import Family, HeadLayout, within
-from mlm.hub.settings import ACTIVATIONS, OVER_VOCABULARY, Config, Setting, demand, entry, refuse
+from mlm.hub.family import OVER_VOCABULARY, Family, HeadLayout, within
+from mlm.hub.settings import ACTIVATIONS, Config, Setting, demand, entry, refuse
 from mlm.models.architecture import Architecture
 
 
@@ -52,10 +52,8 @@ def _stack(name: str, attentions: dict[str, str], ffn_index: int, gated: bool) -
 
 
 def _modules(architecture: Architecture) -> dict[str, str]:
-    own, cross = (
-        _attention("attention", 0, "SelfAttention"),
-        _attention("cross_attention", 1, "EncDecAttention"),
-    )
+    own = _attention("attention", 0, "SelfAttention")
+    cross = _attention("cross_attention", 1, "EncDecAttention")
     return {
         "encoder.embeddings.tokens": "shared",
         **_stack("encoder", own, 1, architecture.gated),
@@ -64,6 +62,11 @@ def _modules(architecture: Architecture) -> dict[str, str]:
 
 
 _DROPOUT = entry("dropout_rate", 0.1)
+_OUTPUT = {
+    **OVER_VOCABULARY,
+    "output_bias": False,
+    "input_scale": Setting(_read_output_scale, lambda scale, _: {"scale_decoder_outputs": scale != 1}),
+}
 
 T5 = Family(
     model_type="t5",
@@ -94,18 +97,6 @@ T5 = Family(
     check=lambda config: demand(config, decoder_start_token_id=config.get("pad_token_id", 0)),
     modules=_modules,
     other_names={"encoder.embed_tokens.": "shared.", "decoder.embed_tokens.": "shared."},
-    heads={
-        "generate": HeadLayout(
-            "ForConditionalGeneration",
-            {
-                **OVER_VOCABULARY,
-                "output_bias": False,
-                "input_scale": Setting(
-                    _read_output_scale, lambda scale, _: {"scale_decoder_outputs": scale != 1}
-                ),
-            },
-            output="lm_head",
-        )
-    },
+    heads={"generate": HeadLayout("ForConditionalGeneration", _OUTPUT, output="lm_head")},
     headless_task=lambda architecture: "Model" if architecture.decoder_layers else "EncoderModel",
 )

@@ -3,22 +3,40 @@
 import dataclasses
 import math
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
+import numpy as np
+from jax import Array
+
+from mlm import files
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.hub.exporting import new_directory, tokenizers_agree
-from mlm.hub.loaded_model import LoadedModel
-from mlm.hub.onnx.agreement import Inputs, Measure, samples
-from mlm.hub.onnx.checks import Gap, gap_to_jax
-from mlm.hub.onnx.directory import GRAPH, OnnxModel, read_export, write_description
+from mlm.hub.exporting import behaviour, new_directory
+from mlm.hub.loaded_model import ONNX_MANIFEST, LoadedModel
+from mlm.hub.onnx import session
 from mlm.hub.onnx.matrices import Matrices
 from mlm.hub.onnx.model import build_graph
-from mlm.hub.onnx.quantising import describe, measure_sensitivities, search
-from mlm.hub.onnx.session import output_names
-from mlm.models.model import ModelDef
+from mlm.hub.onnx.quantising import Inputs, Measure, built_in_text, describe, samples, search
+from mlm.hub.onnx.session import GRAPH, OnnxModel, Session, output_names, read_export
+from mlm.models.architecture import HeadSpec
+from mlm.models.model import ModelDef, Weights
+from mlm.models.temperature import LOG_SCALE, scale_of
+from mlm.pipeline.framing import Framer
 
 USUAL_GAP, LARGEST_GAP = 1e-4, 1e-3  # Relative. Between them, rounding in float32 may still be the cause.
 MAX_BYTES = 2_100_000_000  # Of weights. Protobuf, and so an ONNX file, ends at 2 GiB.
+_LONGEST_PROBE = 160  # Beyond ModernBERT's window, and the distances that DeBERTa tells apart exactly.
+
+
+class Gap(NamedTuple):
+    absolute: float
+    relative: float  # As a share of the text's largest output, where that is above 1.
+
+    @property
+    def as_share(self) -> str:
+        """Words to follow the absolute gap, where that alone would look large."""
+        return f", which is {self.relative:.0e} of the largest output" if self.absolute > USUAL_GAP else ""
 
 
 def export_onnx(
@@ -40,19 +58,17 @@ def export_onnx(
     with new_directory(out) as draft:
 
         def write(matrices: Matrices) -> OnnxModel:
-            (draft / GRAPH).write_bytes(build_graph(model, heads, matrices).model.SerializeToString())
+            (draft / GRAPH).write_bytes(build_graph(model, heads, matrices))
             return read_export(draft, str(out))
 
-        write_description(dataclasses.replace(loaded, heads=described), heads[0], draft, int8=int8)
+        _write_description(dataclasses.replace(loaded, heads=described), heads[0], draft, int8=int8)
         exact = write(Matrices())
         gap = _checked(loaded, heads, exact, out)
         if int8:
             measures = [Measure(loaded, head, beside=head != heads[0]) for head in heads]
             searched, held_out, probe = samples(measures, inputs, exact)
             del exact  # Its sessions hold several copies of the weights.
-            matrices, agreements = search(
-                write, searched, held_out, lambda: measure_sensitivities(model, measures[0], probe)
-            )
+            matrices, agreements = search(write, searched, held_out, model, measures[0], probe)
             if failed := [each for each in agreements if not each.is_enough]:
                 cure = "" if inputs else ", or name text that suits the model with --data"
                 raise UserError(
@@ -63,25 +79,68 @@ def export_onnx(
     outputs = " and ".join(name for each in heads for name in output_names(each))
     log.info(f"Wrote {out}: {written / 1e6:,.1f} MB{' in int8' * int8}, giving {outputs}.")
     report = log.info if gap.relative <= USUAL_GAP else log.warning
-    report(f"In float32, ONNX Runtime is within {gap.absolute:.0e} of JAX at three shapes{_beside(gap)}.")
+    report(f"In float32, ONNX Runtime is within {gap.absolute:.0e} of JAX at three shapes{gap.as_share}.")
     if int8:
         kept = " and ".join(each.words for each in agreements)
         log.info(f"Held out, int8{describe(matrices)} keeps {kept}.")
 
 
-def _beside(gap: Gap) -> str:
-    return f", which is {gap.relative:.0e} of the largest output" if gap.absolute > USUAL_GAP else ""
+def _write_description(loaded: LoadedModel, head: str, directory: Path, *, int8: bool) -> None:
+    """All but the graph. The first entries of the manifest are for programs that run it without mlm."""
+    arch, spec = loaded.architecture, loaded.heads.get(head, HeadSpec(outputs=0))
+    length = loaded.usual_length(head, spec)
+    loaded.tokenizer.export(directory, max_length=length, token_types=arch.token_types > 1)
+    manifest = {
+        "format_version": session.FORMAT_VERSION,
+        "head": head,
+        "labels": spec.labels,
+        "max_length": length,
+        "prefix": spec.prefix,
+        "document_prefix": spec.document_prefix,
+        "score_activation": spec.score_activation,
+        "int8": int8,
+        "logit_scale": float(scale_of(loaded.weights[LOG_SCALE])) if LOG_SCALE in loaded.weights else None,
+        "architecture": dataclasses.asdict(arch),
+        "heads": {name: dataclasses.asdict(each) for name, each in loaded.heads.items()},
+        "last_run": loaded.last_run and dataclasses.asdict(loaded.last_run),
+    }
+    files.write_json(directory / ONNX_MANIFEST, manifest)
 
 
 def _checked(loaded: LoadedModel, heads: list[str], export: OnnxModel, out: Path) -> Gap:
-    if not tokenizers_agree(loaded.tokenizer, export.tokenizer):
+    if behaviour(loaded.tokenizer) != behaviour(export.tokenizer):
         raise UserError(f"{out} was not written, as its tokenizer would give other ids.")
     gap = gap_to_jax(loaded, {head: export.session(head) for head in heads})
     if not math.isfinite(gap.absolute):
         raise UserError(f"{out} was not written: the outputs are not numbers, so the weights are damaged.")
     if gap.relative > LARGEST_GAP:
         raise UserError(
-            f"{out} was not written: ONNX Runtime differs from JAX by {gap.absolute:.1e}{_beside(gap)}; "
+            f"{out} was not written: ONNX Runtime differs from JAX by {gap.absolute:.1e}{gap.as_share}; "
             "use --format=hf."
         )
     return gap
+
+
+def gap_to_jax(loaded: LoadedModel, sessions: dict[str, Session]) -> Gap:
+    """The largest difference in batches of three, two and one, which are ever shorter."""
+    sentences = [text for (text,) in built_in_text(pairs=False)[:_LONGEST_PROBE]]
+    framer = Framer(loaded.tokenizer, min(_LONGEST_PROBE, loaded.architecture.max_length))
+    items = framer.frame_texts([[" ".join(sentences)], sentences[:2], ["Yes."]])
+    model_def, gaps = ModelDef.of(loaded.architecture, loaded.heads), []
+
+    @jax.jit
+    def in_jax(weights: Weights, rows: dict[str, Array]) -> dict[str, Array]:
+        model, tokens, mask = model_def.bind(weights), rows[session.IDS], rows[session.MASK]
+        types = rows[session.TYPES] if loaded.architecture.token_types > 1 else None
+        states = dict.fromkeys(sessions, model.encoder(tokens, mask, types=types))
+        if "masked_lm" in sessions and "mask_decoder" in model.heads:
+            everywhere = jax.lax.broadcasted_iota(tokens.dtype, tokens.shape, 1)
+            states["masked_lm"] = model.at_masks(tokens, mask, everywhere, types=types)
+        return {head: model.logits(head, states[head], mask) for head in sessions}
+
+    for head, expected in jax.device_get(in_jax(loaded.weights, session.padded(items))).items():
+        for first in range(len(items)):
+            for row, found in zip(expected[first:], sessions[head].batch(items[first:]), strict=True):
+                gap = np.abs(row[: len(found)] - found).max()
+                gaps.append((gap, gap / max(1, np.abs(found).max())))
+    return Gap(*np.max(gaps, axis=0).tolist())

@@ -52,10 +52,6 @@ class Value:
         """An end is a number, or a value of the shape [1]."""
         return self.op("Slice", *([end] if isinstance(end, int) else end for end in (start, stop, axis)))
 
-    def halves(self) -> list["Value"]:
-        """Splits the last axis in two."""
-        return self.graph.node("Split", self, outputs=2, axis=-1)
-
     def as_float(self) -> "Value":
         """Casts to float32."""
         return self.op("Cast", to=onnx.TensorProto.FLOAT)

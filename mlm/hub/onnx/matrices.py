@@ -3,6 +3,7 @@
 ONNX Runtime's own quantiser gives a whole batch one scale, so a text's outputs would depend on the others.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Collection
@@ -56,9 +57,7 @@ class Int8Matrices(Matrices):
             values, row_scales = quantise(rows)
             return _int8_product(turned, *self._stored(x.graph, name, values.T, row_scales))
 
-        def exact() -> Value:
-            return Matrices().product(x, name, matrix, transposed=transposed)
-
+        exact = functools.partial(super().product, x, name, matrix, transposed=transposed)
         return self._read(x.graph, name, matrix, quantised, exact)
 
     def rows(self, numbers: Value, name: str, table: np.ndarray) -> Value:
@@ -66,9 +65,8 @@ class Int8Matrices(Matrices):
             weights, scales = self._stored(numbers.graph, name, *quantise(table))
             return weights.op("Gather", numbers).as_float() * scales.op("Gather", numbers).unsqueeze(-1)
 
-        return self._read(
-            numbers.graph, name, table, quantised, lambda: Matrices().rows(numbers, name, table)
-        )
+        exact = functools.partial(super().rows, numbers, name, table)
+        return self._read(numbers.graph, name, table, quantised, exact)
 
     def _read(self, graph: Graph, name: str, matrix: np.ndarray, quantised: Route, exact: Route) -> Value:
         if min(matrix.shape) < _SMALLEST_SIDE:

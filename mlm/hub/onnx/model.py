@@ -4,14 +4,15 @@ It walks the modules of `mlm.models` and takes their weights and options, but re
 Every export is compared with them, so the two cannot drift apart unseen.
 """
 
+import functools
+
 from flax import nnx
 
-from mlm.hub.onnx.attention import Attention
 from mlm.hub.onnx.graph import Graph, Value
-from mlm.hub.onnx.layers import ACTIVATION, Layers
+from mlm.hub.onnx.layers import ACTIVATION, Attention, Layers
 from mlm.hub.onnx.matrices import Matrices
 from mlm.hub.onnx.session import IDS, MASK, TYPES, output_names
-from mlm.models.encoder import Block, Convolution, Embeddings
+from mlm.models.encoder import Block, Embeddings
 from mlm.models.heads import Head
 from mlm.models.model import Model
 from mlm.models.pretraining_heads import DetectorHead
@@ -19,19 +20,15 @@ from mlm.models.pretraining_heads import DetectorHead
 _BY_TOKEN = ["batch", "length"]
 
 
-def build_graph(model: Model, heads: list[str], matrices: Matrices | None = None) -> Graph:
-    """The graph from token ids to the outputs of these `heads`, by default in float32."""
+def build_graph(model: Model, heads: list[str], matrices: Matrices | None = None) -> bytes:
+    """The serialised graph from token ids to the outputs of these `heads`, by default in float32."""
     graph = Graph()
     writer = _Writer(graph, model, matrices or Matrices())
-    before_last = writer.all_but_last_block()
     for name in heads:
         head, spec = model.heads[name], model.heads[name].spec
         decodes = name == "masked_lm" and "mask_decoder" in model.heads
-        states = writer.last_block(
-            before_last,
-            only_first=spec.pooling == "first",
-            decoding=model.heads["mask_decoder"].positions if decodes else None,
-        )
+        decoding = model.heads["mask_decoder"].positions if decodes else None
+        states = writer.states(spec.pooling == "first", decoding)
         result, axes = writer.head(head, states), _BY_TOKEN[: 1 if spec.pooling else 2]
         if name in ("answer", "replaced"):  # As transformers has them: [B, L] for each column.
             for column, output in enumerate(output_names(name)):
@@ -39,7 +36,7 @@ def build_graph(model: Model, heads: list[str], matrices: Matrices | None = None
         else:
             width = spec.outputs or spec.dense_width or model.architecture.width
             graph.output(output_names(name)[0], result, [*axes, width])
-    return graph
+    return graph.model.SerializeToString()
 
 
 class _Writer(Layers):
@@ -52,29 +49,22 @@ class _Writer(Layers):
         self._types = graph.input(TYPES, _BY_TOKEN) if model.architecture.token_types > 1 else None
         self._places = graph.constant(0).op("Range", self._tokens.op("Shape").op("Gather", 1), 1)
         self._everywhere = self._attention_from(self._places)
-        self._last_states: dict[tuple[bool, bool], Value] = {}
+        self.states = functools.cache(self._last_block)
+        self._before_last = self._embeddings(self._encoder.embeddings)
+        for index in range(len(self._encoder.blocks) - 1):
+            self._before_last = self._layer(index, self._before_last)
 
-    def all_but_last_block(self) -> Value:
-        x = self._embeddings(self._encoder.embeddings)
-        for index, block in enumerate(list(self._encoder.blocks)[:-1]):
-            x = self._convolved(index, x, self._block(block, x, x, self._everywhere))
-        return x
-
-    def last_block(self, x: Value, *, only_first: bool, decoding: nnx.Embed | None) -> Value:
+    def _last_block(self, only_first: bool, decoding: nnx.Embed | None) -> Value:
         """[B, L, D]; or with `only_first` [B, 1, D], which spares most of a layer."""
-        if (key := (only_first, decoding is None)) not in self._last_states:
-            block, index = self._encoder.blocks[-1], len(self._encoder.blocks) - 1
-            if decoding is not None:
-                query_states = self._block(
-                    block, x, x + self.look_up(decoding, self._places), self._everywhere
-                )
-                y = self._block(block, x, query_states, self._everywhere)
-            elif only_first and (index or self._encoder.convolution is None):
-                y = self._block(block, x, x.slice(1, 0, 1), self._attention_from(self.graph.constant([0])))
-            else:
-                y = self._convolved(index, x, self._block(block, x, x, self._everywhere))
-            self._last_states[key] = self.norm(self._encoder.final_norm, y)
-        return self._last_states[key]
+        x, block, index = self._before_last, self._encoder.blocks[-1], len(self._encoder.blocks) - 1
+        if decoding is not None:
+            y = x + self.look_up(decoding, self._places)
+            y = self._block(block, x, self._block(block, x, y))
+        elif only_first and (index or self._encoder.convolution is None):
+            y = self._block(block, x, x.slice(1, 0, 1), self._attention_from(self.graph.constant([0])))
+        else:
+            y = self._layer(index, x)
+        return self.norm(self._encoder.final_norm, y)
 
     def head(self, head: Head, x: Value) -> Value:
         spec = head.spec
@@ -103,7 +93,8 @@ class _Writer(Layers):
         x = self.norm(layer.norm, x)
         return x if layer.projection is None else self.linear(layer.projection, x)
 
-    def _block(self, block: Block, x: Value, query_states: Value, attend: Attention) -> Value:
+    def _block(self, block: Block, x: Value, query_states: Value, attend: Attention | None = None) -> Value:
+        attend = attend or self._everywhere
         if self._architecture.norm_place == "pre":
             seen = self.norm(block.attention_norm, x)
             query = seen if query_states is x else self.norm(block.attention_norm, query_states)
@@ -112,9 +103,9 @@ class _Writer(Layers):
         x = self.norm(block.attention_norm, _residual(query_states, attend(block.attention, x, query_states)))
         return self.norm(block.ffn_norm, _residual(x, self.feed_forward(block.ffn, x)))
 
-    def _convolved(self, index: int, before: Value, after: Value) -> Value:
+    def _layer(self, index: int, before: Value) -> Value:
         """The output of the block at `index`, joined by the convolution if that belongs there."""
-        layer: Convolution | None = self._encoder.convolution
+        after, layer = self._block(self._encoder.blocks[index], before, before), self._encoder.convolution
         if index or layer is None:
             return after
         taps = self._architecture.convolution_width

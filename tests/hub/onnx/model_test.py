@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 import mlm
 from mlm.hub.importing import read_directory
 from mlm.hub.loaded_model import LoadedModel
-from mlm.hub.onnx.checks import gap_to_jax
+from mlm.hub.onnx.exporting import gap_to_jax
 from mlm.hub.onnx.matrices import Int8Matrices
 from mlm.hub.onnx.model import build_graph
 from mlm.hub.onnx.session import Session, padded
@@ -31,7 +31,7 @@ DEBERTA = dataclasses.replace(
 
 def sessions_of(loaded, heads, matrices=None):
     model = ModelDef.of(loaded.architecture, loaded.heads).bind(loaded.weights)
-    graph = build_graph(model, heads, matrices).model.SerializeToString()
+    graph = build_graph(model, heads, matrices)
     return {head: Session(graph, head, "the graph") for head in heads}
 
 
