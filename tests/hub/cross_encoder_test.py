@@ -83,6 +83,7 @@ class ActivationTest(parameterized.TestCase):
             (file := toy_run.scratch() / "rows.csv").write_text("sentence1,sentence2,score\n" + "".join(some))
             config.data[name] = str(file)
         config.train.batch, config.init = 4, str(directory)
+        config.compute.precision = "float32"
         self.assertEqual(Experiment.of(config).heads["classify"].score_activation, "")
         config.teacher, config.model.dropout, config.model.attention_dropout = config.init, 0.0, 0.0
         setup = Experiment.of(config)  # The student is the teacher, whose scores are the labels.

@@ -34,6 +34,7 @@ def fine_tuned(loaded, name, labels=None, **options):
     }
     history = {
         "config": {"objective": name, "masking": {"rate": 0.15}},
+        "unit": "examples",
         "metrics": {"valid_loss": 0.5, "valid_f1": 0.875},
     }
     return dataclasses.replace(
