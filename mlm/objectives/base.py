@@ -18,10 +18,9 @@ from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import Model, ModelDef, Weights
-from mlm.objectives.dry_run import MadeUpTexts
 from mlm.objectives.evaluation import Evaluation, Measure
 from mlm.objectives.terms import BASELINE, Batch, Term
-from mlm.objectives.text_data import Texts
+from mlm.objectives.text_data import MadeUpTexts, Texts
 from mlm.optim.embedding_subset import WHOLE_TABLE, EmbeddingSubset
 from mlm.pipeline.packing import PackedRows
 from mlm.runtime.mesh import Mesh

@@ -7,7 +7,6 @@ from typing import ClassVar, NamedTuple, Self
 from mlm.config import Config
 from mlm.pipeline.batches import Batches
 from mlm.pipeline.packing import Rows
-from mlm.runtime.kernel_trials import Sample
 from mlm.runtime.mesh import Mesh
 from mlm.text.tokenizers import Tokenizer
 
@@ -57,6 +56,7 @@ class Dataset(abc.ABC):
     tokens_per_step: float  # As `train.tokens` counts them.
     valid_rows: int
     caveat: str  # Why the held-out metrics mean little, if they do.
+    times_kernels = True  # Made-up documents would not tell which attention kernel is fastest.
 
     @property
     def batches(self) -> Batches:
@@ -66,10 +66,6 @@ class Dataset(abc.ABC):
     def batches_over(self, steps: int) -> Batches:
         """The batches of all phases in turn, for a run of so many `steps`."""
         return self.batches
-
-    def kernel_samples(self, ways: int) -> list[Sample]:
-        """One device's rows in each phase, for the attention kernels to be timed on."""
-        return [Sample(phase.share, phase.batches[0]["segments"][::ways]) for phase in self.phases]
 
     def reports(self) -> list[dict[str, object]]:
         """What `prepare --json` prints."""

@@ -21,7 +21,7 @@ from mlm.text.tokenizers import Tokenizer
 
 TRAINED_ON = "measured on data that is also trained on"
 
-_NONE = np.zeros(0, int)
+_none = functools.partial(np.zeros, 0, int)
 _TOKENS_AT_ONCE = 1 << 21
 
 
@@ -31,9 +31,9 @@ class Source:
 
     name: str
     rows: PackedRows
-    valid: EvaluationRows | None
-    documents: np.ndarray  # Those that are not trained on.
-    cut_out: np.ndarray  # Rows that are not trained on, where no whole documents are held out.
+    valid: EvaluationRows | None = None
+    documents: np.ndarray = dataclasses.field(default_factory=_none)  # Those that are not trained on.
+    cut_out: np.ndarray = dataclasses.field(default_factory=_none)  # Rows, if no document is held out whole.
 
     @property
     def held_out(self) -> np.ndarray:
@@ -67,13 +67,7 @@ def split_text(
 ) -> tuple[list[Source], str]:
     """Each source with about so many `tokens` to measure on, and the caveat that the figures need, if any."""
     sources = [
-        Source(
-            name,
-            rows,
-            EvaluationRows.spread_over(valid[name], tokens) if name in valid else None,
-            _NONE,
-            _NONE,
-        )
+        Source(name, rows, EvaluationRows.spread_over(valid[name], tokens) if name in valid else None)
         if valid
         else _hold_out(name, rows, tokens, version)
         for name, rows in train.items()
@@ -95,15 +89,15 @@ def split_text(
 
 def _hold_out(name: str, rows: PackedRows, tokens: int, version: int) -> Source:
     if name and len(rows) < 2:  # One tiny source need not stop a mixture.
-        return Source(name, rows, None, _NONE, _NONE)
+        return Source(name, rows)
     if version > 1 and len(rows) > 1 and len(documents := held_out_documents(rows, tokens)):
         if (
             share := np.diff(rows.store.offsets[runs_of(documents)]).sum() / len(rows.store.tokens)
         ) > MAX_HELD_OUT:
             log.info(f"Holding out one whole document, which is {share:.0%} of {name or 'data.train'}.")
-        return Source(name, rows, EvaluationRows.of_documents(rows, documents, tokens), documents, _NONE)
+        return Source(name, rows, EvaluationRows.of_documents(rows, documents, tokens), documents)
     measured = EvaluationRows.held_out_of(rows, tokens)
-    return Source(name, rows, measured, _NONE, measured.indices)
+    return Source(name, rows, measured, cut_out=measured.indices)
 
 
 def _without_copies(

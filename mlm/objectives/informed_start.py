@@ -11,7 +11,7 @@ from mlm.console import log
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import TOKEN_TABLE, ModelDef
 from mlm.models.positions import rotary_speeds
-from mlm.objectives.text_data import Data
+from mlm.objectives.packed_text import PackedText
 
 NOISE = 0.25  # In a token vector, so that no two are the same.
 PEAK_SCORE = 16  # Of a head's favourite neighbour, in nats above a token that is far away.
@@ -59,7 +59,7 @@ def local_attention_biases(architecture: Architecture) -> dict[str, np.ndarray]:
     return biases
 
 
-def _token_table(architecture: Architecture, data: Data, seed: int) -> np.ndarray:
+def _token_table(architecture: Architecture, data: PackedText, seed: int) -> np.ndarray:
     from mlm.objectives import token_vectors  # SciPy's sparse arrays are slow to import.
 
     vocabulary, rng = architecture.vocab_size, np.random.default_rng(seed)

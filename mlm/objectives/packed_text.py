@@ -1,44 +1,121 @@
-"""How batches of packed text divide into phases and microbatches, and their default budget."""
+"""Batches of packed text: their phases and microbatches, and the default budget."""
 
-import abc
+import dataclasses
 import math
-from typing import Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
-from mlm.config import Config, inherits_shape, is_demonstration, longest_row, scale_of
-from mlm.objectives.dataset import (
-    EPOCHS_FROM_INIT,
-    MAX_EPOCHS_BY_DEFAULT,
-    Dataset,
-    MostRows,
-    Phase,
-)
-from mlm.pipeline.batches import Batches, TwoPhases
+from mlm.config import inherits_shape, is_demonstration, longest_row, scale_of
+from mlm.errors import UserError
+from mlm.objectives.dataset import EPOCHS_FROM_INIT, MAX_EPOCHS_BY_DEFAULT, Dataset, MostRows, Phase
+from mlm.objectives.evaluation import HeldOut, log_frequencies_of
+from mlm.objectives.held_out import Source
+from mlm.pipeline.batches import Batches, EvaluationRows, TrainingBatches, TwoPhases
+from mlm.pipeline.packing import PackedRows, Rows
+
+if TYPE_CHECKING:
+    from mlm.objectives.base import Objective
+
+_SAMPLED_AT_A_TIME = 1 << 21  # Tokens.
 
 
-class PackedText(Dataset, abc.ABC):
-    """Batches of `train.batch` full rows, and perhaps a last phase of fewer and longer ones."""
+class PackedText(Dataset):
+    """Batches of `train.batch` full rows, and perhaps a last phase of fewer and longer ones.
+
+    Each source is drawn by its share, without what it holds out.
+    """
 
     unit, uses_best = "rows", False
 
-    def __init__(self, config: Config, ways: int) -> None:
-        self.config, self._ways = config, ways
-        train, length, longest = config.train, config.data.length, longest_row(config)
+    def __init__(
+        self,
+        objective: "Objective",
+        sources: list[Source],
+        shares: list[float],
+        vocab_size: int,
+        ways: int,
+        caveat: str = "",
+    ) -> None:
+        self.objective, self.config, self.caveat = objective, objective.config, caveat
+        self.sources, self.shares, self._ways = sources, shares, ways
+        train, length, longest = self.config.train, self.config.data.length, longest_row(self.config)
+        long_share = train.long_share if longest > length else 0
+        self.phases = [self._phase(1 - long_share, length)]
+        self.phases += [self._phase(long_share, longest)] if long_share else []
         self.tokens_per_step = train.batch * length
-        shares = (
-            {longest: 1} if longest == length else {length: 1 - train.long_share, longest: train.long_share}
-        )
-        self.phases = []
-        for size, share in shares.items():
-            rows = -(-train.batch * length // size)
-            filler = -rows % ways
-            batches = self.batches_of(size, rows, filler)
-            self.phases.append(Phase(share, batches, rows + filler, batches.part(0, lambda _: np.arange(1))))
+        self.steps_per_epoch = self.batches.rows_per_epoch / train.batch
+        reports = [source.rows.store.report for source in sources]
+        self.sizes = {name: sum(getattr(each, name) for each in reports) for name in ("documents", "tokens")}
+        self.valid_rows = sum(len(source.valid.indices) for source in sources if source.valid)
+        own = [log_frequencies_of(source.counts, objective.tokenizer, vocab_size) for source in sources]
+        self.log_frequencies = np.log(sum(share * np.exp(x) for x, share in zip(own, shares, strict=True)))
+        """[V], in the training text as it is drawn."""
+        # Each source is set against its own frequencies, so that knowing the language is no feat.
+        self.held_out = [HeldOut(s.valid, x, s.name) for s, x in zip(sources, own, strict=True) if s.valid]
 
-    @abc.abstractmethod
-    def batches_of(self, length: int, batch: int, filler: int = 0) -> Batches:
-        """Batches of so many rows of that `length`, and then `filler` rows of padding."""
+    def _phase(self, share: float, length: int) -> Phase:
+        """Its batches hold as many tokens as the first phase's, and rows of padding if devices need them."""
+        rows = -(-self.config.train.batch * self.config.data.length // length)
+        batches = self.batches_of(length, rows, filler := -rows % self._ways)
+        return Phase(share, batches, rows + filler, batches.part(0, lambda _: np.arange(1)))
+
+    @property
+    def rows(self) -> PackedRows:
+        """Those of the first source, which without a mixture is all the text."""
+        return self.sources[0].rows
+
+    @property
+    def batches(self) -> TrainingBatches:
+        return cast(TrainingBatches, super().batches)
+
+    def batches_of(self, length: int, batch: int, filler: int = 0) -> TrainingBatches:
+        """At any length, rows leave out the same held-out text."""
+        parts = []
+        for source, share in zip(self.sources, self.shares, strict=True):
+            rows, label = source.rows, source.name or "data.train"
+            if length != self.config.data.length:
+                rows = self.objective.rows(source.rows.store, length, label)
+            parts.append(source.training_rows(rows, share))
+            if not len(parts[-1]):
+                raise UserError(f"{label} is too short for rows of {length}; lower train.long_factor.")
+        return TrainingBatches(parts, batch, self.config.seed, filler, self.config.data.version)
+
+    def sample(self, tokens: int) -> Iterator[Rows]:
+        """Evenly spaced training rows, some at a time. Each source has its share of `tokens`, if it can."""
+        length = self.config.data.length
+        for source in self.batches.sources:
+            count = min(len(source), math.ceil(source.share * tokens / length))
+            indices = source.indices(np.arange(count) * len(source) // count)
+            for part in np.array_split(indices, min(count, math.ceil(count * length / _SAMPLED_AT_A_TIME))):
+                yield source.rows.take(part)
+
+    def reports(self) -> list[dict[str, object]]:
+        return [
+            ({"source": source.name} if source.name else {})
+            | dataclasses.asdict(source.rows.store.report)
+            | {"rows": len(source.rows), "store": str(source.rows.store.directory)}
+            for source in self.sources
+        ]
+
+    def describe(self) -> str:
+        rows, tokens = [source.rows for source in self.sources], self.sizes["tokens"]
+        samples = [r.take(EvaluationRows.spread_over(r, 100_000 // len(rows)).indices) for r in rows]
+        real = np.average([(sample["segments"] > 0).mean() for sample in samples], weights=self.shares)
+        whence = (
+            "of held-out text" if self.config.data.valid or not self.config.data.train else "held out of them"
+        )
+        lines = [
+            f"{sum(map(len, rows)):,} rows of {rows[0].length}, {real:.1%} real tokens; measuring on "
+            f"{self.valid_rows:,} rows {whence}."
+        ]
+        lines += [
+            f"  {source.name}: {len(source.rows.store.tokens) / tokens:.1%} of the text, drawn {share:.1%}"
+            for source, share in zip(self.sources, self.shares, strict=True)
+            if source.name
+        ]
+        return "\n".join(lines)
 
     def batches_over(self, steps: int) -> Batches:
         first, last = self.phases[0], self.phases[-1]

@@ -2,21 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self, cast
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from mlm.config import Config, is_demonstration, scale_of
+from mlm.config import Config, is_demonstration, longest_row, scale_of
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.load import find_tokenizer
 from mlm.objectives.dataset import DataSource
-from mlm.objectives.evaluation import HeldOut, log_frequencies_of
 from mlm.objectives.held_out import TRAINED_ON, Source, split_text
 from mlm.objectives.packed_text import PackedText
-from mlm.pipeline.batches import EvaluationRows, TrainingBatches
-from mlm.pipeline.packing import PackedRows, Rows
+from mlm.pipeline.packing import PackedRows
 from mlm.runtime.mesh import Mesh
 from mlm.text.corpus import Corpus
 from mlm.text.demo import demo_corpus
@@ -24,13 +23,14 @@ from mlm.text.digests import digest_of
 from mlm.text.mixture import Mixture, read_weights, split_sources
 from mlm.text.readers.splits import training_files
 from mlm.text.store.prepare import prepare
+from mlm.text.store.token_store import Report, StoreWriter, TokenStore
 from mlm.text.tokenizers import Tokenizer, TokenizerSettings
 from mlm.text.tokenizers.cache import trained_tokenizer
 
 if TYPE_CHECKING:
     from mlm.objectives.base import Objective
 
-_SAMPLED_AT_A_TIME = 1 << 21  # Tokens.
+_MADE_UP_DOCUMENTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +70,35 @@ class Texts(DataSource):
             if batch % micro_batch:
                 raise UserError(f"train.micro_batch={micro_batch} must divide train.batch={batch}.")
 
-    def dataset(self, objective: "Objective", vocab_size: int, ways: int) -> PackedText:
-        """Tokenizes the text, through the cache, for batches that are split so many `ways`."""
-        return Data.of(objective.config, self, objective, vocab_size, ways)
+    def dataset(self, objective: "Objective", vocab_size: int, ways: int = 1) -> PackedText:
+        """Tokenizes the text and sets some apart, for batches that are split so many `ways`."""
+        config = objective.config
+
+        def packed(corpus: Corpus) -> PackedRows:
+            return objective.rows(prepare(corpus, objective.tokenizer), config.data.length, corpus.source)
+
+        mixture = self.mixture
+        train, valid = {"": self.train}, {"": self.valid} if self.valid else {}
+        if mixture:
+            train, valid = dict(mixture.sources), split_sources(self.valid) if self.valid else {}
+        if unknown := valid.keys() - train.keys():
+            raise UserError(
+                f"data.valid has the source {min(unknown)}, and data.train has {', '.join(train)}; name the "
+                "files alike on both sides, or drop data.valid to hold some of each source out."
+            )
+        tokens = max(1, config.data.valid_tokens // len(valid or train))
+        sources, caveat = split_text(
+            {name: packed(corpus) for name, corpus in train.items()},
+            {name: packed(corpus) for name, corpus in valid.items()},
+            tokens,
+            objective.tokenizer,
+            config.data.version,
+        )
+        if self.valid and self.train.shared_with(self.valid):
+            caveat = TRAINED_ON
+        sizes = {source.name: len(source.rows.store.tokens) for source in sources}
+        shares = list(mixture.shares(sizes).values()) if mixture else [1.0]
+        return PackedText(objective, sources, shares, vocab_size, ways, caveat)
 
     def fingerprints(self) -> dict[str, str]:
         """In a mixture, they also cover which source each file belongs to."""
@@ -83,6 +109,26 @@ class Texts(DataSource):
             return digest_of({name: source.fingerprint for name, source in split_sources(corpus).items()})
 
         return {"train": of(self.train), "valid": of(self.valid) if self.valid else ""}
+
+
+class MadeUpTexts(Texts):
+    """Stands for any amount of text, so that a plan can make every choice that a run would."""
+
+    def __init__(self) -> None:
+        pass
+
+    def dataset(self, objective: "Objective", vocab_size: int, ways: int = 1) -> PackedText:
+        sentence = objective.tokenizer.encode("A.").ids  # Some objectives look for sentences.
+        document = np.tile(sentence, longest_row(objective.config))
+        ids = np.tile(document, _MADE_UP_DOCUMENTS)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
+            writer = StoreWriter(Path(directory), objective.tokenizer.size)
+            writer.add(ids, np.arange(0, len(ids), len(document)))
+            writer.finish(Report(_MADE_UP_DOCUMENTS, len(ids), 0, 0, {}))
+            rows = objective.rows(TokenStore(directory), objective.config.data.length, "made-up text")
+            data = PackedText(objective, [Source("", rows)], [1.0], vocab_size, ways)
+        data.steps_per_epoch, data.times_kernels = math.inf, False
+        return data
 
 
 def _mixture_of(config: Config, corpus: Corpus) -> Mixture | None:
@@ -110,113 +156,3 @@ def choose_tokenizer(config: Config, text: Any) -> Tokenizer:
         strip_accents=asked.strip_accents,
     )
     return trained_tokenizer(text, settings, exact=asked.size is not None)
-
-
-class Data(PackedText):
-    """The rows of each source, less those held out. A source is drawn by its share."""
-
-    def __init__(
-        self, objective: "Objective", sources: list[Source], shares: list[float], vocab_size: int, ways: int
-    ) -> None:
-        self.objective, self.sources, self.shares, self.vocab_size = objective, sources, shares, vocab_size
-        super().__init__(objective.config, ways)
-        reports = [source.rows.store.report for source in sources]
-        self.sizes = {
-            "documents": sum(r.documents for r in reports),
-            "tokens": sum(r.tokens for r in reports),
-        }
-        self.steps_per_epoch = self.batches.rows_per_epoch / self.config.train.batch
-        self.valid_rows = sum(len(source.valid.indices) for source in sources if source.valid)
-        own = [log_frequencies_of(source.counts, objective.tokenizer, vocab_size) for source in sources]
-        self.log_frequencies = np.log(sum(share * np.exp(x) for x, share in zip(own, shares, strict=True)))
-        """[V], in the training text as it is drawn."""
-        # Each source is set against its own frequencies, so that knowing the language is no feat.
-        self.held_out = [HeldOut(s.valid, x, s.name) for s, x in zip(sources, own, strict=True) if s.valid]
-
-    @classmethod
-    def of(cls, config: Config, texts: Texts, objective: "Objective", vocab_size: int, ways: int = 1) -> Self:
-        """Tokenizes the `texts`, and sets held-out text apart."""
-
-        def packed(corpus: Corpus) -> PackedRows:
-            return objective.rows(prepare(corpus, objective.tokenizer), config.data.length, corpus.source)
-
-        mixture = texts.mixture
-        train, valid = {"": texts.train}, {"": texts.valid} if texts.valid else {}
-        if mixture:
-            train, valid = dict(mixture.sources), split_sources(texts.valid) if texts.valid else {}
-        if unknown := valid.keys() - train.keys():
-            raise UserError(
-                f"data.valid has the source {min(unknown)}, and data.train has {', '.join(train)}; name the "
-                "files alike on both sides, or drop data.valid to hold some of each source out."
-            )
-        tokens = max(1, config.data.valid_tokens // len(valid or train))
-        sources, caveat = split_text(
-            {name: packed(corpus) for name, corpus in train.items()},
-            {name: packed(corpus) for name, corpus in valid.items()},
-            tokens,
-            objective.tokenizer,
-            config.data.version,
-        )
-        if texts.valid and texts.train.shared_with(texts.valid):
-            caveat = TRAINED_ON
-        sizes = {source.name: len(source.rows.store.tokens) for source in sources}
-        shares = list(mixture.shares(sizes).values()) if mixture else [1.0]
-        data = cls(objective, sources, shares, vocab_size, ways)
-        data.caveat = caveat
-        return data
-
-    @property
-    def rows(self) -> PackedRows:
-        """Those of the first source, which without a mixture is all the text."""
-        return self.sources[0].rows
-
-    @property
-    def batches(self) -> TrainingBatches:
-        return cast(TrainingBatches, super().batches)
-
-    def batches_of(self, length: int, batch: int, filler: int = 0) -> TrainingBatches:
-        """At any length, rows leave out the same held-out text."""
-        parts = []
-        for source, share in zip(self.sources, self.shares, strict=True):
-            rows, label = source.rows, source.name or "data.train"
-            if length != self.config.data.length:
-                rows = self.objective.rows(source.rows.store, length, label)
-            parts.append(source.training_rows(rows, share))
-            if not len(parts[-1]):
-                raise UserError(f"{label} is too short for rows of {length}; lower train.long_factor.")
-        return TrainingBatches(parts, batch, self.config.seed, filler, self.config.data.version)
-
-    def sample(self, tokens: int) -> Iterator[Rows]:
-        """Evenly spaced training rows, some at a time. Each source has its share of `tokens`, if it can."""
-        length = self.config.data.length
-        for source in self.batches.sources:
-            count = min(len(source), math.ceil(source.share * tokens / length))
-            indices = source.indices(np.arange(count) * len(source) // count)
-            for part in np.array_split(indices, min(count, math.ceil(count * length / _SAMPLED_AT_A_TIME))):
-                yield source.rows.take(part)
-
-    def reports(self) -> list[dict[str, object]]:
-        return [
-            ({"source": source.name} if source.name else {})
-            | dataclasses.asdict(source.rows.store.report)
-            | {"rows": len(source.rows), "store": str(source.rows.store.directory)}
-            for source in self.sources
-        ]
-
-    def describe(self) -> str:
-        rows, tokens = [source.rows for source in self.sources], self.sizes["tokens"]
-        samples = [r.take(EvaluationRows.spread_over(r, 100_000 // len(rows)).indices) for r in rows]
-        real = np.average([(sample["segments"] > 0).mean() for sample in samples], weights=self.shares)
-        whence = (
-            "of held-out text" if self.config.data.valid or not self.config.data.train else "held out of them"
-        )
-        lines = [
-            f"{sum(map(len, rows)):,} rows of {rows[0].length}, {real:.1%} real tokens; measuring on "
-            f"{self.valid_rows:,} rows {whence}."
-        ]
-        lines += [
-            f"  {source.name}: {len(source.rows.store.tokens) / tokens:.1%} of the text, drawn {share:.1%}"
-            for source, share in zip(self.sources, self.shares, strict=True)
-            if source.name
-        ]
-        return "\n".join(lines)

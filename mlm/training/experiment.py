@@ -22,6 +22,7 @@ from mlm.objectives.evaluation import Measure
 from mlm.objectives.informed_start import informed_weights
 from mlm.runtime.choices import choose_compute, choose_precision
 from mlm.runtime.hosts import Hosts
+from mlm.runtime.kernel_trials import Sample
 from mlm.runtime.mesh import Mesh, check_tensor
 from mlm.training.costs.memory import MemoryModel
 from mlm.training.init import first_weights, starting_model
@@ -178,7 +179,8 @@ def _choose_compute(
     )
 
     def kernel(kept: str) -> Any:
-        samples = data.kernel_samples(mesh.size) if device.platform != "cpu" else ()
+        timed = data.phases if data.times_kernels and device.platform != "cpu" else []
+        samples = [Sample(each.share, each.batches[0]["segments"][:: mesh.size]) for each in timed]
         settings = asked.precision, asked.attention
         return choose_compute(
             arch, config.data.length, device, *settings, samples=samples, kept=kept

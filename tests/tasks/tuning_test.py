@@ -192,7 +192,7 @@ class RunTest(absltest.TestCase):
         config["data"]["column"] = "title"
         del record["heads"]["classify"]["reading"]
         (workdir / "config.json").write_text(json.dumps(config))
-        (workdir / "run.json").write_text(json.dumps(record))
+        (workdir / "run.json").write_text(json.dumps(record | {"format_version": 1}))
         mlm.load(workdir).export(out := toy_run.scratch())
         self.assertEqual(mlm.load(out).loaded.heads["classify"].reading, (("column", "title"),))
 

@@ -13,15 +13,12 @@ from mlm.training.step import TrainStep
 from tests import toy_run
 
 
-class Text(PackedText):
-    batches_of, describe = mock.Mock(), None
-
-
 def count(typed, rows_per_epoch=1_000):
     config = mlm.default_config("tiny")
     override(config, {"data.train": "text.txt", "data.length": "100", "train.batch": "10"} | typed)
-    data = Text(config := resolve(config), ways=1)
-    data.steps_per_epoch = rows_per_epoch / 10
+    data = object.__new__(PackedText)  # The budget needs no text.
+    data.config = config = resolve(config)
+    data.steps_per_epoch, data.tokens_per_step = rows_per_epoch / 10, 1_000
     return budget.count_steps(config, data, by_the_clock=lambda seconds: int(seconds * 2))
 
 

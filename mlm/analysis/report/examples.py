@@ -10,8 +10,8 @@ from jax import Array
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.model import Model, ModelDef, Weights
 from mlm.objectives import Batch, Objective, ReplacedTokens
+from mlm.objectives.packed_text import PackedText
 from mlm.objectives.terms import row_keys
-from mlm.objectives.text_data import Data
 from mlm.pipeline.packing import Rows
 from mlm.text.tokenizers import Tokenizer
 
@@ -33,7 +33,7 @@ class Example(NamedTuple):
     pieces: list[Piece]
 
 
-def examples(data: Data, loaded: LoadedModel | None) -> Iterator[Example]:
+def examples(data: PackedText, loaded: LoadedModel | None) -> Iterator[Example]:
     """Yields some corrupted held-out rows, with the guesses of the `loaded` model if there is one."""
     objective = data.objective.knowing(data.log_frequencies)
     model_def = loaded and ModelDef.of(loaded.architecture, loaded.heads)
@@ -53,7 +53,7 @@ def examples(data: Data, loaded: LoadedModel | None) -> Iterator[Example]:
             yield Example("the encoder, on the generator's samples", list(_judged(row, objective.tokenizer)))
 
 
-def _some_rows(data: Data) -> Iterator[tuple[str, Rows]]:
+def _some_rows(data: PackedText) -> Iterator[tuple[str, Rows]]:
     sources = [(source.name, source.valid) for source in data.sources if source.valid][:ROWS]
     for name, valid in sources:
         for part in np.array_split(valid.indices, min(ROWS // len(sources), len(valid.indices))):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from mlm.analysis.runs import Line, Run, held_out_metrics
 from mlm.objectives import Objective
 from mlm.objectives.dataset import MAX_EPOCHS_BY_DEFAULT
-from mlm.objectives.text_data import Data
+from mlm.objectives.packed_text import PackedText
 from mlm.text.store.prepare import HIGH_REPEATED_SHARE, HIGH_UNKNOWN_SHARE
 
 LEAST_GAIN = 0.1  # In nats, over guessing by frequency.
@@ -16,7 +16,7 @@ SLOWED_TO = 0.6
 _FEWEST_LINES = 20  # For a trend.
 
 
-def warnings(run: Run, objective: Objective | None, data: Data | None) -> list[str]:
+def warnings(run: Run, objective: Objective | None, data: PackedText | None) -> list[str]:
     """The signs of trouble in a run, each with its cure."""
     signs = [*_of_stability(run), *_of_speed(run), *_of_text(run, data)]
     if run.measured:
@@ -81,7 +81,7 @@ def _of_speed(run: Run) -> Iterator[str]:
         )
 
 
-def _of_text(run: Run, data: Data | None) -> Iterator[str]:
+def _of_text(run: Run, data: PackedText | None) -> Iterator[str]:
     if run.record.data["train"] == run.record.data["valid"]:
         yield "The held-out text is the training text, so its metrics flatter. Name other text in data.valid."
     elif run.record.caveat:

@@ -7,7 +7,9 @@ from mlm.config import Config, default_config, flatten
 from mlm.errors import UserError
 from mlm.files import is_remote
 from mlm.objectives import Objective, find_objective
-from mlm.objectives.text_data import Data, Source, Texts
+from mlm.objectives.held_out import Source
+from mlm.objectives.packed_text import PackedText
+from mlm.objectives.text_data import Texts
 from mlm.plugins import SHIPPED
 from mlm.text.readers.sources import split_list
 from mlm.text.readers.tfds import is_tfds
@@ -23,7 +25,7 @@ def objective_of(run: Run) -> Objective | None:
     return find_objective(run.settings["objective"])(_config_of(run), run.workdir.tokenizer())
 
 
-def data_of(run: Run, objective: Objective, *, remote: bool) -> Data:
+def data_of(run: Run, objective: Objective, *, remote: bool) -> PackedText:
     """The very text that the run read. A `UserError` says why it cannot be had."""
     config = objective.config
     names = [
@@ -34,10 +36,10 @@ def data_of(run: Run, objective: Objective, *, remote: bool) -> Data:
     texts = Texts.of(config)
     if any(run.record.data[part] != digest for part, digest in texts.fingerprints().items()):
         raise UserError("it has changed since the run began.")
-    return Data.of(config, texts, objective, run.record.architecture.vocab_size)
+    return texts.dataset(objective, run.record.architecture.vocab_size)
 
 
-def statistics_of(run: Run, data: Data | None) -> dict[str, dict[str, str]]:
+def statistics_of(run: Run, data: PackedText | None) -> dict[str, dict[str, str]]:
     """Statistics by name, for each source of the text. Without `data`, only what the record has."""
     if data:
         parts = zip(data.sources, data.shares, strict=True)

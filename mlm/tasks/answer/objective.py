@@ -91,6 +91,7 @@ class Answering(Task[Question]):
 
     def units(self, examples: Sequence[Question]) -> list[list[Item]]:
         """Without the questions whose answer fits no window, which would teach that there is none."""
+        self.check_coverage(examples)
         kept = [
             items
             for example, items in zip(examples, self.encode(examples), strict=True)

@@ -57,10 +57,10 @@ class Answerer(Predictor[Question, Reply]):
         for example, its, logits in zip(examples, windows, outputs, strict=True):
             # The passage holds no answer only if every window says so.
             least_empty = min(logits, key=lambda each: each[0].sum())
-            nothing = least_empty[0].sum() if abstains else -np.inf, 0, 0, _chance(least_empty, 0, 0)
+            nothing = least_empty[0].sum() if abstains else -np.inf, 0, 0, _probability(least_empty, 0, 0)
             spans = [self._best_span(*each) for each in zip(its, logits, strict=True) if each[0].offsets]
-            _, start, end, rng = max([*spans, nothing], key=lambda span: span[0])
-            yield Reply(example.passage[start:end], start, end, rng, example.id)
+            _, start, end, score = max([*spans, nothing], key=lambda span: span[0])
+            yield Reply(example.passage[start:end], start, end, score, example.id)
 
     def _best_span(self, window: "Window", logits: np.ndarray) -> tuple[float, int, int, float]:
         """Its summed logits, its characters and its probability."""
@@ -70,9 +70,9 @@ class Answerer(Predictor[Question, Reply]):
         sums = starts[:, None] + np.lib.stride_tricks.sliding_window_view(ends, longest)
         first, further = divmod(int(sums.argmax()), longest)
         characters = window.offsets[first][0], window.offsets[first + further][1]
-        return sums[first, further], *characters, _chance(logits, at + first, at + first + further)
+        return sums[first, further], *characters, _probability(logits, at + first, at + first + further)
 
 
-def _chance(logits: np.ndarray, first: int, last: int) -> float:
+def _probability(logits: np.ndarray, first: int, last: int) -> float:
     of_starts, of_ends = softmax(logits.T)
     return float(of_starts[first] * of_ends[last])
