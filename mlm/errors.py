@@ -29,6 +29,12 @@ def listed(names: Iterable[str], most: int = 20) -> str:
     return ", ".join(repr(name[:40]) for name in names[:most]) + (", ..." if len(names) > most else "")
 
 
+def some(names: Iterable[str], shown: int = 4, separator: str = ", ") -> str:
+    """The first few of `names`, and how many more there are."""
+    names = list(names)
+    return separator.join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
 class Stopped(KeyboardInterrupt):
     """A run was asked to stop by `signal`, and has saved its work."""
 

@@ -1,4 +1,4 @@
-"""What all distillation shares: the two passes, and the losses on what happens inside them."""
+"""What all distillation shares: the two passes, and the losses, in which the student comes first."""
 
 import math
 import time
@@ -11,12 +11,12 @@ from jax import Array
 
 from mlm.config import Config
 from mlm.console import log
-from mlm.distillation.losses import cosine_distance, squared_error
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.encoder import Trace
+from mlm.models.heads import unit_length
 from mlm.models.model import Model, ModelDef, Weights
 from mlm.objectives.base import Objective
 from mlm.objectives.terms import Batch, Term
@@ -193,3 +193,26 @@ def _encoder_speed(model_def: ModelDef, weights: Weights, rows: Rows, mesh: Mesh
             program(weights, placed).block_until_ready()
             seconds.append(time.perf_counter() - began)
     return int((rows["segments"] > 0).sum()) / min(seconds[1:])
+
+
+def soft_targets(logits: Array, teachers: Array, temperature: float) -> Array:
+    """KL(teacher || student) over the last axis, times the temperature squared (Hinton et al. 2015).
+
+    >>> round(float(soft_targets(jnp.zeros(2), jnp.log(jnp.array([1.0, 9.0])), 2.0)), 4)
+    0.5232
+    """
+    ours, theirs = (jax.nn.log_softmax(each / temperature) for each in (logits, teachers))
+    return temperature**2 * (jnp.exp(theirs) * (theirs - ours)).sum(axis=-1)
+
+
+def soft_cross_entropy(logits: Array, teachers: Array, temperature: float) -> Array:
+    """TinyBERT's prediction loss (Jiao et al. 2020, equation 10)."""
+    return -(jax.nn.softmax(teachers / temperature) * jax.nn.log_softmax(logits / temperature)).sum(axis=-1)
+
+
+def cosine_distance(states: Array, teachers: Array) -> Array:
+    return 1 - (unit_length(states) * unit_length(teachers)).sum(axis=-1)
+
+
+def squared_error(values: Array, teachers: Array, axis: int = -1) -> Array:
+    return jnp.square(values.astype(jnp.float32) - teachers).mean(axis=axis)

@@ -5,8 +5,7 @@ from typing import Any
 from jax import Array
 
 from mlm.config import Config
-from mlm.distillation.base import Distillation
-from mlm.distillation.losses import soft_targets
+from mlm.distillation.base import Distillation, soft_targets
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.layers import select

@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array
 
 from mlm import masking
-from mlm.distillation.base import Distillation
-from mlm.distillation.losses import soft_cross_entropy, soft_targets
+from mlm.distillation.base import Distillation, soft_cross_entropy, soft_targets
 from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec

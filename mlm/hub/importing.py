@@ -4,7 +4,6 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ import xxhash
 from mlm import files
 from mlm.config.trust import check_trusted
 from mlm.console import log
-from mlm.errors import UserError
+from mlm.errors import UserError, some
 from mlm.hub import download
 from mlm.hub.families import FAMILIES
 from mlm.hub.family import Family, Link, belongs, links_of
@@ -71,7 +70,7 @@ def import_model(source: str, *, on_host: bool = False) -> LoadedModel:
         f"heads: {', '.join(loaded.heads) or 'none'}."
     )
     if loaded.unused:
-        log.info(f"Unused, but kept for export: {_some(loaded.unused)}.")
+        log.info(f"Unused, but kept for export: {some(loaded.unused)}.")
     return loaded
 
 
@@ -235,7 +234,7 @@ def _convert(links: list[tuple[str, Link]], tensors: Tensors, directory: Path, o
     if missing := {name: link.ours[0].split(".") for name, link in links if name not in tensors}:
         kind, head, *_ = next(iter(missing.values()))
         part = f"{head} head" if kind == "heads" else kind
-        raise UserError(f"the {part} in {directory} is incomplete: the weights lack {_some(missing)}.")
+        raise UserError(f"the {part} in {directory} is incomplete: the weights lack {some(missing)}.")
     weights: Weights = {}
     # A tensor is in memory twice while it is converted, so the largest go first, when little else is.
     for name, link in sorted(links, key=lambda each: -math.prod(each[1].shape)):
@@ -266,8 +265,3 @@ def _unused(stored: Tensors, tensors: Tensors, links: list[tuple[str, Link]]) ->
     return {
         name.removeprefix(ASIDE): np.array(_widened(read())) for name, read in stored.items() if read in left
     }
-
-
-def _some(names: Iterable[str], shown: int = 4) -> str:
-    listed = list(names)
-    return ", ".join(listed[:shown]) + (f" and {len(listed) - shown} more" if len(listed) > shown else "")

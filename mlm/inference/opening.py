@@ -20,8 +20,7 @@ from mlm.tasks.answer.predict import Answerer
 from mlm.tasks.base import Task
 from mlm.tasks.embed.objective import MEAN_POOLED
 from mlm.tasks.embed.predict import Embedder
-from mlm.tasks.predictor import Predictor
-from mlm.tasks.runner import Runner
+from mlm.tasks.predictor import Predictor, Runner
 from mlm.tasks.shipped import TASKS, find_task
 from mlm.tasks.text_to_text.predict import Rewriter
 from mlm.text.readers.examples import Reading

@@ -3,8 +3,7 @@
 from mlm.config import Config
 from mlm.errors import UserError
 from mlm.objectives.base import Objective
-from mlm.objectives.masked_lm import MaskedLM
-from mlm.objectives.masks import MaskingObjective
+from mlm.objectives.masked_lm import MaskedLM, MaskingObjective
 from mlm.objectives.replaced_tokens import ReplacedTokens
 from mlm.objectives.span_corruption import SpanCorruption
 from mlm.objectives.terms import Batch, Term

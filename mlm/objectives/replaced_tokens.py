@@ -18,7 +18,7 @@ from mlm.models.model import Model, Weights
 from mlm.models.output_loss import chunk_size
 from mlm.models.pretraining_heads import GeneratorHead
 from mlm.objectives.base import refuse_further_losses
-from mlm.objectives.masks import MaskingObjective
+from mlm.objectives.masked_lm import MaskingObjective
 from mlm.objectives.terms import BASELINE, Batch, Term, cross_entropy
 from mlm.text.tokenizers import Tokenizer
 

@@ -31,8 +31,7 @@ from mlm.tasks.classify.data import read_labelled
 from mlm.tasks.dataset import Examples, TaskData, reading_of
 from mlm.tasks.fingerprint import fingerprint
 from mlm.tasks.heads import choose_head, family_head, kept_head, with_usage
-from mlm.tasks.predictor import Predictor
-from mlm.tasks.runner import Runner
+from mlm.tasks.predictor import Predictor, Runner
 from mlm.text.readers.examples import Reading
 from mlm.text.tokenizers import Tokenizer
 from mlm.text.tokenizers.coverage import check_coverage, unknown_letters

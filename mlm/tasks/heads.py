@@ -3,12 +3,16 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
+import jax.numpy as jnp
+
 from mlm.config import Config
 from mlm.console import log
-from mlm.errors import UserError
+from mlm.errors import UserError, some
+from mlm.hub.families.bert import BERT
+from mlm.hub.fitting import closest_family
 from mlm.hub.loaded_model import LoadedModel
-from mlm.hub.task_heads import task_head
 from mlm.models.architecture import USAGE, HeadSpec
+from mlm.models.model import Weights
 from mlm.plugins import SHIPPED
 from mlm.text.readers.examples import Reading
 
@@ -39,7 +43,7 @@ def kept_head(start: LoadedModel, name: str, options: dict[str, Any]) -> HeadSpe
     if not (had and labels) or (had.multi_label == multi_label and _fit(labels, had.labels)):
         return had
     log.warning(
-        f"replacing the {name} head's output: it has {_listed(had.labels)}, and the data {_listed(labels)}."
+        f"replacing the {name} head's output: it has {some(had.labels, 6)}, and the data {some(labels, 6)}."
     )
     for part in ("output.embedding", "bias"):
         start.weights.pop(f"heads.{name}.{part}", None)
@@ -94,5 +98,34 @@ def _fit(labels: tuple[str, ...], known: tuple[str, ...]) -> bool:
     return len(labels) == len(known) == 1 or {x.casefold() for x in labels} <= {x.casefold() for x in known}
 
 
-def _listed(labels: tuple[str, ...]) -> str:
-    return ", ".join(labels[:6]) + (f" and {len(labels) - 6} more" if len(labels) > 6 else "")
+def task_head(loaded: LoadedModel, name: str, labels: tuple[str, ...] = ()) -> tuple[HeadSpec, Weights]:
+    """A new `classify`, `tag` or `answer` head, and those of its weights that need not start at random.
+
+    These are the layers that transformers shares with a head that the model has: BERT's pooler, or the
+    transform before ModernBERT's vocabulary. A head that predicts a number has one label.
+    """
+    fit = closest_family(loaded)
+    layouts = fit.family.heads
+    layout = layouts.get(name) or BERT.heads[name]
+    task = {"id2label": {str(index): label for index, label in enumerate(labels)}, "problem_type": None}
+    spec = layout.read({**fit.config, **task}, loaded.architecture)
+    sharing = [
+        head
+        for head in (*loaded.current_heads, *loaded.heads)
+        if head in layouts
+        and layouts[head].dense == layout.dense
+        and _transform(loaded.heads[head]) == _transform(spec)
+    ]
+    return spec, _copy_transform(loaded.weights, sharing[0], name) if sharing else {}
+
+
+def _transform(spec: HeadSpec) -> tuple[int, bool, bool]:
+    return spec.dense_width, spec.dense_bias, spec.norm
+
+
+def _copy_transform(weights: Weights, source: str, target: str) -> Weights:
+    return {
+        name.replace(source, target, 1): jnp.array(weight)
+        for name, weight in weights.items()
+        if name.startswith((f"heads.{source}.dense.", f"heads.{source}.norm."))
+    }

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlm.config import BUDGETS, Config, default_config, flatten, inherits_shape, resolve
 from mlm.console import log
-from mlm.errors import UserError
+from mlm.errors import UserError, some
 from mlm.hub.download import is_hub_name
 from mlm.hub.load import load_model
 from mlm.hub.loaded_model import LoadedModel
@@ -54,11 +54,10 @@ def same_run(
     if extend and is_finished and not others:
         return record, True
     changed = others if extend and others else changed
-    more = f"; and {len(changed) - 4} more" if len(changed) > 4 else ""
     first = "" if is_finished else "finish it with the old budget, and then "
     longer = "" if others else f" To train it for longer, {first}add --extend."
     raise UserError(
-        f"{workdir.path} holds a run with other settings: {'; '.join(changed[:4])}{more}.\n"
+        f"{workdir.path} holds a run with other settings: {some(changed, separator='; ')}.\n"
         "Resume it with the old ones, or choose another --workdir "
         f"(--config.init={workdir.path} starts from its weights).{longer}"
     )

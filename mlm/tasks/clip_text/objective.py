@@ -4,6 +4,7 @@ The loss is CLIP's (Radford et al. 2021, figure 3), except that copies are never
 In names, Q is the pairs of a batch.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, cast
@@ -14,9 +15,9 @@ import numpy as np
 from jax import Array
 
 from mlm.config import Config
+from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
-from mlm.hub.task_heads import projection_head
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import Model, Weights
 from mlm.models.temperature import LARGEST_SCALE, LOG_SCALE, TEMPERATURE
@@ -113,6 +114,27 @@ class LockedImage(Contrastive[Captioned]):
             "accuracy": Term.of(right, filled),
             "temperature": Term(1 / scale, jnp.float32(1)),
         }
+
+
+def projection_head(loaded: LoadedModel, width: int) -> HeadSpec:
+    """An `embed` head that ends in a linear map to `width` values: the model's own, or a new one.
+
+    A new one pools as the old one did, whose weights it takes out of `loaded`.
+    """
+    had = loaded.heads.get("embed", HeadSpec(outputs=0, pooling="mean"))
+    if had.outputs == width:
+        # Captions are all of one kind, and are compared by their cosine.
+        usage: dict[str, Any] = {"document_prefix": "", "include_prompt": True, "similarity": "cosine"}
+        return dataclasses.replace(had, unit_length=True, **usage)
+    if "temperature" in loaded.heads:
+        raise UserError(
+            f"the image vectors have {width:,} values, but init was trained for ones of {had.outputs:,}; use "
+            "the same image model, or start from the encoder that init was made from."
+        )
+    if had.outputs or had.dense_width:
+        log.warning(f"replacing the embed head's dense layer with a projection to {width:,} values.")
+    loaded.forget_head("embed")
+    return HeadSpec(outputs=width, pooling=had.pooling, unit_length=True)
 
 
 def symmetric_loss(scores: Array, rivals: Array) -> tuple[Array, Array]:

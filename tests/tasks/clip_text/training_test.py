@@ -13,12 +13,11 @@ from sklearn.metrics import accuracy_score
 import mlm
 from mlm.config import override
 from mlm.errors import UserError
-from mlm.hub.task_heads import projection_head
 from mlm.inference.pretrained import Pretrained
 from mlm.models.architecture import HeadSpec
 from mlm.models.model import weights_of
 from mlm.models.temperature import LOG_SCALE
-from mlm.tasks.clip_text.objective import LockedImage
+from mlm.tasks.clip_text.objective import LockedImage, projection_head
 from mlm.tasks.dataset import SAMPLES
 from mlm.training.experiment import Experiment
 from tests import task_models, toy_run

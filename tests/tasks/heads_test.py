@@ -10,9 +10,9 @@ from mlm.errors import UserError
 from mlm.hub.exporting import export_hf
 from mlm.hub.importing import import_model
 from mlm.hub.loaded_model import LastRun
-from mlm.hub.task_heads import task_head
 from mlm.models.model import ModelDef
 from mlm.tasks.embed.objective import MEAN_POOLED
+from mlm.tasks.heads import task_head
 from tests.hub.references import auto_class, edit_config, random_documents, save_reference, torch
 from tests.marks import slow
 
