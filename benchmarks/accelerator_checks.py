@@ -14,7 +14,7 @@ from benchmarks.jobs import FAILED, OK, Results
 from mlm.config import Config
 from mlm.console import log
 from mlm.models.compute import Compute
-from mlm.models.kernels.fused import FUSED
+from mlm.models.kernels import FUSED
 from mlm.models.output_loss import score_targets
 from mlm.runtime import choices
 from mlm.runtime.kernel_trials import TOLERANCE, Layer, attention_error, worst_error

@@ -15,8 +15,8 @@ from benchmarks.jobs import Results
 from benchmarks.step import Contender, race, ratio
 from mlm.config.sizes import SIZES
 from mlm.runtime.choices import has_bfloat16
+from mlm.runtime.devices import check_accelerator
 from mlm.runtime.mesh import Mesh
-from mlm.runtime.plugins import check_accelerator
 
 _BYTES_PER_TOKEN = 1_600_000  # Leaves room for the activations of both sides at `base`.
 _DOCUMENT_WORDS = 20_000  # Far longer than a row, so that our kernel saves nothing by skipping documents.

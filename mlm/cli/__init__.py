@@ -1,5 +1,6 @@
 """The command line: one small module per verb, each with `add_arguments` and `run`."""
 
+import gc
 import importlib
 import io
 import os
@@ -50,7 +51,7 @@ def main() -> None:
     except UserError as error:
         sys.exit(_refuse(error))
     finally:
-        process.skip_last_collection()
+        gc.freeze()  # On its way out, Python would spend a second searching for garbage once more.
 
 
 def _refuse(error: Exception) -> int:

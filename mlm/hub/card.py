@@ -9,7 +9,7 @@ from mlm.config import flatten
 from mlm.hub.fitting import Fit, main_head
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.architecture import HeadSpec
-from mlm.models.temperature import LOG_SCALE, scale_of
+from mlm.models.heads import LOG_SCALE, scale_of
 
 # By the end of a class's name: its `Auto` class and the hub's name for the task.
 _USES = {

@@ -9,8 +9,7 @@ from jax import Array
 
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.model import ModelDef, Weights
-from mlm.pipeline.buckets import framed_row
-from mlm.pipeline.items import Item
+from mlm.pipeline.items import Item, framed_row
 from mlm.pipeline.packing import FRAME
 from mlm.text.tokenizers import Encoding
 

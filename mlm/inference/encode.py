@@ -13,8 +13,8 @@ from jax import Array
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.compute import Compute
 from mlm.models.model import ModelDef, Weights
-from mlm.pipeline.buckets import padded_batches
 from mlm.pipeline.framing import Framer
+from mlm.pipeline.items import padded_batches
 from mlm.tasks.predictor import as_texts
 
 _TOKENS_AT_ONCE = 2_048

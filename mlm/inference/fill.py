@@ -9,8 +9,7 @@ from jax import Array
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.model import ModelDef, Weights
-from mlm.pipeline.buckets import bucket, framed_row
-from mlm.pipeline.items import Item
+from mlm.pipeline.items import Item, bucket, framed_row
 from mlm.pipeline.packing import FRAME
 from mlm.tasks.predictor import softmax
 from mlm.text.tokenizers import MASK, Tokenizer

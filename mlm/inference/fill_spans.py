@@ -10,7 +10,7 @@ from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.inference.fill import Candidate, joined
 from mlm.models.model import ModelDef, Weights
-from mlm.pipeline.buckets import bucket
+from mlm.pipeline.items import bucket
 from mlm.text.tokenizers import MASK
 
 LONGEST_SPAN = 8

@@ -19,7 +19,7 @@ from mlm.models.compute import EXACT, Compute
 from mlm.models.decoder import Cache
 from mlm.models.layers import select
 from mlm.models.model import Model, ModelDef, Weights
-from mlm.pipeline.buckets import SHORTEST_BUCKET, bucket, padded_batches
+from mlm.pipeline.items import SHORTEST_BUCKET, bucket, padded_batches
 
 HEAD = "generate"
 MAX_BEAMS = 32

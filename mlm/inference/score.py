@@ -16,8 +16,7 @@ from mlm.hub.loaded_model import LoadedModel
 from mlm.inference.minimal_pairs import MinimalPair
 from mlm.models.model import ModelDef, Weights
 from mlm.objectives.terms import Batch
-from mlm.pipeline.buckets import bucket
-from mlm.pipeline.items import Item, Pool, Shape, lay_out
+from mlm.pipeline.items import Item, Pool, Shape, bucket, lay_out
 from mlm.pipeline.packing import FRAME
 from mlm.runtime.choices import choose_precision
 from mlm.runtime.mesh import Mesh

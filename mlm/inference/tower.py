@@ -13,8 +13,8 @@ from mlm.console import root_logger_kept
 from mlm.errors import UserError
 from mlm.hub.load import load_model
 from mlm.models.model import ModelDef
-from mlm.pipeline.buckets import bucket
 from mlm.pipeline.framing import Framer
+from mlm.pipeline.items import bucket
 from mlm.tasks.embed.objective import MEAN_POOLED
 
 _SHORTEST_ROW = 16

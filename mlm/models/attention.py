@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from mlm.models import kernels
 from mlm.models.dropout import Dropout
-from mlm.models.kernels import attention as kernels
 from mlm.models.layers import LayerFactory, select
 from mlm.models.positions import by_offset, positions_in_documents, rotate
 
@@ -39,9 +39,8 @@ class Context:
     def shifted(self, x: Array, offset: int) -> Array:
         """For each token of `x` [B, L, D], the one `offset` further on in its document, or else zeros."""
         places = jnp.arange(x.shape[1]) + offset
-        inside = (
-            (places >= 0) & (places < x.shape[1]) & (jnp.roll(self.segments, -offset, 1) == self.segments)
-        )
+        in_row = (places >= 0) & (places < x.shape[1])
+        inside = in_row & (jnp.roll(self.segments, -offset, 1) == self.segments)
         return jnp.where(inside[..., None], jnp.roll(x, -offset, axis=1), 0)
 
 
@@ -102,9 +101,8 @@ class SelfAttention(Projections):
         selects_late = query_states is None and (self.window or self.compute.attention != "plain")
         early, late = (None, positions) if selects_late else (positions, None)
 
-        query, key = self._queries_and_keys(
-            select(x, early) if query_states is None else query_states, x, early
-        )
+        query_states = select(x, early) if query_states is None else query_states
+        query, key = self._queries_and_keys(query_states, x, early)
         mixed = kernels.attend(
             query,
             key,
@@ -150,10 +148,8 @@ class SelfAttention(Projections):
         shared = self.architecture.relative_shares_projections
         to_query, to_key = (self.query, self.key) if shared else (self.distance_query, self.distance_key)
         # Along a query's row the distance falls; along a key's it rises.
-        falling, rising = (
-            self.split_heads(to_key(distances[-2::-1])),
-            self.split_heads(to_query(distances[1:])),
-        )
+        falling = self.split_heads(to_key(distances[-2::-1]))
+        rising = self.split_heads(to_query(distances[1:]))
         from_query = self.compute.einsum("blhk,rhk->bhlr", query, falling, jnp.float32)
         from_key = self.compute.einsum("blhk,rhk->bhlr", key, rising * self.scale, jnp.float32)
         if positions is None:

@@ -1,7 +1,12 @@
-"""A stack's blocks, run one after another or as a loop, with their activations kept or computed again."""
+"""A stack's blocks, run one after another or as a loop, with their activations kept or computed again.
+
+In a loop, the weights of like layers are one array, so that a program's size need not grow with depth. Such a
+stack is named by a slice: `encoder.blocks.1:6:2.ffn.up.kernel` holds those of layers 1, 3 and 5.
+"""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,13 +16,13 @@ from jax import Array
 
 from mlm.models.compute import Compute
 from mlm.models.dropout import Dropout
-from mlm.models.layout import by_row, gathered
-from mlm.models.stacking import label
+from mlm.models.layout import by_row, gathered, is_stack
 
 Layer = Callable[[int, Any, Array], Array]
 """Applies a block, given with its index, to hidden states. In a loop, the index is that of the first turn."""
 
 _Carry = tuple[Array, Array | int]  # The hidden states, and the number of times that dropout has drawn.
+_SLICE = re.compile(r"(\d+):(\d+):(\d+)")
 
 
 class Blocks(nnx.Module):
@@ -36,9 +41,8 @@ class Blocks(nnx.Module):
         self._stages = tuple(stages)
         for layers in self._groups():
             group = [blocks[n] for n in layers]
-            setattr(
-                self, label(layers), jax.tree.map(lambda *x: jnp.stack(x), *group) if group[1:] else group[0]
-            )
+            stacked = jax.tree.map(lambda *x: jnp.stack(x), *group) if group[1:] else group[0]
+            setattr(self, label(layers), stacked)
 
     def __len__(self) -> int:
         return sum(map(len, self._groups()))
@@ -97,3 +101,31 @@ def form_of(block: nnx.Module) -> Any:
 
 def _gathered(path: tuple[Any, ...], weight: Array) -> Array:
     return gathered(jax.tree_util.keystr(path[:-1], simple=True, separator="."), weight)  # Less `.value`.
+
+
+def label(layers: range) -> str:
+    """Names a stack by its slice, and a single layer by its number."""
+    return f"{layers.start}:{layers.stop}:{layers.step}" if len(layers) > 1 else str(layers.start)
+
+
+def members(name: str) -> list[str]:
+    """The names of the weights in a stack. Any other weight is its own one member.
+
+    >>> members("encoder.blocks.1:4:2.ffn_norm.scale")
+    ['encoder.blocks.1.ffn_norm.scale', 'encoder.blocks.3.ffn_norm.scale']
+    """
+    found = _SLICE.search(name)
+    return [name.replace(found[0], str(n)) for n in range(*map(int, found.groups()))] if found else [name]
+
+
+def stack(weights: Mapping[str, Array], names: Iterable[str]) -> dict[str, Array]:
+    """The arrays of these `names`: each as it is in `weights`, or else stacked from its members there."""
+    return {n: weights[n] if n in weights else jnp.stack([weights[m] for m in members(n)]) for n in names}
+
+
+def unstack(weights: Mapping[str, Array]) -> dict[str, Array]:
+    """The inverse of `stack`: each layer's weights under their own names."""
+    apart: dict[str, Array] = {}
+    for name, array in weights.items():
+        apart.update(zip(members(name), jnp.unstack(array) if is_stack(name) else [array], strict=True))
+    return apart

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from mlm.models import kernels
 from mlm.models.attention import Projections
 from mlm.models.blocks import Blocks
 from mlm.models.dropout import Dropout, other_keys
-from mlm.models.kernels import attention as kernels
 from mlm.models.layers import FeedForward, LayerFactory
 from mlm.models.positions import BucketBias
 

@@ -64,9 +64,8 @@ class Dropout:
         """Draws the dropout of one layer's attention weights, or None if none is dropped."""
         if self._seeds is None or not rate:
             return None
-        return AttentionDropout(
-            _hash(self._draw(self._seeds)[:, None], jnp.arange(heads, dtype=jnp.uint32)), rate
-        )
+        seeds = _hash(self._draw(self._seeds)[:, None], jnp.arange(heads, dtype=jnp.uint32))
+        return AttentionDropout(seeds, rate)
 
     def _draw(self, seeds: Array) -> Array:
         """A new seed for each row."""

@@ -1,13 +1,26 @@
-"""The one head, which a `HeadSpec` turns into a predictor of tokens, classes, tags or spans."""
+"""The heads. A `HeadSpec` turns `Head` into a predictor of tokens, classes or spans; a few hold more."""
+
+import dataclasses
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from mlm.models.architecture import HeadSpec
-from mlm.models.layers import ACTIVATION, LayerFactory
+from mlm.models.architecture import HeadSpec, generator_architecture
+from mlm.models.dropout import other_keys
+from mlm.models.encoder import Embeddings, Encoder
+from mlm.models.layers import ACTIVATION, LayerFactory, select
 from mlm.models.output_loss import Scores, score_targets
+from mlm.models.positions import positions_in_documents
+
+OFFSET_WIDTH = 200
+TEMPERATURE = HeadSpec(kind="temperature", outputs=0)
+LOG_SCALE = "heads.temperature.log_scale"
+LARGEST_SCALE = 100.0
+_LARGEST_LOG = math.log(LARGEST_SCALE)
 
 
 class Head(nnx.Module):
@@ -68,9 +81,7 @@ def pool_documents(hidden: Array, segments: Array, count: int, pooling: str) -> 
     belongs = segments[:, None] == jnp.arange(1, count + 1)[:, None]
     sizes = belongs.sum(axis=-1, keepdims=True)
     if pooling == "max":
-        highest = jax.vmap(lambda row, numbers: jax.ops.segment_max(row, numbers, count + 1))(
-            hidden, segments
-        )
+        highest = jax.vmap(functools.partial(jax.ops.segment_max, num_segments=count + 1))(hidden, segments)
         return jnp.where(sizes > 0, highest[:, 1:], 0)
     return jnp.matmul(belongs / jnp.maximum(sizes, 1), hidden, precision=jax.lax.Precision.HIGHEST)
 
@@ -79,3 +90,115 @@ def unit_length(vectors: Array) -> Array:
     """A vector of zeros stays one, with a finite gradient."""
     vectors = vectors.astype(jnp.float32)
     return vectors * jax.lax.rsqrt(jnp.maximum(jnp.square(vectors).sum(axis=-1, keepdims=True), 1e-24))
+
+
+class SpanBoundary(Head):
+    """Predicts a token from the two states just outside its span (Joshi et al. 2020, section 3.2)."""
+
+    def __init__(self, factory: LayerFactory, spec: HeadSpec) -> None:
+        super().__init__(factory, spec)
+        width = factory.architecture.width
+        self.offsets = factory.table(spec.positions, OFFSET_WIDTH)
+        self.joining = factory.linear(2 * width + OFFSET_WIDTH, width, bias=spec.dense_bias)
+        self.joining_norm = factory.norm(width)
+
+    def join(self, left: Array, right: Array, offsets: Array) -> Array:
+        """The head's input, from two states [B, T, D] and each token's place in its span, [B, T]."""
+        joined = self.joining(jnp.concatenate([left, right, self.offsets(offsets)], axis=-1))
+        return self.joining_norm(ACTIVATION[self.spec.activation](joined))
+
+
+class DetectorHead(Head):
+    """DeBERTa v3's head for replaced tokens, which sees each state added to its document's first."""
+
+    def __init__(self, factory: LayerFactory, spec: HeadSpec) -> None:
+        super().__init__(factory, spec)
+        self.input_norm = factory.norm(factory.architecture.width)
+
+    def __call__(self, hidden: Array, token_table: Array, segments: Array | None = None) -> Array:
+        segments = jnp.ones(hidden.shape[:2], jnp.int32) if segments is None else segments
+        first = select(hidden, jnp.arange(hidden.shape[1]) - positions_in_documents(segments))
+        return super().__call__(self.input_norm(hidden + first), token_table)
+
+
+class MaskDecoder(Head):
+    """Holds the absolute positions of DeBERTa's enhanced mask decoder, which `Encoder` carries out."""
+
+    def __init__(self, factory: LayerFactory, spec: HeadSpec) -> None:
+        super().__init__(factory, spec)
+        self.positions = factory.table(spec.positions, factory.architecture.width)
+
+
+class GeneratorHead(Head):
+    """A small masked language model that proposes replacements (Clark et al. 2020, section 3.2)."""
+
+    def __init__(self, factory: LayerFactory, spec: HeadSpec, embeddings: Embeddings) -> None:
+        """`embeddings` are the discriminator's, and are shared unless the spec gives it its own."""
+        factory = dataclasses.replace(
+            factory, architecture=generator_architecture(factory.architecture, spec)
+        )
+        super().__init__(factory, spec)
+        self.encoder = Encoder(factory)
+        self.positions = factory.table(spec.positions, factory.architecture.width) if spec.positions else None
+        if not spec.own_embeddings:
+            for name in ("tokens", "positions", "types", "norm"):
+                setattr(self.encoder.embeddings, name, getattr(embeddings, name))
+
+    @property
+    def token_table(self) -> Array:
+        """[V, D]: the generator's token embeddings."""
+        return self.encoder.embeddings.tokens.embedding[...]
+
+    def states(self, tokens: Array, segments: Array, positions: Array, dropout_keys: Array | None) -> Array:
+        """Returns [B, T, D]. The keys may be the discriminator's."""
+        keys = other_keys(dropout_keys)
+        return self.encoder(tokens, segments, positions=positions, dropout_keys=keys, decoding=self.positions)
+
+    def logits(self, tokens: Array, segments: Array, positions: Array, dropout_keys: Array | None) -> Array:
+        """Returns [B, T, V]."""
+        return self(self.states(tokens, segments, positions, dropout_keys), self.token_table)
+
+
+class Temperature(nnx.Module):
+    """The learned factor on the cosines of a contrastive loss (Radford et al. 2021, section 2.5)."""
+
+    def __init__(self) -> None:
+        self.log_scale = nnx.Param(jnp.zeros(1))
+
+    def scale(self) -> Array:
+        """One over the temperature: a scalar from 1 to 100."""
+        return scale_of(self.log_scale[...])
+
+
+def scale_of(log_scale: Array) -> Array:
+    """The factor for cosines that a stored `log_scale` stands for."""
+    return jnp.exp(_clamped(log_scale[0]))
+
+
+@jax.custom_vjp
+def _clamped(log_scale: Array) -> Array:
+    """Beyond a bound it keeps any gradient that leads back. A plain clip would hold it there for good."""
+    return jnp.clip(log_scale, 0, _LARGEST_LOG)
+
+
+def _backward(log_scale: Array, gradient: Array) -> tuple[Array]:
+    leads_out = jnp.where(gradient < 0, log_scale >= _LARGEST_LOG, log_scale <= 0)
+    return (jnp.where(leads_out, 0, gradient),)
+
+
+_clamped.defvjp(lambda log_scale: (_clamped(log_scale), log_scale), _backward)
+
+
+def make_head(factory: LayerFactory, spec: HeadSpec, encoder: Encoder) -> nnx.Module:
+    """Builds the head of the kind that `spec` names."""
+    if spec.kind == "generator":
+        return GeneratorHead(factory, spec, encoder.embeddings)
+    if spec.kind == "temperature":
+        return Temperature()
+    kinds = {
+        "plain": Head,
+        "span_boundary": SpanBoundary,
+        "detector": DetectorHead,
+        "mask_decoder": MaskDecoder,
+    }
+    return kinds[spec.kind](factory, spec)

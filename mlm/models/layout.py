@@ -10,7 +10,6 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from mlm.models.compute import DATA_AXIS, SHARD_AXIS, TENSOR_AXIS
-from mlm.models.stacking import is_stack
 
 AXES = DATA_AXIS, SHARD_AXIS, TENSOR_AXIS
 BY_ROW = jax.P((DATA_AXIS, SHARD_AXIS))
@@ -125,6 +124,11 @@ def map_sharded(function: Callable[[Array], Array], stack: Array) -> Array:
 
     result = function(jax.lax.with_sharding_constraint(as_copies(stack), jax.P(axis)))
     return as_copies(jax.lax.with_sharding_constraint(result, jax.P(axis)))
+
+
+def is_stack(name: str) -> bool:
+    """Whether the array of this name holds several layers, as `Blocks` stacks them."""
+    return ":" in name
 
 
 def _role(name: str, shape: Sequence[int]) -> tuple[str | None, ...]:

@@ -14,14 +14,14 @@ from jax.sharding import Sharding
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.attention import SelfAttention
 from mlm.models.block_check import check_block
+from mlm.models.blocks import members, stack
 from mlm.models.compute import EXACT, Compute
 from mlm.models.decoder import Decoder
 from mlm.models.encoder import Encoder, block_class
+from mlm.models.heads import make_head
 from mlm.models.layers import Draw, LayerFactory, draw_normal
-from mlm.models.layout import gathered
+from mlm.models.layout import gathered, is_stack
 from mlm.models.output_loss import Scores
-from mlm.models.pretraining_heads import make_head
-from mlm.models.stacking import is_stack, members, stack
 
 TOKEN_TABLE = "encoder.embeddings.tokens.embedding"
 
@@ -118,19 +118,10 @@ class ModelDef:
         self.attention_layers = {name: layer for name, layer in layers if isinstance(layer, SelfAttention)}
         """By name, and without their weights."""
 
-    @classmethod
-    def of(
-        cls, architecture: Architecture, heads: Mapping[str, HeadSpec], compute: Compute = EXACT
-    ) -> "ModelDef":
+    @staticmethod
+    def of(architecture: Architecture, heads: Mapping[str, HeadSpec], compute: Compute = EXACT) -> "ModelDef":
         """As the constructor, but cached. A block whose class is defined again counts as another."""
-        return cls._of(architecture, tuple(heads.items()), compute, block_class(architecture))
-
-    @classmethod
-    @functools.lru_cache(maxsize=8)  # A base model takes half a second to lay out, on loading and on use.
-    def _of(
-        cls, architecture: Architecture, heads: tuple[tuple[str, HeadSpec], ...], compute: Compute, _: type
-    ) -> "ModelDef":
-        return cls(architecture, dict(heads), compute)
+        return _defined(architecture, tuple(heads.items()), compute, block_class(architecture))
 
     def initialise(self, key: jax.Array, shardings: Mapping[str, Sharding] | None = None) -> Weights:
         """New weights: all, or those named in `shardings`. Their values depend on the key alone.
@@ -156,6 +147,11 @@ class ModelDef:
         }
         variables = {path: variable.replace(held[_name(path)]) for path, variable in self._variables}
         return nnx.merge(self._graph, nnx.from_flat_state(variables))
+
+
+@functools.lru_cache(maxsize=8)  # A base model takes half a second to lay out, on loading and on use.
+def _defined(architecture: Architecture, heads: tuple, compute: Compute, _: type) -> ModelDef:
+    return ModelDef(architecture, dict(heads), compute)
 
 
 @functools.cache

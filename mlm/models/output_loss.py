@@ -13,9 +13,8 @@ from mlm.models.compute import Compute
 _ONES = 8  # A column of ones makes a product add up its other operand. Eight keep the width aligned.
 _LARGEST_WHOLE = 65_536  # Logits over a larger vocabulary are computed twice rather than kept...
 _CHUNK = 16_384  # ...for at most this many ids at a time.
-_FLOAT16_HEADROOM = (
-    10.0  # In nats. The top weight is then 22,026, and the least that float16 holds 3e-12 of it.
-)
+# In nats. The top weight is then 22,026, and the least that float16 holds 3e-12 of it.
+_FLOAT16_HEADROOM = 10.0
 
 
 class Scores(NamedTuple):
@@ -37,28 +36,22 @@ def chunk_size(vocabulary: int) -> int:
 
 def score_targets(compute: Compute, x: Array, matrix: Array, bias: Array, targets: Array) -> Scores:
     """Scores `targets` [N] under the logits `x` [N, D] times `matrix` [V, D], plus `bias` [V]."""
-    score = _score_whole if chunk_size(len(matrix)) == len(matrix) else _score_in_chunks
-    return score(compute, x, matrix, bias, targets)
-
-
-def _score_in_chunks(compute: Compute, x: Array, matrix: Array, bias: Array, targets: Array) -> Scores:
-    """Splits the vocabulary, not the targets: rows stay on their devices, and the matrix is read once."""
     size = chunk_size(len(matrix))
+    if size == len(matrix):
+        return _score_whole(compute, x, matrix, bias, targets)
 
+    # Chunks split the vocabulary, not the targets: rows stay on their devices, and the matrix is read once.
     def chunks(by_id: Array, filler: float = 0) -> Array:
         """Every n-th id, so that a matrix that is split over devices has a share of each chunk on each."""
         edges = [(0, -len(by_id) % size)] + [(0, 0)] * (by_id.ndim - 1)
-        return (
-            jnp.pad(by_id, edges, constant_values=filler).reshape(size, -1, *by_id.shape[1:]).swapaxes(0, 1)
-        )
+        padded = jnp.pad(by_id, edges, constant_values=filler)
+        return padded.reshape(size, -1, *by_id.shape[1:]).swapaxes(0, 1)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # The loop keeps the two passes apart.
     def sum_up(chunk: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         ids, rows, biases = chunk
-        logits, is_target = (
-            compute.einsum("nd,vd->nv", x, rows, jnp.float32) + biases,
-            ids == targets[:, None],
-        )
+        logits = compute.einsum("nd,vd->nv", x, rows, jnp.float32) + biases
+        is_target = ids == targets[:, None]
         rivals = jnp.where(is_target, -jnp.inf, logits)
         return jnp.where(is_target, logits, 0).sum(axis=-1), jax.nn.logsumexp(rivals, -1), rivals.max(axis=-1)
 

@@ -14,9 +14,9 @@ from mlm import masking
 from mlm.config import Config
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
+from mlm.models.heads import GeneratorHead
 from mlm.models.model import Model, Weights
 from mlm.models.output_loss import chunk_size
-from mlm.models.pretraining_heads import GeneratorHead
 from mlm.objectives.base import refuse_further_losses
 from mlm.objectives.masked_lm import MaskingObjective
 from mlm.objectives.terms import BASELINE, Batch, Term, cross_entropy

@@ -1,9 +1,11 @@
 """The optimiser, whole: from gradients to the changes of the weights."""
 
+import collections
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,11 +13,10 @@ from jax.typing import ArrayLike
 
 from mlm.config import Config
 from mlm.errors import UserError
+from mlm.models.blocks import members, stack, unstack
 from mlm.models.compute import EXACT, Compute
 from mlm.models.model import TOKEN_TABLE, Weights, followed_tables
-from mlm.models.stacking import members
 from mlm.optim.muon import with_muon
-from mlm.optim.stacked import on_unstacked, vmap_layers
 from mlm.plugins import SHIPPED, call_plugin, find_plugin
 
 Optimizer: TypeAlias = optax.GradientTransformation
@@ -32,7 +33,7 @@ def make_optimizer(config: Config, layers: int, learning_rate: Any, compute: Com
     if not isinstance(optimizer, optax.GradientTransformation):
         raise UserError(f"optimizer.kind={kind} must return an optax.GradientTransformation.")
     chain = optax.chain(
-        _clip_by_global_norm(config.optimizer.clip),
+        _clip_by_global_norm(config.optimizer.clip) if config.optimizer.clip else optax.identity(),
         (vmap_layers if is_shipped else on_unstacked)(_disentangled(optimizer)),
         _scale_by_layer(outer_rate, layers, config),
     )
@@ -98,9 +99,7 @@ def _clip_by_global_norm(limit: float) -> Optimizer:
         norm = known["norm"] if known else optax.tree.norm(updates)
         return optax.tree.scale(jnp.minimum(1, limit / norm), updates), state
 
-    return (
-        optax.GradientTransformationExtraArgs(optax.init_empty_state, update) if limit else optax.identity()
-    )
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 
 
 def _scale_by_layer(rate: ArrayLike, layers: int, config: Config) -> Optimizer:
@@ -129,3 +128,64 @@ def _disentangled(inner: Optimizer) -> Optimizer:
         return updates | {table: updates[table] + updates[leader] for table, leader in followed}, state
 
     return Optimizer(lambda weights: inner.init(shown(weights)), update)
+
+
+def unstacked(tree: Any) -> Any:
+    """Splits every stack of weights or moments in `tree`, as `compute.scan` makes them, into its layers."""
+    return jax.tree.map(lambda x: unstack(x) if _has_stacks(x) else x, tree, is_leaf=_has_stacks)
+
+
+def restacked(tree: Any, like: Any) -> Any:
+    """Undoes `unstacked(like)`."""
+    return jax.tree.map(lambda to, x: stack(x, to) if _has_stacks(to) else x, like, tree, is_leaf=_has_stacks)
+
+
+def on_unstacked(optimizer: Optimizer) -> Optimizer:
+    """Shows `optimizer` the weights as they are without scan, as one that takes norms over them all needs."""
+
+    def update(gradients: Any, state: Any, weights: Any = None) -> Any:
+        updates: Any
+        updates, state = optimizer.update(unstack(gradients), state, unstack(weights))
+        return stack(updates, gradients), state
+
+    return Optimizer(lambda weights: optimizer.init(unstacked(weights)), update)
+
+
+def vmap_layers(optimizer: Optimizer) -> Optimizer:
+    """Maps an optimiser that treats each weight apart over a stack's layers, so the program stays small."""
+
+    def on_groups(function: Callable[..., Any], names: Iterable[str], *arguments: Any) -> Any:
+        by_height = collections.defaultdict(list)
+        for name in names:
+            by_height[len(members(name))].append(name)
+        axes = jax.tree.map(lambda x: 0 if _is_named(x) else None, arguments, is_leaf=_is_named)
+        results = [
+            (jax.vmap(function, axes) if height > 1 else function)(*_only(group, arguments))
+            for height, group in sorted(by_height.items())
+        ]
+        return jax.tree.map(_join, *results, is_leaf=_is_named)
+
+    def update(gradients: Any, state: Any, weights: Any = None) -> Any:
+        return on_groups(optimizer.update, gradients, gradients, state, weights)
+
+    return Optimizer(lambda weights: on_groups(optimizer.init, weights, weights), update)
+
+
+def _is_named(x: Any) -> bool:
+    return isinstance(x, dict)
+
+
+def _has_stacks(x: Any) -> bool:
+    return _is_named(x) and any(len(members(str(name))) > 1 for name in x)
+
+
+def _only(names: list[str], tree: Any) -> Any:
+    def narrowed(x: Any) -> Any:
+        return {name: x[name] for name in names if name in x} if _is_named(x) else x
+
+    return jax.tree.map(narrowed, tree, is_leaf=_is_named)
+
+
+def _join(*parts: Any) -> Any:
+    """What has no name, such as the count of steps, is taken from the weights that are not stacked."""
+    return {name: x for part in parts for name, x in part.items()} if _is_named(parts[0]) else parts[0]

@@ -87,10 +87,8 @@ class PackedRows:
 
     def overlapping(self, others: "PackedRows", indices: np.ndarray) -> np.ndarray:
         """Those of these rows that share text with rows `indices` of the same store at another length."""
-        whole = [
-            np.arange(*self._rows_between(i * others._stretch, (i + 1) * others._stretch)) for i in indices
-        ]
-        return np.unique(np.concatenate([np.zeros(0, int), *whole]))
+        begin, end = indices * others._stretch, (indices + 1) * others._stretch
+        return _ranges(begin // self._stretch, np.minimum(-(-end // self._stretch), len(self)))
 
     def parts(self, index: int) -> Iterator[Part]:
         """Yields the parts of documents that lie in one row."""
@@ -99,9 +97,8 @@ class PackedRows:
         document = bisect.bisect_right(range(self._documents), begin, key=self._start_on_line) - 1
         while index >= 0 and document < self._documents and self._start_on_line(document) < end:
             first, last = self._offsets[document : document + 2].tolist()
-            part = Part(
-                document, max(first, begin - self._gap * document), min(last, end - self._gap * document)
-            )
+            gaps = self._gap * document
+            part = Part(document, max(first, begin - gaps), min(last, end - gaps))
             if part.start < part.stop and (document in selected) == shown:
                 yield part
             document += 1
@@ -110,9 +107,6 @@ class PackedRows:
         rows = copy.copy(self)
         rows._selection = frozenset(documents.tolist()), shown
         return rows
-
-    def _rows_between(self, begin: int, end: int) -> tuple[int, int]:
-        return begin // self._stretch, min(-(-end // self._stretch), len(self))
 
     def _start_on_line(self, document: int) -> int:
         return int(self._offsets[document]) + self._gap * document
@@ -134,11 +128,9 @@ class PackedRows:
         for segment, text in enumerate(texts, 1):
             first = filled + len(self._opening)
             closing = first + len(text)
-            tokens[filled:first], tokens[first:closing], tokens[closing] = (
-                self._opening,
-                text,
-                self.special.end,
-            )
+            tokens[filled:first] = self._opening
+            tokens[first:closing] = text
+            tokens[closing] = self.special.end
             segments[filled : closing + 1] = segment
             filled = closing + 1
         return {"tokens": tokens, "segments": segments}

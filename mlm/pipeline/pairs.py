@@ -77,12 +77,8 @@ class PairedRows(PackedRows):
             texts[longest] = np.concatenate([first, [self.special.end], second])
             at = sum(len(text) + 2 for text in texts[:longest])
             types[at + len(first) + 2 : at + len(texts[longest]) + 2] = 1
-        pair_facts = {
-            "types": types,
-            "pair_at": np.array(at, np.int32),
-            "pair_label": np.array(label, np.int32),
-        }
-        return self._frame(texts) | pair_facts
+        of_pair = {"pair_at": np.array(at, np.int32), "pair_label": np.array(label, np.int32)}
+        return self._frame(texts) | {"types": types} | of_pair
 
     def _pair(self, part: Part, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, int] | None:
         starts, stop = self._sentence_starts(part.start, part.stop), part.stop

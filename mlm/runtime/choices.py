@@ -14,7 +14,7 @@ from mlm.console import log
 from mlm.errors import UserError, suggest
 from mlm.models.architecture import Architecture
 from mlm.models.compute import Compute
-from mlm.models.kernels.fused import FUSED
+from mlm.models.kernels import FUSED
 from mlm.runtime.devices import Accelerator
 from mlm.runtime.kernel_trials import SCORE_BIASES, Sample, attention_seconds, kernel_fault
 
@@ -51,29 +51,24 @@ def choose_compute(
         fused = dataclasses.replace(plain, attention=kernel)
         if fault := kernel_fault(architecture, lengths, fused, run):
             faults.append(fault)
-        elif kernel == kept or not (samples and run):
-            _warn_of(faults)
-            return fused
-        else:
-            sound.append(fused)
+            continue
+        sound.append(fused)
+        if kernel == kept or not (samples and run):
+            break
     if not sound:
         reasons = dict.fromkeys(filter(None, [*faults, *obstacles.values()]))
         reason = "; ".join(reasons) or "fused kernels need a GPU or a TPU"
         if attention == "fused":
             raise UserError(f"compute.attention=fused cannot be used: {reason}.")
         return _fall_back(plain, reason)
-    _warn_of(faults)
-    return _fastest(architecture, sound + [plain] * (attention == "auto"), samples)
-
-
-def _warn_of(faults: list[str]) -> None:
     for fault in faults:
         log.warning(f"{fault}, and is left out.")
+    candidates = sound + [plain] * (attention == "auto")
+    is_settled = sound[0].attention == kept or not (samples and run) or len(candidates) == 1
+    return sound[0] if is_settled else _fastest(architecture, candidates, samples)
 
 
 def _fastest(architecture: Architecture, candidates: list[Compute], samples: Sequence[Sample]) -> Compute:
-    if len(candidates) == 1:
-        return candidates[0]
     seconds = {each: attention_seconds(architecture, samples, each) for each in candidates}
     best = min(
         seconds, key=lambda each: seconds[each] * (_PLAIN_HANDICAP if each.attention == "plain" else 1)
@@ -120,20 +115,19 @@ def has_bfloat16(device: Any) -> bool:
 
 def kernel_obstacles(architecture: Architecture, device: Any, compute: Compute) -> dict[str, str]:
     """For each kernel of the device's platform, why it cannot serve these settings, or nothing."""
-    positions, found = architecture.relative_positions, {}
-    for name, kernel in FUSED.items():
-        obstacles = {
-            f"the fused kernels are for bfloat16, not {jnp.dtype(compute.dtype).name}": compute.dtype
-            != jnp.bfloat16,
-            "splash attention needs a TPU v4 or later": device.device_kind in ("TPU v2", "TPU v3"),
-            f"the {name} kernel has no {positions} positions": positions in SCORE_BIASES
-            and not kernel.takes_bias,
-            f"the {name} kernel has no model.attention_dropout": architecture.attention_dropout > 0
-            and not kernel.takes_dropout,
-        }
-        if kernel.platform == device.platform:
-            found[name] = next((reason for reason, applies in obstacles.items() if applies), "")
-    return found
+
+    def obstacle(name: str) -> str:
+        if compute.dtype != jnp.bfloat16:
+            return f"the fused kernels are for bfloat16, not {jnp.dtype(compute.dtype).name}"
+        if device.device_kind in ("TPU v2", "TPU v3"):
+            return "splash attention needs a TPU v4 or later"
+        if architecture.relative_positions in SCORE_BIASES and not FUSED[name].takes_bias:
+            return f"the {name} kernel has no {architecture.relative_positions} positions"
+        if architecture.attention_dropout and not FUSED[name].takes_dropout:
+            return f"the {name} kernel has no model.attention_dropout"
+        return ""
+
+    return {name: obstacle(name) for name, kernel in FUSED.items() if kernel.platform == device.platform}
 
 
 def length_unit(architecture: Architecture, device: Any, precision: str, attention: str) -> int:

@@ -44,9 +44,8 @@ class Cluster:
                 f"hosts.index={self.index} must be below hosts.count={self.count}; the first is 0."
             )
         host, _, port = self.coordinator.rpartition(":")
-        if self.coordinator and not (
-            host and "/" not in host and port.isdecimal() and 0 < int(port) < 65_536
-        ):
+        is_address = host and "/" not in host and port.isdecimal() and 0 < int(port) < 65_536
+        if self.coordinator and not is_address:
             raise UserError(
                 f"hosts.coordinator={self.coordinator} must be the address of host 0 and a free port on it, "
                 "such as 10.0.0.1:8476."

@@ -1,7 +1,9 @@
-"""The makers' figures for accelerators, for one that is at hand or one that is only named."""
+"""Accelerators: the makers' figures for one at hand or only named, and whether JAX has found one."""
 
 import dataclasses
 import functools
+import importlib.metadata
+import os
 import re
 import timeit
 from typing import Any
@@ -17,6 +19,7 @@ GIB = 1 << 30
 # JAX takes three quarters of a GPU unless told otherwise; a TPU's runtime keeps a few hundredths back.
 _USABLE = {"gpu": 0.75, "tpu": 0.95}
 _TPU_FLOAT32_PASSES = 6  # A TPU puts an exact float32 product together from six in bfloat16.
+_PLUGIN = re.compile(r"jax[-_](cuda\d+|rocm\d+)[-_](?:plugin|pjrt)|lib(tpu)(?:[-_]nightly)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,9 +113,8 @@ def peak_flops(device: Any, dtype: DTypeLike) -> float | None:
         if device.device_kind == known.device_kind or re.fullmatch(known.other_kinds, device.device_kind):
             # Before Ampere, tensor cores take float16 but not bfloat16.
             emulated = dtype == jnp.bfloat16 and known.compute_capability.startswith("7.")
-            return 1e12 * (
-                known.float32_teraflops if dtype == jnp.float32 or emulated else known.half_teraflops
-            )
+            is_slow = dtype == jnp.float32 or emulated
+            return 1e12 * (known.float32_teraflops if is_slow else known.half_teraflops)
     return None
 
 
@@ -122,3 +124,32 @@ def measure_flops(device: jax.Device, compute: Compute) -> float:
     matrix = jnp.ones((side, side), compute.dtype, device=device)
     multiply = jax.jit(functools.partial(compute.einsum, "ni,io->no"))
     return 2 * side**3 / min(timeit.repeat(lambda: multiply(matrix, matrix).block_until_ready(), number=1))
+
+
+def check_accelerator() -> None:
+    """Refuses to train on the CPU by accident, as JAX does without a word when its plug-in fails."""
+    if jax.default_backend() != "cpu" or _wants_cpu():
+        return
+    installed = {(each.name or "").lower(): each.version for each in importlib.metadata.distributions()}
+    plugins = {name: found[1] or found[2] for name in sorted(installed) if (found := _PLUGIN.fullmatch(name))}
+    if not plugins:
+        return
+    ours = installed.get("jaxlib", jax.__version__)
+    # Only CUDA's plug-in has the number of the release that it belongs to.
+    stale = [name for name, extra in plugins.items() if "cuda" in extra and installed[name] != ours]
+    name = (stale or list(plugins))[-1]
+    install = f'pip install "jax[{plugins[name]}]=={jax.__version__}"'
+    if stale:
+        cause = f"does not match jaxlib {ours}, so JAX would train on the CPU. Run `{install}`"
+    else:
+        cause = (
+            "is installed, but JAX found no device through it and would train on the CPU. Check the driver, "
+            f"that no other process holds the device, and the versions (`{install}` matches them)"
+        )
+    raise UserError(f"{name} {installed[name]} {cause}; or ask for the CPU with JAX_PLATFORMS=cpu.")
+
+
+def _wants_cpu() -> bool:
+    settings = jax.config.values
+    named = (settings["jax_platforms"] or settings.get("jax_platform_name") or "").partition(",")[0]
+    return named == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

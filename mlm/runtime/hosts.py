@@ -6,15 +6,17 @@ import json
 import logging
 import os
 import re
+import signal
 import sys
 import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
+import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
 from mlm.console import log
@@ -26,6 +28,7 @@ _T = TypeVar("_T")
 _SECONDS_TO_FAIL_ALIKE = 2.0  # Most mistakes strike every host, and then each should tell its own.
 _BROKEN_COLLECTIVE = re.compile(r"Gloo .* failed|NCCL .* remote process exited|stopped sending heartbeats")
 _runs = itertools.count()  # One process may train several times, and keys are never taken back.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Hosts:
@@ -202,3 +205,46 @@ def _is_lost_connection(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
+
+
+class StopRequest:
+    """Turns a first Ctrl-C or SIGTERM into a request. A second ends the process, by the usual handlers."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._usual: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # No other thread may set handlers.
+            self._usual = {number: signal.signal(number, self._note) for number in _SIGNALS}
+        return self
+
+    def _note(self, number: int, _: object) -> None:
+        self.signal = number
+        self.__exit__()
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._usual.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+class Poll:
+    """Tells every host, at the same step, the largest of each number that any host has put to it.
+
+    The numbers travel over the devices behind the step in hand and are read a step later, so nothing waits.
+    """
+
+    def __init__(self) -> None:
+        mesh = jax.sharding.Mesh(jax.devices(), "devices")
+        self._by_device = jax.NamedSharding(mesh, jax.P("devices"))
+        self._largest = jax.jit(lambda x: x.max(axis=0), out_shardings=jax.NamedSharding(mesh, jax.P()))
+        self._on_its_way: jax.Array | None = None
+
+    def __call__(self, *numbers: int) -> list[int]:
+        """One host hears its own `numbers` at once. Several hear zeros in answer to the first call."""
+        if jax.process_count() == 1:
+            return list(numbers)
+        own = np.tile(np.array(numbers, np.int32), (jax.local_device_count(), 1))
+        earlier = self._on_its_way
+        self._on_its_way = self._largest(jax.make_array_from_process_local_data(self._by_device, own))
+        return [0] * len(numbers) if earlier is None else earlier.tolist()

@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 
 from mlm.console import log
+from mlm.models import kernels
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
 from mlm.models.dropout import Dropout
-from mlm.models.kernels import attention as kernels
 
 TOLERANCE = 0.03  # Several times what bfloat16's rounding brings about.
 SCORE_BIASES = {"buckets": "shared", "disentangled": "per row"}  # By kind of relative position.

@@ -29,11 +29,6 @@ def collect_garbage_seldom() -> None:
     gc.set_threshold(100_000)
 
 
-def skip_last_collection() -> None:
-    """On its way out, Python would spend a second searching those objects once more."""
-    gc.freeze()
-
-
 @contextlib.contextmanager
 def as_if_missing(package: str) -> Iterator[None]:
     """For importing a library that would import `package` if it could."""
@@ -54,9 +49,8 @@ def allow_many_files() -> None:
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < _OPEN_FILES:
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard >= 0 else _OPEN_FILES, hard)
-            )
+            allowed = min(_OPEN_FILES, hard) if hard >= 0 else _OPEN_FILES
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 def cache_compilations() -> None:

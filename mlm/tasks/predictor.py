@@ -12,8 +12,7 @@ from mlm.console import Progress
 from mlm.errors import UserError
 from mlm.models.model import ModelDef, Weights
 from mlm.objectives.terms import Batch
-from mlm.pipeline.buckets import SHORTEST_BUCKET, bucket
-from mlm.pipeline.items import Arrangement, Item, Pool, Shape, lay_out
+from mlm.pipeline.items import SHORTEST_BUCKET, Arrangement, Item, Pool, Shape, bucket, lay_out
 from mlm.runtime.choices import compiler_options
 from mlm.runtime.mesh import Mesh
 from mlm.text.readers.examples import Labelled

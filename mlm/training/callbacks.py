@@ -14,8 +14,8 @@ from mlm.config.checks import callback_names
 from mlm.hub.load import model_of_run
 from mlm.hub.loaded_model import LoadedModel
 from mlm.inference.pretrained import Pretrained
+from mlm.models.blocks import unstack
 from mlm.models.model import Weights
-from mlm.models.stacking import unstack
 from mlm.plugins import call_plugin, find_plugin
 from mlm.runtime.hosts import Hosts
 from mlm.runtime.mesh import Mesh

@@ -17,9 +17,8 @@ from mlm.objectives.evaluation import Measure
 from mlm.objectives.terms import BASELINE
 from mlm.optim.schedule import learning_rate
 from mlm.pipeline.packing import Rows
-from mlm.runtime.hosts import Hosts
+from mlm.runtime.hosts import Hosts, Poll, StopRequest
 from mlm.runtime.profiling import Profile
-from mlm.runtime.stopping import Poll, StopRequest
 from mlm.training.budget import steps_between_saves
 from mlm.training.callbacks import Callbacks
 from mlm.training.costs.flops import Utilisation, describe_utilisation

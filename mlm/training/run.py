@@ -21,9 +21,9 @@ from mlm.hub.load import tensors_to_carry
 from mlm.objectives.dataset import DataSource
 from mlm.objectives.evaluation import Measure
 from mlm.runtime.cluster import Cluster
+from mlm.runtime.devices import check_accelerator
 from mlm.runtime.hosts import Hosts, joined
 from mlm.runtime.mesh import Mesh
-from mlm.runtime.plugins import check_accelerator
 from mlm.tasks.held_out import MIN_HELD_OUT
 from mlm.training import agreement, budget, resuming
 from mlm.training.costs.footprint import explain_out_of_memory, fit_to_memory

@@ -11,13 +11,12 @@ import optax
 from jax import Array
 
 from mlm.config import Config
+from mlm.models.blocks import stack
 from mlm.models.model import ModelDef, Weights
-from mlm.models.stacking import stack
 from mlm.objectives.base import Objective
 from mlm.objectives.terms import Batch, Term, row_keys
 from mlm.optim.embedding_subset import WHOLE_TABLE, EmbeddingSubset
-from mlm.optim.optimizer import make_optimizer
-from mlm.optim.stacked import restacked, unstacked
+from mlm.optim.optimizer import make_optimizer, restacked, unstacked
 from mlm.pipeline.packing import Rows
 from mlm.plugins import SHIPPED
 from mlm.runtime.choices import compiler_options

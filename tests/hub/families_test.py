@@ -8,7 +8,7 @@ from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
 from mlm.hub.importing import import_model
-from mlm.models.kernels import attention as kernels
+from mlm.models import kernels
 from mlm.models.model import ModelDef
 from tests.hub.references import LABELS, VARIANTS, random_documents, save_reference, torch
 

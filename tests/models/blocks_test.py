@@ -5,9 +5,9 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from mlm.models.architecture import Architecture
+from mlm.models.blocks import stack, unstack
 from mlm.models.compute import EXACT, Compute
 from mlm.models.model import ModelDef
-from mlm.models.stacking import stack, unstack
 from tests.marks import slow
 
 SMALL = Architecture(

@@ -5,9 +5,8 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import mlm
-from mlm.models.stacking import members, stack, unstack
-from mlm.optim.optimizer import make_optimizer
-from mlm.optim.stacked import unstacked
+from mlm.models.blocks import members, stack, unstack
+from mlm.optim.optimizer import make_optimizer, unstacked
 from tests import recipes, toy_run
 from tests.marks import slow
 from tests.optim.optimizer_test import unclipped

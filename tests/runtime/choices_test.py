@@ -10,10 +10,10 @@ from absl.testing import absltest, parameterized
 
 from mlm.console import log
 from mlm.errors import UserError
+from mlm.models import kernels
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
-from mlm.models.kernels import attention as kernels
-from mlm.models.kernels.fused import FUSED
+from mlm.models.kernels import FUSED
 from mlm.runtime import choices, kernel_trials
 from mlm.runtime.devices import find_accelerator
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 from absl.testing import absltest
 
-from mlm.models.kernels.fused import FUSED
+from mlm.models.kernels import FUSED
 from mlm.runtime import choices
 from mlm.runtime.mesh import Mesh
 from tests import toy_run

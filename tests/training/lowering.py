@@ -16,11 +16,10 @@ import numpy as np
 
 import mlm
 from mlm.config import override
-from mlm.models import output_loss
+from mlm.models import kernels, output_loss
 from mlm.models.compute import EXACT, TENSOR_AXIS, Compute
 from mlm.models.dropout import Dropout
-from mlm.models.kernels import attention as kernels
-from mlm.models.kernels.fused import FUSED
+from mlm.models.kernels import FUSED
 from mlm.models.layout import Layout
 from mlm.runtime.choices import choose_compute
 from mlm.runtime.devices import find_accelerator

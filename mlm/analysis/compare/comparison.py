@@ -26,7 +26,7 @@ from mlm.errors import UserError
 from mlm.hub.load import find_tokenizer
 from mlm.objectives.text_data import Texts
 from mlm.plugins import SHIPPED
-from mlm.runtime.plugins import check_accelerator
+from mlm.runtime.devices import check_accelerator
 from mlm.text.digests import digest_of
 from mlm.workdir.directory import Workdir
 

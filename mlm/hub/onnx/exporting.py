@@ -20,8 +20,8 @@ from mlm.hub.onnx.model import build_graph
 from mlm.hub.onnx.quantising import Inputs, Measure, built_in_text, describe, samples, search
 from mlm.hub.onnx.session import GRAPH, OnnxModel, Session, output_names, read_export
 from mlm.models.architecture import HeadSpec
+from mlm.models.heads import LOG_SCALE, scale_of
 from mlm.models.model import ModelDef, Weights
-from mlm.models.temperature import LOG_SCALE, scale_of
 from mlm.pipeline.framing import Framer
 
 USUAL_GAP, LARGEST_GAP = 1e-4, 1e-3  # Relative. Between them, rounding in float32 may still be the cause.

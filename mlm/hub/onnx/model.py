@@ -13,9 +13,8 @@ from mlm.hub.onnx.layers import ACTIVATION, Attention, Layers
 from mlm.hub.onnx.matrices import Matrices
 from mlm.hub.onnx.session import IDS, MASK, TYPES, output_names
 from mlm.models.encoder import Block, Embeddings
-from mlm.models.heads import Head
+from mlm.models.heads import DetectorHead, Head
 from mlm.models.model import Model
-from mlm.models.pretraining_heads import DetectorHead
 
 _BY_TOKEN = ["batch", "length"]
 

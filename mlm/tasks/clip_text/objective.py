@@ -19,8 +19,8 @@ from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.architecture import HeadSpec
+from mlm.models.heads import LARGEST_SCALE, LOG_SCALE, TEMPERATURE
 from mlm.models.model import Model, Weights
-from mlm.models.temperature import LARGEST_SCALE, LOG_SCALE, TEMPERATURE
 from mlm.objectives.terms import Batch, Term, cross_entropy
 from mlm.pipeline.items import Item
 from mlm.tasks.clip_text.data import digest_of_captions, read_captions

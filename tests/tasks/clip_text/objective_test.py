@@ -9,8 +9,8 @@ from scipy.special import logsumexp
 
 import mlm
 from mlm.models.architecture import HeadSpec
+from mlm.models.heads import LOG_SCALE, scale_of
 from mlm.models.model import ModelDef
-from mlm.models.temperature import LOG_SCALE, scale_of
 from mlm.optim.optimizer import decays
 from mlm.pipeline.items import Shape, lay_out, spread
 from mlm.tasks.clip_text.objective import LockedImage

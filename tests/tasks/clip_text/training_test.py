@@ -15,8 +15,8 @@ from mlm.config import override
 from mlm.errors import UserError
 from mlm.inference.pretrained import Pretrained
 from mlm.models.architecture import HeadSpec
+from mlm.models.heads import LOG_SCALE
 from mlm.models.model import weights_of
-from mlm.models.temperature import LOG_SCALE
 from mlm.tasks.clip_text.objective import LockedImage, projection_head
 from mlm.tasks.dataset import SAMPLES
 from mlm.training.experiment import Experiment

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
+from mlm.models import kernels
 from mlm.models.compute import EXACT, Compute
 from mlm.models.dropout import Dropout
-from mlm.models.kernels import attention as kernels
 from mlm.models.layers import select
 from mlm.runtime.mesh import Mesh
 from tests.h100 import lowering_for

@@ -2,9 +2,8 @@ import jax
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from mlm.models.kernels import attention as kernels
-from mlm.models.kernels import gpu_attention
-from mlm.models.kernels.gpu_attention import TILE
+from mlm.models import gpu_attention, kernels
+from mlm.models.gpu_attention import TILE
 
 layout_of = jax.jit(gpu_attention.layout_of, static_argnums=1)
 
