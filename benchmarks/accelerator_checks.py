@@ -17,7 +17,7 @@ from mlm.models.compute import Compute
 from mlm.models.kernels import FUSED
 from mlm.models.output_loss import score_targets
 from mlm.runtime import choices
-from mlm.runtime.kernel_trials import TOLERANCE, Layer, attention_error, worst_error
+from mlm.runtime.choices import TOLERANCE, Layer, attention_error, worst_error
 from mlm.training.experiment import Experiment
 
 WINDOW, STEPS = 64, 40

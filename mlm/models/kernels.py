@@ -86,7 +86,7 @@ def document_attention(
         visible = same_document(documents, segments)
         if window:
             visible &= abs(places[..., None] - keys) <= window
-        dropping = drop and functools.partial(drop, queries=places, keys=keys)
+        dropping = functools.partial(drop, queries=places, keys=keys) if drop else None
         return plain_attention(query, key, value, visible, compute, bias, dropping)
 
     if length <= LONGEST_WHOLE or count <= QUERY_BLOCK or bias is not None:
@@ -126,7 +126,7 @@ def local_attention(
     visible &= abs(around - own[:, None]) <= window
     firsts = jnp.arange(0, length, window)[:, None]
     query_blocks, keys, values = blocks(query), with_neighbours(key), with_neighbours(value)
-    dropping = drop and functools.partial(drop, queries=firsts + own, keys=firsts + around)
+    dropping = functools.partial(drop, queries=firsts + own, keys=firsts + around) if drop else None
     mixed = plain_attention(query_blocks, keys, values, visible, compute, drop=dropping)
     return mixed.reshape(batch, -1, *query.shape[2:])[:, :length]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import Sharding
@@ -158,3 +159,35 @@ def _defined(architecture: Architecture, heads: tuple, compute: Compute, _: type
 def _drawing(sharding: Sharding | None) -> Draw:
     """One small program for each shape. A single one for all the weights would take long to compile."""
     return jax.jit(draw_normal, static_argnums=1, out_shardings=sharding)
+
+
+@dataclasses.dataclass(frozen=True)
+class EmbeddingSubset:
+    """The rows of the token table that a task's examples reach, so that only those are trained.
+
+    The others would never have a gradient, and they are most of a small or multilingual model's weights.
+    """
+
+    ids: np.ndarray | None = None  # Sorted. Without them, the whole table is trained.
+
+    def narrowed(self, weights: Weights) -> Weights:
+        """Cuts the token table down to the subset."""
+        return weights if self.ids is None else weights | {TOKEN_TABLE: weights[TOKEN_TABLE][self.ids]}
+
+    def renumbered(self, rows: dict[str, Array]) -> dict[str, Array]:
+        """Turns token ids into row numbers of the narrowed table."""
+        if self.ids is None:
+            return rows
+        places = np.searchsorted(self.ids, np.arange(self.ids[-1] + 1)).astype(np.int32)
+        return rows | {"tokens": jnp.asarray(places)[rows["tokens"]]}
+
+    def widened(self, narrow: Weights, whole: Weights) -> Weights:
+        """Writes the narrowed table back into the `whole` one."""
+        if self.ids is None:
+            return narrow
+        reached = whole[TOKEN_TABLE].at[self.ids]
+        table = reached.set(narrow[TOKEN_TABLE], indices_are_sorted=True, unique_indices=True)
+        return narrow | {TOKEN_TABLE: table}
+
+
+WHOLE_TABLE = EmbeddingSubset()

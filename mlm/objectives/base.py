@@ -17,11 +17,10 @@ from mlm.hub.load import load_model
 from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
-from mlm.models.model import Model, ModelDef, Weights
+from mlm.models.model import WHOLE_TABLE, EmbeddingSubset, Model, ModelDef, Weights
 from mlm.objectives.evaluation import Evaluation, Measure
 from mlm.objectives.terms import BASELINE, Batch, Term
 from mlm.objectives.text_data import MadeUpTexts, Texts
-from mlm.optim.embedding_subset import WHOLE_TABLE, EmbeddingSubset
 from mlm.pipeline.packing import PackedRows
 from mlm.runtime.mesh import Mesh
 from mlm.text.store.token_store import TokenStore

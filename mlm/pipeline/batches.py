@@ -34,10 +34,10 @@ class TrainingRows:
 
 
 class Batches:
-    """`batches[step]` is a pure function of the seed and the step."""
+    """`batches[step]` is a pure function of the seed and the step. A subclass defines that, or `part`."""
 
     def __getitem__(self, step: int) -> Rows:
-        raise NotImplementedError
+        return self.part(step, np.arange)
 
     def part(self, step: int, places: Places) -> Rows:
         """Some rows of `self[step]`. A subclass for which rows are costly makes only those."""
@@ -92,9 +92,6 @@ class TrainingBatches(Batches):
             for owner in np.unique(owners).tolist()
         }
 
-    def __getitem__(self, step: int) -> Rows:
-        return self.part(step, np.arange)
-
     def part(self, step: int, places: Places) -> Rows:
         seed, wanted = (self._seed, step + 1), places(self._batch + self._filler)
         indices, filler = self.indices(step, wanted[wanted < self._batch]), int((wanted >= self._batch).sum())
@@ -116,9 +113,6 @@ class TwoPhases(Batches):
     first: Batches
     switch: int
     second: Batches
-
-    def __getitem__(self, step: int) -> Rows:
-        return self.part(step, np.arange)
 
     def part(self, step: int, places: Places) -> Rows:
         if step < self.switch:

@@ -7,10 +7,19 @@ import math
 import os
 import platform
 import sys
+import time
+import zlib
 from collections.abc import Iterator
+from pathlib import Path
 
 from mlm.files import cache_root
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 _OPEN_FILES = 10_000
 
@@ -57,8 +66,6 @@ def cache_compilations() -> None:
     """Keeps compiled programs on disk, unless the user has chosen a place for them already."""
     import jax
 
-    from mlm.runtime.compiled import remove_damaged
-
     # JAX compresses its entries in another way from Python 3.14 on, under the same keys.
     directory = cache_root() / "compiled" / sys.implementation.cache_tag
     if not jax.config.values["jax_compilation_cache_dir"]:
@@ -68,6 +75,30 @@ def cache_compilations() -> None:
             return  # Only speed is lost.
         jax.config.update("jax_compilation_cache_dir", os.fspath(directory))
         if is_writable := os.access(directory, os.W_OK):
-            remove_damaged(directory)
+            _remove_damaged(directory)
         # JAX would warn of each program that it fails to write.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1 if is_writable else math.inf)
+
+
+def _remove_damaged(directory: Path) -> None:
+    """JAX writes an entry in place and never over another, so one that a kill has cut would stay for good."""
+    from mlm.text.digests import SETTLING_SECONDS  # Not at the top, since it imports the readers.
+
+    # Only entries that have changed since the last call are read.
+    mark, began = directory / ".checked", time.time() - SETTLING_SECONDS
+    checked = mark.stat().st_mtime if mark.exists() else 0
+    for entry in directory.glob("*-cache"):
+        with contextlib.suppress(OSError):  # It may be another user's, or gone by now.
+            if entry.stat().st_ctime >= checked and not _is_whole(entry.read_bytes()):
+                entry.unlink()
+    with contextlib.suppress(OSError):
+        mark.touch()
+        os.utime(mark, (began, began))
+
+
+def _is_whole(content: bytes) -> bool:
+    try:
+        (zstd if content.startswith(_ZSTD_MAGIC) else zlib).decompress(content)
+    except (zlib.error, zstd.ZstdError):
+        return False
+    return True

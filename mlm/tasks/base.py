@@ -19,11 +19,10 @@ from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.dropout import Dropout, other_keys
 from mlm.models.heads import pool_documents
-from mlm.models.model import Model, ModelDef, Weights
+from mlm.models.model import WHOLE_TABLE, EmbeddingSubset, Model, ModelDef, Weights
 from mlm.objectives.base import Objective
 from mlm.objectives.evaluation import Measure
 from mlm.objectives.terms import Batch
-from mlm.optim.embedding_subset import WHOLE_TABLE, EmbeddingSubset
 from mlm.pipeline.framing import Framer
 from mlm.pipeline.items import Item
 from mlm.runtime.mesh import Mesh

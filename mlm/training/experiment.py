@@ -20,9 +20,8 @@ from mlm.objectives import Objective, find_objective
 from mlm.objectives.dataset import Dataset, DataSource
 from mlm.objectives.evaluation import Measure
 from mlm.objectives.informed_start import informed_weights
-from mlm.runtime.choices import choose_compute, choose_precision
+from mlm.runtime.choices import Sample, choose_compute, choose_precision
 from mlm.runtime.hosts import Hosts
-from mlm.runtime.kernel_trials import Sample
 from mlm.runtime.mesh import Mesh, check_tensor
 from mlm.training.costs.memory import MemoryModel
 from mlm.training.init import first_weights, starting_model

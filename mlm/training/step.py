@@ -12,10 +12,9 @@ from jax import Array
 
 from mlm.config import Config
 from mlm.models.blocks import stack
-from mlm.models.model import ModelDef, Weights
+from mlm.models.model import WHOLE_TABLE, EmbeddingSubset, ModelDef, Weights
 from mlm.objectives.base import Objective
 from mlm.objectives.terms import Batch, Term, row_keys
-from mlm.optim.embedding_subset import WHOLE_TABLE, EmbeddingSubset
 from mlm.optim.optimizer import make_optimizer, restacked, unstacked
 from mlm.pipeline.packing import Rows
 from mlm.plugins import SHIPPED

@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
 from mlm.models.model import ModelDef
-from mlm.runtime.kernel_trials import worst_error
+from mlm.runtime.choices import worst_error
 from tests.h100 import lowering_for
 from tests.marks import slow
 

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from mlm.models import output_loss
 from mlm.models.compute import EXACT, Compute
 from mlm.models.output_loss import score_targets
-from mlm.runtime.kernel_trials import worst_error
+from mlm.runtime.choices import worst_error
 from tests import recipes
 from tests.marks import slow
 

@@ -14,7 +14,7 @@ from mlm.models import kernels
 from mlm.models.architecture import Architecture
 from mlm.models.compute import EXACT, Compute
 from mlm.models.kernels import FUSED
-from mlm.runtime import choices, kernel_trials
+from mlm.runtime import choices
 from mlm.runtime.devices import find_accelerator
 
 ARCHITECTURE = Architecture(
@@ -29,7 +29,7 @@ ARCHITECTURE = Architecture(
 )
 CPU = types.SimpleNamespace(platform="cpu", device_kind="cpu")
 TPU = types.SimpleNamespace(platform="tpu", device_kind="TPU v5 lite")
-SAMPLES = [kernel_trials.Sample(1.0, np.ones((2, 16), np.int32))]
+SAMPLES = [choices.Sample(1.0, np.ones((2, 16), np.int32))]
 BUCKETS = {"relative_positions": "buckets", "relative_buckets": 32, "relative_distance": 128}
 
 
@@ -138,7 +138,7 @@ class ChooseComputeTest(parameterized.TestCase):
 
 class NamedDeviceTest(absltest.TestCase):
     def test_nothing_is_run_on_a_device_that_is_only_named(self):
-        with mock.patch.object(kernel_trials, "attention_error", side_effect=AssertionError):
+        with mock.patch.object(choices, "attention_error", side_effect=AssertionError):
             compute = choices.choose_compute(ARCHITECTURE, 128, find_accelerator("v5e"))
         self.assertEqual(compute.attention, "splash")
 
@@ -191,24 +191,18 @@ class KernelFaultTest(parameterized.TestCase):
     def test_a_kernel_is_tried_against_plain_attention(self, kernel, options, verdict):
         architecture = dataclasses.replace(ARCHITECTURE, **options)
         with replaced_by(kernel):
-            self.assertRegex(
-                kernel_trials.kernel_fault(architecture, [16], Compute(attention="pallas")), verdict
-            )
+            self.assertRegex(choices.kernel_fault(architecture, [16], Compute(attention="pallas")), verdict)
 
     def test_time_is_counted_for_each_token_over_all_layers_and_phases(self):
         local = dataclasses.replace(ARCHITECTURE, layers=4, window=4)
         samples = [
-            kernel_trials.Sample(0.75, np.ones((2, 16), int)),
-            kernel_trials.Sample(0.25, np.ones((1, 64), int)),
+            choices.Sample(0.75, np.ones((2, 16), int)),
+            choices.Sample(0.25, np.ones((1, 64), int)),
         ]
-        with mock.patch.object(kernel_trials.timeit, "repeat", return_value=[30, 10]):  # Of ten calls.
-            self.assertEqual(
-                kernel_trials.attention_seconds(local, samples, EXACT), 4 * (0.75 / 32 + 0.25 / 64)
-            )
+        with mock.patch.object(choices.timeit, "repeat", return_value=[30, 10]):  # Of ten calls.
+            self.assertEqual(choices.attention_seconds(local, samples, EXACT), 4 * (0.75 / 32 + 0.25 / 64))
         with replaced_by(unsupported):
-            self.assertEqual(
-                kernel_trials.attention_seconds(local, samples, Compute(attention="pallas")), np.inf
-            )
+            self.assertEqual(choices.attention_seconds(local, samples, Compute(attention="pallas")), np.inf)
 
 
 class CompilerOptionsTest(absltest.TestCase):

@@ -21,9 +21,8 @@ from mlm.models.compute import EXACT, TENSOR_AXIS, Compute
 from mlm.models.dropout import Dropout
 from mlm.models.kernels import FUSED
 from mlm.models.layout import Layout
-from mlm.runtime.choices import choose_compute
+from mlm.runtime.choices import choose_compute, worst_error
 from mlm.runtime.devices import find_accelerator
-from mlm.runtime.kernel_trials import worst_error
 from mlm.runtime.mesh import Mesh
 from mlm.training.experiment import Experiment
 from tests import recipes

@@ -5,9 +5,8 @@ import numpy as np
 import optax
 from absl.testing import absltest
 
-from mlm.models.model import TOKEN_TABLE, ModelDef
+from mlm.models.model import TOKEN_TABLE, EmbeddingSubset, ModelDef
 from mlm.objectives.terms import row_keys
-from mlm.optim.embedding_subset import EmbeddingSubset
 from mlm.training.step import TrainStep
 from mlm.workdir.checkpoints import Checkpoints, restore
 from tests import recipes, toy_run
