@@ -7,7 +7,7 @@ import transformers
 from absl.testing import absltest, parameterized
 
 import mlm
-from mlm.config import with_plain_start
+from mlm.config.sizes import start_plainly
 from mlm.optim.optimizer import make_optimizer
 from tests import recipes
 
@@ -15,7 +15,8 @@ TABLE = "encoder.embeddings.tokens.embedding"
 
 
 def unclipped(name, **settings):
-    config = with_plain_start(mlm.load_config(name))
+    config = mlm.load_config(name)
+    start_plainly(config)
     config.optimizer.update(settings, clip=0.0)
     config.start.gain = 1.0
     return config
