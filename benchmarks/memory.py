@@ -17,8 +17,7 @@ from jax.experimental import topologies
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # A script sees only its own directory.
 
 import mlm
-from mlm.analysis.dry_run import NamedMesh
-from mlm.analysis.plan import make_plan
+from mlm.analysis.plan import NamedMesh, make_plan
 from mlm.config import override
 from mlm.runtime.devices import find_accelerator
 from mlm.runtime.mesh import Mesh

@@ -6,30 +6,25 @@ from typing import TYPE_CHECKING, Any
 from mlm.errors import UserError
 
 if TYPE_CHECKING:
-    from mlm.analysis.compare import compare
-    from mlm.analysis.report import report
+    from mlm.analysis.compare.comparison import compare
+    from mlm.analysis.report.page import report
     from mlm.analysis.suite import suite
     from mlm.api import load, train
     from mlm.config import BERT_BLOCK, DEBERTA_BLOCK, T5_BLOCK, Config, default_config, load_config
     from mlm.inference.tower import TextTower
     from mlm.training.experiment import Experiment
 
-__all__ = [
-    "BERT_BLOCK",
-    "DEBERTA_BLOCK",
-    "T5_BLOCK",
-    "Config",
-    "Experiment",
-    "TextTower",
-    "UserError",
-    "compare",
-    "default_config",
-    "load",
-    "load_config",
-    "report",
-    "suite",
-    "train",
-]
+_HOMES = {
+    **dict.fromkeys(("BERT_BLOCK", "DEBERTA_BLOCK", "T5_BLOCK"), "config"),
+    **dict.fromkeys(("Config", "default_config", "load_config"), "config"),
+    **dict.fromkeys(("load", "train"), "api"),
+    "compare": "analysis.compare.comparison",
+    "report": "analysis.report.page",
+    "suite": "analysis.suite",
+    "Experiment": "training.experiment",
+    "TextTower": "inference.tower",
+}
+__all__ = sorted([*_HOMES, "UserError"])
 
 
 def __dir__() -> list[str]:
@@ -38,19 +33,10 @@ def __dir__() -> list[str]:
 
 def __getattr__(name: str) -> Any:
     # Late, so that `mlm.text` and `mlm.masking` can be imported without the rest.
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'mlm' has no attribute {name!r}")
-    homes = {
-        "load": "mlm.api",
-        "train": "mlm.api",
-        "suite": "mlm.analysis.suite",
-        "compare": "mlm.analysis.compare",
-        "report": "mlm.analysis.report",
-        "Experiment": "mlm.training.experiment",
-        "TextTower": "mlm.inference.tower",
-    }
-    found = getattr(importlib.import_module(homes.get(name, "mlm.config")), name)
-    if name in homes and not isinstance(found, type):  # Each of these may read or write a checkpoint.
+    found = getattr(importlib.import_module(f"mlm.{_HOMES[name]}"), name)
+    if _HOMES[name] != "config" and not isinstance(found, type):  # Each may read or write a checkpoint.
         from mlm.console import root_logger_kept
 
         found = root_logger_kept()(found)

@@ -25,13 +25,16 @@ SCRATCH = ".mlm-*.partial"
 _ABANDONED_AFTER_SECONDS = 86_400
 _swept: set[Path] = set()
 
+Place = str | os.PathLike[str]
+"""A path or a URL, as a user gives it."""
+
 
 def cache_root() -> Path:
     """Where tokenizers, token stores and compiled programs are kept: `$MLM_CACHE`, or the user's cache."""
     return Path(os.environ.get("MLM_CACHE") or platformdirs.user_cache_dir("mlm")).expanduser().absolute()
 
 
-def is_remote(path: str | os.PathLike[str]) -> bool:
+def is_remote(path: Place) -> bool:
     """Whether `path` is a bucket's URL.
 
     >>> is_remote("gs://bucket/run"), is_remote("runs/gs")
@@ -40,7 +43,7 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).startswith(tuple(f"{scheme}://" for scheme in _CLIENTS))
 
 
-def user_path(typed: str | os.PathLike[str]) -> Path:
+def user_path(typed: Place) -> Path:
     """Expands `~` as a shell does. `Path.expanduser` raises on a name such as `~draft`.
 
     A bucket's URL gives an `etils.epath.Path`, which has most of the methods of a `Path` but must not be
@@ -90,8 +93,10 @@ def writing(path: Path) -> contextlib.AbstractContextManager[None]:
     return _naming("write", path)
 
 
-def check_replaceable(path: Path, start: bytes, kind: str) -> None:
+def check_replaceable(path: Path, endings: tuple[str, ...], start: bytes, kind: str) -> None:
     """Refuses an `--out` that holds anything but an earlier result, which begins with the pattern `start`."""
+    if path.suffix.lower() not in endings or path.is_dir():
+        raise UserError(f"--out={path} must name a file that ends in {endings[0]}.")
     with reading(path):
         if not path.exists():
             return
@@ -184,19 +189,13 @@ def copy(source: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Removes a local file or directory, if there is one. A link is not followed."""
-    if path.is_dir() and not path.is_symlink():
+    """Removes a file or directory, or a bucket's directory, if there is one. A link is not followed."""
+    if is_remote(path):
+        cast(Any, path).rmtree(missing_ok=True)
+    elif path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
-
-
-def remove_directory(path: Path) -> None:
-    """Removes a directory on disk or in a bucket, if there is one."""
-    if is_remote(path):
-        cast(Any, path).rmtree(missing_ok=True)
-    else:
-        shutil.rmtree(path, ignore_errors=True)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -86,13 +86,6 @@ class Run:
         return [line[name] for line in self.lines if name in line]
 
 
-def held_out_metrics(line: Line) -> dict[str, float]:
-    """A line's held-out metrics and their baselines, named as an objective names them."""
-    return {
-        name.removeprefix("valid_"): x for name, x in line.items() if name.startswith(("valid_", "baseline_"))
-    }
-
-
 def find_runs(places: Sequence[str | os.PathLike[str]]) -> list[Run]:
     """Finds the runs in some work directories or folders of them, named without what all share."""
     if not places:

@@ -26,7 +26,7 @@ from mlm.tasks.fingerprint import fingerprint
 from mlm.text.readers.examples import Reading
 from mlm.training.resuming import is_free
 from mlm.training.run import run
-from mlm.workdir.directory import Workdir
+from mlm.workdir.directory import Workdir, held_out
 
 MAX_SEEDS = 1_000
 
@@ -96,11 +96,10 @@ class _Trial:
         run(config, self.directory)
         workdir = Workdir(self.directory)
         best = workdir.metrics_at(workdir.step_to_use())
-        metrics = {name.removeprefix("valid_"): best[name] for name in best if name.startswith("valid_")}
-        saved = {"figures": metrics, "settings": self.settings, "caveat": workdir.record().caveat}
+        saved = {"figures": held_out(best), "settings": self.settings, "caveat": workdir.record().caveat}
         stored.write(self._file, saved)
         if not keep:
-            files.remove_directory(self.directory)
+            files.remove(self.directory)
 
     def saved(self) -> dict[str, Any]:
         """Empty until the run has finished, which must have been this very one."""

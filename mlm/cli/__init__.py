@@ -36,6 +36,7 @@ VERBS = {
     "export": "write a model for transformers or ONNX Runtime",
     "cache": "list what the cache holds, or prune it",
 }
+_WITHOUT_COMPILATION_CACHE = ("prepare", "show", "tokenizer", "plan", "export", "cache")
 
 
 def main() -> None:
@@ -101,6 +102,8 @@ def _dispatch(arguments: list[str], trust_code: bool) -> None:
     module.add_arguments(parser)
     parsed = parser.parse(arguments)
     sweep_cache()
+    if verb not in _WITHOUT_COMPILATION_CACHE:
+        process.cache_compilations()
     with trusting(*[parsed.config] if "config" in parsed else [], any_code=trust_code):
         module.run(parsed)
 

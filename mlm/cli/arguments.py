@@ -103,11 +103,8 @@ class Parser(argparse.ArgumentParser):
     def _parse_all(self, arguments: list[str]) -> argparse.Namespace:
         parsed, extra = self.parse_known_args(arguments)
         # To argparse an unknown flag is a text if it holds a space, as in --qeury='two words'.
-        taken = [
-            each
-            for value in vars(parsed).values()
-            for each in (value if isinstance(value, list) else [value])
-        ]
+        values = list(vars(parsed).values())
+        taken = values + [each for value in values if isinstance(value, list) for each in value]
         before_texts = itertools.takewhile(lambda each: each != "--", arguments)
         if stray := next((each for each in before_texts if _FLAG.match(each) and each in taken), None):
             raise UserError(
@@ -151,6 +148,15 @@ def one_text(texts: list[str]) -> str:
 def reading_options(arguments: argparse.Namespace) -> dict[str, str]:
     """The values of the flags that say how `--data` is read."""
     return {name: getattr(arguments, name) for name in _READING}
+
+
+def record_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """How to read `--data` where each line or record is one text."""
+    if arguments.documents not in ("auto", "line"):
+        raise UserError(
+            f"--documents={arguments.documents} does not apply here, where each line or record is one text."
+        )
+    return {"column": arguments.column, "encoding": arguments.encoding}
 
 
 def task_options(arguments: argparse.Namespace) -> dict[str, Any]:

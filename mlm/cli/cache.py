@@ -2,12 +2,11 @@
 
 import argparse
 import datetime
-import json
 import time
 from collections.abc import Sequence
 
 from mlm.cli.arguments import Parser
-from mlm.cli.tables import aligned
+from mlm.cli.terminal import aligned, as_json
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.files import cache_root
@@ -44,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         listed = [vars(entry) | {"path": str(entry.path), "used": _date(entry.used)} for entry in chosen]
         facts = {"cache": str(cache_root()), "pruned": arguments.prune, "bytes": size, "entries": listed}
-        print(json.dumps(facts))
+        print(as_json(facts))
         return
     if chosen:
         print(_table(chosen))

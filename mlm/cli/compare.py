@@ -1,9 +1,7 @@
 """Trains several variants at an equal budget over several seeds, and prints their ranking."""
 
 import argparse
-import dataclasses
 import itertools
-import json
 import math
 import re
 import shlex
@@ -15,12 +13,10 @@ from mlm.analysis.ranking import Comparison
 from mlm.analysis.report.charts import compact
 from mlm.cli import program
 from mlm.cli.arguments import Parser
-from mlm.cli.tables import aligned
-from mlm.cli.terminal import printable
+from mlm.cli.terminal import aligned, as_json, printable
 from mlm.config import BUDGETS, Config, load_config, override
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.runtime.process import cache_compilations
 from mlm.text.readers.cells import split_names
 
 _SETTING = re.compile(r"([\w.]+)=(.*)", re.DOTALL)
@@ -51,11 +47,10 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     configs = _configs(arguments)
-    cache_compilations()
     passed = ("workdir", "flops", "tokens", "minutes", "seeds", "pairs", "probes", "probe_steps")
     options = {name: getattr(arguments, name) for name in passed}
     comparison = compare(configs, tasks=split_names(arguments.tasks), **options)
-    print(json.dumps(dataclasses.asdict(comparison)) if arguments.json else described(comparison))
+    print(as_json(comparison) if arguments.json else described(comparison))
     log.info(f"\nSee the curves with `{program()} report {shlex.quote(arguments.workdir)}`.")
 
 

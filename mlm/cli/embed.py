@@ -1,14 +1,11 @@
 """Writes a vector for each record, as one NumPy array."""
 
 import argparse
-from typing import Any
 
 import mlm
-from mlm.cli.arguments import Parser
+from mlm.cli.arguments import Parser, record_options
 from mlm.console import log
-from mlm.errors import UserError
 from mlm.files import check_replaceable, user_path
-from mlm.runtime.process import cache_compilations
 from mlm.tasks.embed.retrieval import read_documents
 from mlm.tasks.embed.vectors import VECTORS_START, with_count, write_vectors
 from mlm.text.readers.examples import Reading
@@ -26,21 +23,9 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     out = user_path(arguments.out)
-    if out.suffix.lower() != ".npy" or out.is_dir():
-        raise UserError(f"--out={arguments.out} must name a file that ends in .npy.")
-    check_replaceable(out, VECTORS_START, "array of float32 vectors")
+    check_replaceable(out, (".npy",), VECTORS_START, "array of float32 vectors")
     documents = read_documents(arguments.data, Reading(**record_options(arguments)))
-    cache_compilations()
     embedder = mlm.load(arguments.model, precision=arguments.precision).embedder
     texts = (document.text for document in not_empty(documents, arguments.data))
     count, width = write_vectors(out, with_count(embedder(texts, size=arguments.size, query=arguments.query)))
     log.info(f"Wrote {out}: {count:,} vectors of {width:,} values.")
-
-
-def record_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """How to read `--data` where each line or record is one text."""
-    if arguments.documents not in ("auto", "line"):
-        raise UserError(
-            f"--documents={arguments.documents} does not apply here, where each line or record is one text."
-        )
-    return {"column": arguments.column, "encoding": arguments.encoding}

@@ -1,12 +1,10 @@
 """Measures a model on some text or examples."""
 
 import argparse
-import json
 
 import mlm
 from mlm.cli.arguments import Parser, task_options
-from mlm.cli.terminal import printable
-from mlm.runtime.process import cache_compilations
+from mlm.cli.terminal import as_json, printable
 
 
 def add_arguments(parser: Parser) -> None:
@@ -17,11 +15,10 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    cache_compilations()
     model = mlm.load(arguments.model, precision=arguments.precision)
     metrics = model.evaluate(arguments.data, **task_options(arguments))
     if arguments.json:
-        print(json.dumps(metrics))
+        print(as_json(metrics))
     else:
         for name, value in metrics.items():
             label = printable(name).ljust(max(map(len, metrics)) + 2)

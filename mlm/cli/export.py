@@ -3,8 +3,7 @@
 import argparse
 
 import mlm
-from mlm.cli.arguments import Parser
-from mlm.cli.embed import record_options
+from mlm.cli.arguments import Parser, record_options
 from mlm.inference.pretrained import EXPORT_FORMATS
 
 

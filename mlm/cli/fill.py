@@ -1,14 +1,11 @@
 """Lists candidates for each mask."""
 
 import argparse
-import dataclasses
-import json
 
 import mlm
 from mlm.cli.arguments import Parser, one_text
-from mlm.cli.terminal import paint, printable
+from mlm.cli.terminal import as_json, paint, printable
 from mlm.inference.fill import Candidate
-from mlm.runtime.process import cache_compilations
 
 
 def add_arguments(parser: Parser) -> None:
@@ -20,10 +17,9 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     text = one_text(arguments.text)
-    cache_compilations()
     blanks = mlm.load(arguments.model).fill(text, arguments.top)
     if arguments.json:
-        print(json.dumps([[dataclasses.asdict(candidate) for candidate in blank] for blank in blanks]))
+        print(as_json(blanks))
     else:
         print_candidates(text, blanks)
 

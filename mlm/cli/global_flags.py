@@ -70,11 +70,10 @@ def _with_flag_files(arguments: list[str]) -> list[str]:
 def _sets_switch(argument: str) -> bool:
     """Takes Abseil's `--switch=false`, which its bridge to argparse refuses."""
     name, valued, value = argument.partition("=")
-    if is_switch := bool(
-        valued and name[:2] == "--" and name[2:] in flags.FLAGS and flags.FLAGS[name[2:]].boolean
-    ):
+    if valued and name[:2] == "--" and name[2:] in flags.FLAGS and flags.FLAGS[name[2:]].boolean:
         flags.FLAGS[name[2:]].parse(value)
-    return is_switch
+        return True
+    return False
 
 
 def _set_up_logging(verbosity: int | None) -> None:

@@ -1,15 +1,13 @@
 """Says what a config would cost, on this machine or on devices that are only named."""
 
 import argparse
-import dataclasses
-import json
 from typing import Any
 
 import jax
 
-from mlm.analysis.dry_run import NamedMesh
-from mlm.analysis.plan import UTILISATION, Plan, make_plan
+from mlm.analysis.plan import UTILISATION, NamedMesh, Plan, make_plan
 from mlm.cli.arguments import Parser
+from mlm.cli.terminal import as_json
 from mlm.errors import UserError
 from mlm.runtime.devices import ACCELERATORS, GIB, find_accelerator
 from mlm.runtime.mesh import Mesh
@@ -39,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not 0.001 <= arguments.utilisation <= 1:
         raise UserError(f"--utilisation={arguments.utilisation:g} must be from 0.001 to 1; write 40% as 0.4.")
     plan = make_plan(arguments.config, _mesh(arguments.device, arguments.devices), arguments.utilisation)
-    print(json.dumps(metrics(plan)) if arguments.json else describe(plan))
+    print(as_json(_facts(plan)) if arguments.json else _described(plan))
 
 
 def _mesh(name: str | None, count: int | None) -> Mesh:
@@ -54,13 +52,13 @@ def _mesh(name: str | None, count: int | None) -> Mesh:
     return Mesh(jax.devices()[:count])
 
 
-def metrics(plan: Plan) -> dict[str, Any]:
+def _facts(plan: Plan) -> dict[str, Any]:
     experiment, steps = plan.experiment, plan.steps
     return {
         "parameters": experiment.parameters,
         "device": experiment.mesh.device.device_kind,
         "devices": len(experiment.mesh.devices),
-        "layout": dataclasses.asdict(experiment.mesh.layout),
+        "layout": experiment.mesh.layout,
         "compute": experiment.compute.describe(),
         "batch": experiment.config.train.batch,
         "micro_batch": experiment.micro_batch,
@@ -78,14 +76,13 @@ def metrics(plan: Plan) -> dict[str, Any]:
     }
 
 
-def describe(plan: Plan) -> str:
+def _described(plan: Plan) -> str:
     lines = [plan.experiment.describe(), "", "Memory on each device, in GiB:"]
     sizes = plan.memory._asdict() | {"total": sum(plan.memory)}
     lines += [f"  {name:<12}{size / GIB:8.2f}" for name, size in sizes.items()]
     if plan.memory_limit:
-        lines[-1] += (
-            f" of {plan.memory_limit / GIB:.2f} usable: it {'fits' if plan.fits else 'does not fit'}."
-        )
+        verdict = "fits" if plan.fits else "does not fit"
+        lines[-1] += f" of {plan.memory_limit / GIB:.2f} usable: it {verdict}."
     if plan.fits is False:
         lines += ["These would help:", *(f"  {remedy}" for remedy in remedies(plan.experiment))]
     peak = plan.peak_flops / 1e12

@@ -1,20 +1,17 @@
 """Prints what a model finds for each input, a line each."""
 
 import argparse
-import dataclasses
-import json
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 import mlm
 from mlm.cli.arguments import Parser, task_options
-from mlm.cli.terminal import paint, printable
+from mlm.cli.terminal import as_json, paint, printable
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.inference.detect import Detection
 from mlm.inference.pretrained import Pretrained
-from mlm.runtime.process import cache_compilations
 from mlm.tasks.answer.predict import Reply
 from mlm.tasks.classify.predict import Choice, Choices, Rating
 from mlm.tasks.predictor import CHUNK
@@ -37,24 +34,16 @@ def run(arguments: argparse.Namespace) -> None:
     # At a terminal, waiting for input that was not asked for would look like a hang.
     if bool(arguments.text) == bool(arguments.data) and (arguments.text or not _is_piped()):
         raise UserError("give either a text or --data; --data=- reads standard input.")
-    cache_compilations()
     model = mlm.load(arguments.model, precision=arguments.precision)
     options = task_options(arguments)
     source = arguments.data or "-"
     if arguments.text:
         predictions = model.predict([_one_input(model, arguments.text, arguments.task)], **options)
     else:
-        predictions = model.predict_file(
-            source, chunk=CHUNK if source != "-" or _is_piped() else 1, **options
-        )
+        is_typed = source == "-" and not _is_piped()
+        predictions = model.predict_file(source, chunk=1 if is_typed else CHUNK, **options)
     for prediction in predictions:
-        line = json.dumps(prediction, default=_plain) if arguments.json else described(prediction)
-        print(line, flush=source == "-")
-
-
-def _plain(value: Any) -> Any:
-    """A user's task may predict dataclasses or arrays."""
-    return value.tolist() if hasattr(value, "tolist") else dataclasses.asdict(value)
+        print(as_json(prediction) if arguments.json else described(prediction), flush=source == "-")
 
 
 def _is_piped() -> bool:
@@ -99,7 +88,7 @@ def described(prediction: Any) -> str:
         case Detection():
             replaced = ((token.start, token.end, "") for token in prediction.tokens if token.replaced)
             return _marked(prediction.text, replaced, "red")
-    return printable(prediction if isinstance(prediction, str) else json.dumps(prediction, default=_plain))
+    return printable(prediction if isinstance(prediction, str) else as_json(prediction))
 
 
 def _marked(text: str, spans: Iterable[tuple[int, int, str]], colour: str) -> str:

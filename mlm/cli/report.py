@@ -2,10 +2,9 @@
 
 import argparse
 
-from mlm.analysis.report import report
+from mlm.analysis.report.page import report
 from mlm.cli.arguments import Parser
 from mlm.console import log
-from mlm.runtime.process import cache_compilations
 
 
 def add_arguments(parser: Parser) -> None:
@@ -22,5 +21,4 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    cache_compilations()
     log.info(f"Wrote {report([*arguments.runs, *arguments.workdir], arguments.out, text=arguments.text)}.")

@@ -1,21 +1,17 @@
 """Prints each sentence's pseudo-log-likelihood, or the accuracy on minimal pairs."""
 
 import argparse
-import dataclasses
 import itertools
-import json
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import mlm
-from mlm.cli.arguments import Parser
-from mlm.cli.tables import aligned
-from mlm.cli.terminal import printable
+from mlm.cli.arguments import Parser, record_options
+from mlm.cli.terminal import aligned, as_json, printable
 from mlm.errors import UserError
 from mlm.inference.minimal_pairs import MinimalPair, read_sentences_or_pairs
 from mlm.inference.score import PairResults
-from mlm.runtime.process import cache_compilations
 from mlm.tasks.predictor import CHUNK
 from mlm.text.readers.examples import Reading
 
@@ -41,22 +37,20 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if bool(arguments.text) == bool(arguments.data):
         raise UserError("give either sentences or --data; --data=- reads standard input.")
-    if arguments.documents not in ("auto", "line"):
-        raise UserError(f"--documents={arguments.documents} does not apply: each line or record is scored.")
-    reading = Reading(**{name: getattr(arguments, name) for name in ("column", "encoding", *_PAIR_COLUMNS)})
+    columns = {name: getattr(arguments, name) for name in _PAIR_COLUMNS}
+    reading = Reading(**record_options(arguments), **columns)
     given: Iterator[Any] = iter(arguments.text or read_sentences_or_pairs(arguments.data, reading))
     given = itertools.chain([first := next(given)], given)
-    cache_compilations()
     model = mlm.load(arguments.model, precision=arguments.precision)
     if isinstance(first, MinimalPair):
         results = model.score_pairs(given, within_word=arguments.within_word)
-        print(json.dumps(dataclasses.asdict(results)) if arguments.json else table(results))
+        print(as_json(results) if arguments.json else table(results))
         return
     is_stream = arguments.data == "-"
     chunk = 1 if is_stream and sys.stdin.isatty() else CHUNK
     for score in model.score(given, within_word=arguments.within_word, chunk=chunk):
         plain = f"{score.score:.4f}\t{printable(score.text)}"
-        print(json.dumps(dataclasses.asdict(score)) if arguments.json else plain, flush=is_stream)
+        print(as_json(score) if arguments.json else plain, flush=is_stream)
 
 
 def table(results: PairResults) -> str:

@@ -1,20 +1,16 @@
 """Finds the documents of a corpus that are nearest to each query."""
 
 import argparse
-import dataclasses
 import itertools
-import json
 import sys
 from collections.abc import Iterator
 
 import mlm
-from mlm.cli.arguments import Parser
-from mlm.cli.embed import record_options
-from mlm.cli.terminal import paint, printable
+from mlm.cli.arguments import Parser, record_options
+from mlm.cli.terminal import as_json, paint, printable
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.inference.search import CANDIDATES, QUERIES_IN_A_BLOCK, Hit, check_request
-from mlm.runtime.process import cache_compilations
 from mlm.tasks.embed.retrieval import read_documents
 from mlm.tasks.predictor import chunks
 from mlm.text.readers.examples import Document, Reading
@@ -43,7 +39,6 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.query and arguments.queries:
         raise UserError("give either queries or --queries.")
     blocks = _queries(arguments)
-    cache_compilations()
     reranker = mlm.load(arguments.reranker, precision=arguments.precision) if arguments.reranker else None
     check_request(arguments.top, arguments.candidates, reranker)
     model = mlm.load(arguments.model, precision=arguments.precision)
@@ -52,7 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
         texts = [query.text for query in block]
         found = index.search(texts, arguments.top, reranker=reranker, candidates=arguments.candidates)
         for query, hits in zip(block, found, strict=True):
-            print(_as_json(query, hits) if arguments.json else _listing(query, hits), flush=True)
+            facts = {"id": query.id, "query": query.text, "hits": hits}
+            print(as_json(facts) if arguments.json else _listing(query, hits), flush=True)
 
 
 def _queries(arguments: argparse.Namespace) -> Iterator[list[Document]]:
@@ -61,9 +57,8 @@ def _queries(arguments: argparse.Namespace) -> Iterator[list[Document]]:
     reading = Reading(encoding=arguments.encoding)
     if arguments.queries in (None, PIPE):
         return _typed(reading)
-    blocks = chunks(
-        not_empty(read_documents(arguments.queries, reading), arguments.queries), QUERIES_IN_A_BLOCK
-    )
+    queries = not_empty(read_documents(arguments.queries, reading), arguments.queries)
+    blocks = chunks(queries, QUERIES_IN_A_BLOCK)
     return itertools.chain([next(blocks)], blocks)  # A faulty file shows before the corpus is indexed.
 
 
@@ -72,10 +67,6 @@ def _typed(reading: Reading) -> Iterator[list[Document]]:
     if sys.stdin.isatty():
         log.info("Type a query on each line; Ctrl-D ends.")
     yield from chunks(read_documents(PIPE, reading), 1)
-
-
-def _as_json(query: Document, hits: list[Hit]) -> str:
-    return json.dumps({"id": query.id, "query": query.text, "hits": list(map(dataclasses.asdict, hits))})
 
 
 def _listing(query: Document, hits: list[Hit]) -> str:

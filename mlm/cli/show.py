@@ -51,10 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
     shares["span"] = chosen.sum() / max((chosen & ~np.roll(chosen, 1, axis=1)).sum(), 1)
     if "pair_label" in rows:
         paired = rows["pair_label"] != NO_PAIR
-        shares |= {
-            "paired": paired.mean(),
-            "strangers": (rows["pair_label"] == RANDOM).sum() / max(paired.sum(), 1),
-        }
+        shares["paired"] = paired.mean()
+        shares["strangers"] = (rows["pair_label"] == RANDOM).sum() / max(paired.sum(), 1)
     if arguments.json:
         print(json.dumps({"tokens": text_tokens} | shares))
         return
@@ -81,31 +79,25 @@ def _samples(experiment: Experiment, objective: ReplacedTokens, rows: Rows) -> n
 
     def sample(weights: Weights, batch: Batch) -> jax.Array:
         generator = experiment.model_def.bind(weights).heads["generator"]
-        return objective.replace(
-            generator.logits(batch["inputs"], batch["segments"], batch["at"], None), batch
-        )
+        logits = generator.logits(batch["inputs"], batch["segments"], batch["at"], None)
+        return objective.replace(logits, batch)
 
     return np.asarray(jax.jit(sample)(experiment.first_weights(), rows))
 
 
 def _print_row(row: Rows, fates: np.ndarray, tokenizer: Tokenizer) -> None:
-    has_decoder = "target_segments" in row
-    cells = zip(
-        row["tokens"].tolist(), row["tokens" if has_decoder else "inputs"].tolist(), fates, strict=True
-    )
-    print("".join(_render(tokenizer, *cell) for cell in cells).strip())
+    def line(tokens: np.ndarray, shown: np.ndarray, marks: np.ndarray) -> str:
+        cells = zip(tokens.tolist(), shown.tolist(), marks, strict=True)
+        return "".join(_render(tokenizer, *cell) for cell in cells).strip()
+
+    tokens, has_decoder = row["tokens"], "target_segments" in row
+    print(line(tokens, tokens if has_decoder else row["inputs"], fates))
     for side in ("inputs", "targets") if has_decoder else ():
-        print(
-            f"{side}:", "".join(_render(tokenizer, token, token, "") for token in row[side].tolist()).strip()
-        )
+        print(f"{side}:", line(row[side], row[side], np.full(len(row[side]), "")))
     if "sampled" in row:
-        swaps = np.where(row["sampled"] != row["tokens"], "random", "")
-        cells = zip(row["tokens"].tolist(), row["sampled"].tolist(), swaps, strict=True)
-        print("sampled:", "".join(_render(tokenizer, *cell) for cell in cells).strip())
-    if row.get("pair_label", NO_PAIR) != NO_PAIR:
-        print(
-            "The second text", "is from elsewhere." if row["pair_label"] == RANDOM else "follows the first."
-        )
+        print("sampled:", line(tokens, row["sampled"], np.where(row["sampled"] != tokens, "random", "")))
+    if (label := row.get("pair_label", NO_PAIR)) != NO_PAIR:
+        print("The second text", "is from elsewhere." if label == RANDOM else "follows the first.")
     print()
 
 
@@ -123,18 +115,14 @@ def _print_shares(tokens: int, shares: dict[str, float], masking: Config) -> Non
 
 
 def _first_rows(experiment: Experiment, count: int) -> Rows:
-    batch = experiment.config.train.batch
+    batch, seed = experiment.config.train.batch, experiment.config.seed
 
     @jax.jit
     def corrupt(step: int, rows: Rows) -> Batch:
-        return experiment.objective.corrupt_batch(
-            row_keys(experiment.config.seed, step, np.arange(batch))[0], rows, 0.0
-        )
+        return experiment.objective.corrupt_batch(row_keys(seed, step, np.arange(batch))[0], rows, 0.0)
 
-    batches = [
-        jax.device_get(corrupt(step, experiment.data.batches[step]))
-        for step in range(max(1, -(-count // batch)))
-    ]
+    steps = range(max(1, -(-count // batch)))
+    batches = [jax.device_get(corrupt(step, experiment.data.batches[step])) for step in steps]
     return {name: np.concatenate([rows[name] for rows in batches]) for name in batches[0]}
 
 

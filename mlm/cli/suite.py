@@ -1,15 +1,12 @@
 """Fine-tunes a model on a folder of tasks, and prints the table."""
 
 import argparse
-import dataclasses
-import json
 
 from mlm.analysis.ranking import Spread
 from mlm.analysis.suite import Results, suite
 from mlm.cli.arguments import Parser
-from mlm.cli.tables import aligned
+from mlm.cli.terminal import aligned, as_json
 from mlm.errors import UserError
-from mlm.runtime.process import cache_compilations
 from mlm.text.readers.cells import split_names
 
 
@@ -27,11 +24,10 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.config.init not in ("", arguments.model):
         raise UserError(f"--model and init={arguments.config.init} name two models; leave init out.")
-    cache_compilations()
     arguments.config.init = arguments.model
     options = {"tasks": split_names(arguments.tasks), "seeds": arguments.seeds, "keep": arguments.keep}
     results = suite(arguments.config, arguments.data, arguments.workdir, **options)
-    print(json.dumps(dataclasses.asdict(results)) if arguments.json else table(results))
+    print(as_json(results) if arguments.json else table(results))
 
 
 def table(results: Results) -> str:
@@ -41,13 +37,8 @@ def table(results: Results) -> str:
         points = (spread.mean, spread.deviation, *spread.values)
         return ["-" if value is None else f"{100 * value:.1f}" for value in points]
 
-    rows = [
-        ["task", "metric", "mean", "sd", *(f"seed {seed}" for seed in results.seeds)],
-        *(
-            [task, name, *cells(spread)]
-            for task, metrics in results.tasks.items()
-            for name, spread in metrics.items()
-        ),
-        ["average", "", *cells(results.average)],
-    ]
+    rows = [["task", "metric", "mean", "sd", *(f"seed {seed}" for seed in results.seeds)]]
+    for task, metrics in results.tasks.items():
+        rows += [[task, name, *cells(spread)] for name, spread in metrics.items()]
+    rows.append(["average", "", *cells(results.average)])
     return aligned(rows, names=2)

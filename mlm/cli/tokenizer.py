@@ -1,11 +1,10 @@
 """Trains a tokenizer on files, or shows how one splits a text."""
 
 import argparse
-import json
 from pathlib import Path
 
 from mlm.cli.arguments import Parser, one_text, reading_options
-from mlm.cli.terminal import printable
+from mlm.cli.terminal import as_json, printable
 from mlm.config import SIZES
 from mlm.console import log
 from mlm.errors import UserError
@@ -42,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     pieces = [tokenizer.piece(token) for token in encoding.ids]
     if arguments.json:
         facts = {"kind": tokenizer.kind, "size": tokenizer.size}
-        print(json.dumps(facts | {"ids": encoding.ids, "pieces": pieces, "offsets": encoding.offsets}))
+        print(as_json(facts | {"ids": encoding.ids, "pieces": pieces, "offsets": encoding.offsets}))
         return
     print(f"{tokenizer.kind}, {tokenizer.size:,} pieces")
     for token, piece, (start, end) in zip(encoding.ids, pieces, encoding.offsets, strict=True):

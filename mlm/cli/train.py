@@ -13,7 +13,6 @@ from mlm.cli.fill import print_candidates
 from mlm.config import TEACHERS_OBJECTIVE, is_demonstration
 from mlm.config.loading import split_size
 from mlm.console import log
-from mlm.runtime.process import cache_compilations
 from mlm.training import run as training
 from mlm.workdir.directory import Workdir
 
@@ -35,7 +34,6 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    cache_compilations()
     workdir = training.run(arguments.config, arguments.workdir, extend=arguments.extend)
     if jax.process_index() != 0:
         return

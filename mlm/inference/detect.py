@@ -30,10 +30,11 @@ class Detection:
 
 
 class Detector:
-    def __init__(self, loaded: LoadedModel, length: int) -> None:
-        """`length` is the most tokens that the model is shown at once; a longer text is cut evenly."""
+    """Judges each token. A text too long for the model is cut evenly."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
         loaded.warn_if_stale("replaced")
-        self._tokenizer, self._length = loaded.tokenizer, length
+        self._tokenizer, self._length = loaded.tokenizer, loaded.known_length
         model_def = ModelDef.of(loaded.architecture, {"replaced": loaded.heads["replaced"]})
         self._weights, self._session = loaded.weights, loaded.session("replaced")
 

@@ -25,11 +25,12 @@ if TYPE_CHECKING:
     from mlm.hub.onnx.session import Session
 
 _TOKENS_PER_DEVICE = 4_096
+_USUAL_LENGTH = 512
 # The heads decide, and never the saved config, whose objective may name code to import.
 _OBJECTIVE_OF_HEAD = {"masked_lm": "masked_lm", "generator": "replaced_tokens", "generate": "span_corruption"}
 
 
-def evaluate(loaded: LoadedModel, corpus: Corpus, length: int) -> dict[str, float]:
+def evaluate(loaded: LoadedModel, corpus: Corpus, length: int | None) -> dict[str, float]:
     """Measures on all of `corpus` in float32, with the model's own masking if it was trained here.
 
     The next-sentence and boundary losses are left out, so that masked language models can be compared.
@@ -38,10 +39,13 @@ def evaluate(loaded: LoadedModel, corpus: Corpus, length: int) -> dict[str, floa
     if not heads:
         known = ", ".join(loaded.heads) or "none"
         raise UserError(f"this model has no trained masked-LM head to measure (its heads: {known}).")
+    run = loaded.last_run
+    if length is None:
+        length = run.length if run else min(loaded.architecture.max_length, _USUAL_LENGTH)
     config = default_config()
     config.objective = _OBJECTIVE_OF_HEAD[heads[0]]
     loaded.warn_if_stale(heads[0])
-    override(config, loaded.last_run.settings if loaded.last_run else {})
+    override(config, run.settings if run else {})
     config.loss.next_sentence = config.loss.span_boundary = 0.0
     config.data.length = length
     check(config)

@@ -73,7 +73,7 @@ def _read_inputs(data: str, reading: Reading, kind: str, pair: bool | None) -> I
     if kind == "answer":
         return first((each.question, each.passage) for each in read_questions(data, reading, labelled=False))
     if kind in ("embed", "clip_text"):
-        texts = (_captions if kind == "clip_text" else _both_texts)(data, reading)
+        texts = _training_texts(data, reading, kind)
         if reading.pair_column:
             return first(texts)
         if data != PIPE and (kind == "clip_text" or not reading.column):
@@ -82,9 +82,8 @@ def _read_inputs(data: str, reading: Reading, kind: str, pair: bool | None) -> I
     return first([each.text] for each in read_documents(data, reading))
 
 
-def _both_texts(data: str, reading: Reading) -> Iterator[Sequence[str]]:
-    yield from ([text] for each in read_pairs(data, reading) for text in (each.query, each.positive))
-
-
-def _captions(data: str, reading: Reading) -> Iterator[Sequence[str]]:
-    yield from ([each.caption] for each in read_captions(data, reading) if each.caption)
+def _training_texts(data: str, reading: Reading, kind: str) -> Iterator[Sequence[str]]:
+    if kind == "clip_text":
+        yield from ([each.caption] for each in read_captions(data, reading) if each.caption)
+    else:
+        yield from ([text] for each in read_pairs(data, reading) for text in (each.query, each.positive))

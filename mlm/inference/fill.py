@@ -1,6 +1,7 @@
 """Candidates for the blanks in a text."""
 
 import dataclasses
+import re
 
 import jax
 import numpy as np
@@ -15,6 +16,14 @@ from mlm.tasks.predictor import softmax
 from mlm.text.tokenizers import MASK, Tokenizer
 from mlm.text.tokenizers.spelling import begins_word
 
+# Of a model that writes out spans, as T5 does.
+LONGEST_SPAN = 8
+MAX_CANDIDATES = 100
+MAX_TOKENS = 2_048
+
+_BLANK = re.compile(rf"{re.escape(MASK)}|<extra_id_\d+>")
+_PLACEHOLDER = "the"
+
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
@@ -24,11 +33,21 @@ class Candidate:
     text: str  # The query with this one blank filled in.
 
 
+def filler_of(loaded: LoadedModel) -> "Filler | SpanFiller":
+    """What fills the blanks for this kind of model."""
+    if "generate" in loaded.heads and len(loaded.tokenizer.sentinels):
+        return SpanFiller(loaded)
+    if "replaced" in loaded.heads and loaded.is_onnx:
+        raise UserError("this export only detects replaced tokens; to fill, export with --generator.")
+    return Filler(loaded.for_masks())
+
+
 class Filler:
-    def __init__(self, loaded: LoadedModel, length: int) -> None:
-        """`length` is the most tokens that the model is shown at once."""
+    """Ranks single tokens with a masked-LM head."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
         loaded.check_fills_masks()
-        self._tokenizer, self._weights, self._length = loaded.tokenizer, loaded.weights, length
+        self._tokenizer, self._weights, self._length = loaded.tokenizer, loaded.weights, loaded.known_length
         self._session = loaded.session("masked_lm")
         model_def = ModelDef.of(loaded.architecture, loaded.heads)
 
@@ -63,9 +82,8 @@ class Filler:
             (logits,) = self._session([Item(tokens[segments > 0])])
             return softmax(logits[1:][blanks])
         positions = np.pad(np.array(blanks, np.int32) + 1, (0, bucket(len(blanks)) - len(blanks)))
-        return np.asarray(self._probabilities(self._weights, tokens, segments, positions[None]))[
-            0, : len(blanks)
-        ]
+        scores = self._probabilities(self._weights, tokens, segments, positions[None])
+        return np.asarray(scores)[0, : len(blanks)]
 
     def _candidates(self, scores: np.ndarray, top: int, text: str, span: tuple[int, int]) -> list[Candidate]:
         text_ids = np.flatnonzero(self._tokenizer.is_text)
@@ -87,10 +105,93 @@ def joined(tokenizer: Tokenizer, before: str, first: int, words: str) -> str:
         # To byte-level BPE a line break is a token, and the word after it has no leading space.
         return (before.rstrip(" " if tokenizer.kind == "bpe" else None) or before) + words
     # Punctuation and ideographs are words of their own without a space.
-    fuses = (
-        before
-        and words
-        and not begins_word(before[-1].encode(errors="replace"))
-        and not begins_word(words.encode())
-    )
-    return before + " " * bool(fuses) + words
+    fuses = all(side and not begins_word(side.encode(errors="replace")) for side in (before[-1:], words))
+    return before + " " * fuses + words
+
+
+class SpanFiller:
+    """Takes the likeliest first tokens of a span and ends each greedily. It scores whole spans."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._tokenizer, self._weights = loaded.tokenizer, loaded.weights
+        spare = loaded.architecture.vocab_size - self._tokenizer.size
+        self._is_text = np.pad(self._tokenizer.is_text, (0, spare))
+        self._ends = np.append(self._tokenizer.sentinels, self._tokenizer.special.end)
+        model_def = ModelDef.of(loaded.architecture, loaded.heads)
+
+        def encode(weights: Weights, tokens: Array) -> Array:
+            return model_def.bind(weights).encoder(tokens[None])
+
+        def next_token(weights: Weights, encoded: Array, written: Array, last: Array) -> Array:
+            model = model_def.bind(weights)
+            assert model.decoder is not None
+            hidden = model.decoder(written, model.token_table, encoded.repeat(len(written), axis=0))
+            return jax.nn.softmax(model.logits("generate", hidden[:, last]))
+
+        self._encode, self._next_token = jax.jit(encode), jax.jit(next_token)
+
+    def __call__(self, text: str, top: int = 5) -> list[list[Candidate]]:
+        """The `top` candidates for each mask, given the best for those before it."""
+        if not 1 <= top <= MAX_CANDIDATES:
+            raise UserError(f"top={top} must be from 1 to {MAX_CANDIDATES}.")
+        blanks = list(_BLANK.finditer(text))
+        if not blanks:
+            raise UserError(f"the text has no blank to fill; mark one with {MASK}.")
+        encoded = self._encode(self._weights, self._inputs(text, blanks))
+        written = [self._tokenizer.special.pad]
+        answers: list[list[Candidate]] = []
+        for blank, sentinel in zip(blanks, self._tokenizer.sentinels.tolist(), strict=False):
+            spans = self._spans(encoded, [*written, sentinel], top)
+            answers.append([])
+            for ids, score in spans:
+                words = self._tokenizer.decode(ids).strip()
+                filled = joined(self._tokenizer, text[: blank.start()], ids[0], words) + text[blank.end() :]
+                answers[-1].append(Candidate(words, score, ids[0], filled))
+            written += [sentinel, *spans[0][0]]
+        return answers
+
+    def _inputs(self, text: str, blanks: list[re.Match[str]]) -> np.ndarray:
+        """A word stands in for each blank while the text is split, so that its neighbours split as usual."""
+        sentinels = self._tokenizer.sentinels
+        plain = ""
+        places: list[int] = []
+        for stretch in _BLANK.split(text):
+            # Spaces keep the placeholder from fusing with letters that touch it.
+            plain += " " * bool(places and stretch[:1].isalnum()) + stretch
+            plain += " " * plain[-1:].isalnum()
+            places.append(len(plain))
+            plain += _PLACEHOLDER
+        encoding = self._tokenizer.encode(plain[: places.pop()])
+        if len(blanks) > len(sentinels) or len(encoding.ids) > MAX_TOKENS:
+            raise UserError(
+                f"the text has {len(blanks):,} blanks and {len(encoding.ids):,} tokens, and this model takes "
+                f"{len(sentinels)} and {MAX_TOKENS:,}; split it."
+            )
+        ids, (starts, ends) = np.array(encoding.ids), np.array(encoding.offsets).T
+        for start, sentinel in zip(places, sentinels, strict=False):
+            # The space before a blank belongs to it, even where that is a piece of its own.
+            first = start - (not plain[start - 1 : start].strip())
+            ids[(starts < start + len(_PLACEHOLDER)) & (ends > first)] = sentinel
+        repeats = np.isin(ids, sentinels) & (np.diff(ids, prepend=-1) == 0)
+        return np.append(ids[~repeats], self._tokenizer.special.end)
+
+    def _spans(self, encoded: Array, prefix: list[int], top: int) -> list[tuple[list[int], float]]:
+        room = bucket(len(prefix) + LONGEST_SPAN + 1)
+        written = np.zeros((top, room), np.int32)
+        written[:, : len(prefix)] = prefix
+        scores, lengths, growing = np.ones(top), np.zeros(top, int), np.ones(top, bool)
+        for length in range(LONGEST_SPAN + 1):
+            position = len(prefix) + length
+            probabilities = np.asarray(self._next_token(self._weights, encoded, written, position - 1))
+            of_text, ending = probabilities * self._is_text, probabilities[:, self._ends].sum(axis=1)
+            tokens = of_text.argmax(axis=1) if length else np.argsort(-of_text[0], kind="stable")[:top]
+            going_on = of_text[np.arange(top), tokens]
+            stops = ((ending > going_on) & (length > 0)) | (length == LONGEST_SPAN)
+            scores *= np.where(growing, np.where(stops, ending, going_on), 1)
+            growing &= ~stops
+            if not growing.any():
+                break
+            written[:, position] = tokens
+            lengths += growing
+        spans = [row[len(prefix) :][:length].tolist() for row, length in zip(written, lengths, strict=True)]
+        return sorted(zip(spans, scores.tolist(), strict=True), key=lambda span: -span[1])

@@ -40,29 +40,18 @@ class Generator:
                 f"this model cannot generate text, since it has no {missing}; use one such as T5."
             )
         model_def = ModelDef.of(architecture, {HEAD: loaded.heads[HEAD]}, compute)
-        self._tokenizer, self._vocab_size = loaded.tokenizer, architecture.vocab_size
+        self._tokenizer = loaded.tokenizer
         self._longest_input = max(architecture.max_length, MAX_INPUT_TOKENS)
         self._weights = {name: jnp.asarray(loaded.weights[name]) for name in model_def.shapes}
         search = functools.partial(_search, model_def, special.pad, special.end)
         self._search = jax.jit(search, static_argnames=("beams", "room"))
 
-    def __call__(
-        self, texts: Sequence[str], *, beams: int = 1, max_tokens: int = 64, length_penalty: float = 1.0
-    ) -> list[str]:
-        """Returns one text for each of `texts`, in their order.
-
-        Args:
-            texts: The inputs, each with its task's prefix if the model expects one.
-            beams: How many candidates to keep; 1 takes the likeliest token each time.
-            max_tokens: Where a text is cut off if it has not ended. The end token counts.
-            length_penalty: Finished beams are ranked by log-probability over length to this power, so
-                higher values favour longer texts.
-        """
+    def __call__(self, texts: Sequence[str], **options: Any) -> list[str]:
+        """Returns one text for each of `texts`. The `options` are those of `Pretrained.generate`."""
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise UserError("generate takes a list of strings; put a single text in brackets.")
         inputs = [[*self._tokenizer.encode(text).ids, self._tokenizer.special.end] for text in texts]
-        outputs = self.generate_ids(inputs, beams=beams, max_tokens=max_tokens, length_penalty=length_penalty)
-        return [self._tokenizer.decode(ids) for ids in outputs]
+        return [self._tokenizer.decode(ids) for ids in self.generate_ids(inputs, **options)]
 
     def generate_ids(
         self,
@@ -76,7 +65,12 @@ class Generator:
         _check_range("beams", beams, numbers.Integral, 1, MAX_BEAMS)
         _check_range("max_tokens", max_tokens, numbers.Integral, 1, MAX_TOKENS)
         _check_range("length_penalty", length_penalty, numbers.Real, -MAX_PENALTY, MAX_PENALTY)
-        self._check_inputs(inputs)
+        for number, ids in enumerate(inputs, 1):
+            if len(ids) > self._longest_input:
+                raise UserError(
+                    f"input {number} has {len(ids):,} tokens, but generation takes at most "
+                    f"{self._longest_input:,}; shorten or split it."
+                )
         room, end = bucket(max_tokens, SHORTEST_BUCKET), self._tokenizer.special.end
         outputs: list[list[int]] = [[] for _ in inputs]
         for indices, tokens, segments in padded_batches(inputs, BATCH_POSITIONS, beams * room):
@@ -85,16 +79,6 @@ class Generator:
             for index, ids in zip(indices, np.asarray(found)[:, :max_tokens].tolist(), strict=False):
                 outputs[index] = ids[: ids.index(end) + 1] if end in ids else ids
         return outputs
-
-    def _check_inputs(self, inputs: Sequence[Sequence[int]]) -> None:
-        for number, ids in enumerate(inputs, 1):
-            if len(ids) > self._longest_input:
-                raise UserError(
-                    f"input {number} has {len(ids):,} tokens, but generation takes at most "
-                    f"{self._longest_input:,}; shorten or split it."
-                )
-            if not len(ids) or min(ids) < 0 or max(ids) >= self._vocab_size:
-                raise UserError(f"input {number} must be one or more ids from 0 to {self._vocab_size - 1}.")
 
 
 def _check_range(name: str, value: Any, kind: type, least: int, most: int) -> None:
@@ -121,11 +105,10 @@ def _search(
     assert model.decoder is not None
     cache = model.decoder.start(model.encoder(tokens, segments), segments, length=room, continuations=beams)
     # Each step reads the token before its position. At 0 that wraps round to a pad, from which T5 starts.
-    blank_BNS = jnp.full((len(tokens), beams, room), pad, jnp.int32)
-    open_B = segments.any(axis=1)
+    start = _State(cache, jnp.full((len(tokens), beams, room), pad, jnp.int32), segments.any(axis=1))
     if beams == 1:
-        return _greedy_search(model, cache, blank_BNS, open_B, end, max_tokens)
-    return _beam_search(model, cache, blank_BNS, open_B, end, max_tokens, length_penalty)
+        return _greedy_search(model, start, end, max_tokens)
+    return _beam_search(model, start, end, max_tokens, length_penalty)
 
 
 def _next_logits(model: Model, cache: Cache, tokens_BNS: Array) -> tuple[Array, Cache]:
@@ -134,23 +117,20 @@ def _next_logits(model: Model, cache: Cache, tokens_BNS: Array) -> tuple[Array, 
     return model.logits(HEAD, hidden), cache
 
 
-class _Greedy(NamedTuple):
+class _State(NamedTuple):
     cache: Cache
-    tokens: Array  # [B, 1, S]
+    tokens: Array  # [B, N, S]
     open: Array  # [B]
 
 
-def _greedy_search(
-    model: Model, cache: Cache, blank_BNS: Array, open_B: Array, end: int, max_tokens: Array
-) -> Array:
-    def extend(state: _Greedy) -> _Greedy:
+def _greedy_search(model: Model, start: _State, end: int, max_tokens: Array) -> Array:
+    def extend(state: _State) -> _State:
         logits_BNV, cache = _next_logits(model, state.cache, state.tokens)
         chosen_B = logits_BNV[:, 0].argmax(axis=-1)
         tokens_BNS = state.tokens.at[:, 0, state.cache.position].set(chosen_B)
-        return _Greedy(cache, tokens_BNS, state.open & (chosen_B != end) & (cache.position < max_tokens))
+        return _State(cache, tokens_BNS, state.open & (chosen_B != end) & (cache.position < max_tokens))
 
-    first = _Greedy(cache, blank_BNS, open_B)
-    return jax.lax.while_loop(lambda state: state.open.any(), extend, first).tokens[:, 0]
+    return jax.lax.while_loop(lambda state: state.open.any(), extend, start).tokens[:, 0]
 
 
 class _Beams(NamedTuple):
@@ -162,15 +142,8 @@ class _Beams(NamedTuple):
     open: Array  # [B]
 
 
-def _beam_search(
-    model: Model,
-    cache: Cache,
-    blank_BNS: Array,
-    open_B: Array,
-    end: int,
-    max_tokens: Array,
-    length_penalty: Array,
-) -> Array:
+def _beam_search(model: Model, start: _State, end: int, max_tokens: Array, length_penalty: Array) -> Array:
+    cache, blank_BNS, open_B = start
     batch, beams, _ = blank_BNS.shape
 
     def extend(state: _Beams) -> _Beams:

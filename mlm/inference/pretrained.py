@@ -1,12 +1,11 @@
 """What `mlm.load` returns."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
@@ -17,8 +16,7 @@ from mlm.files import user_path
 from mlm.hub.loaded_model import LoadedModel
 from mlm.inference.detect import Detector
 from mlm.inference.encode import Encoded, encode
-from mlm.inference.fill import Candidate, Filler
-from mlm.inference.fill_spans import SpanFiller
+from mlm.inference.fill import Candidate, filler_of
 from mlm.inference.generate import Generator
 from mlm.inference.minimal_pairs import read_minimal_pairs
 from mlm.inference.module import changed_model
@@ -38,7 +36,7 @@ if TYPE_CHECKING:
 
 EXPORT_FORMATS = ("hf", "onnx")
 
-_EVALUATION_LENGTH = 512
+_T = TypeVar("_T")
 
 
 class Pretrained:
@@ -50,7 +48,7 @@ class Pretrained:
                 f"precision={precision} does not apply to an ONNX export, whose precision was chosen when it "
                 "was written; leave it out, or export with --int8."
             )
-        self.precision, self._loaded = precision, _Loaded(loaded, precision)
+        self.precision, self._loaded, self._parts = precision, loaded, dict[object, Any]()
         self.task = task_of(loaded)
         """`classify`, `tag`, `answer`, `text_to_text` or `embed`; empty if it is only pretrained."""
         self.tokenizer = loaded.tokenizer
@@ -93,7 +91,9 @@ class Pretrained:
     @property
     def loaded(self) -> LoadedModel:
         """The model as plain data: its `weights` by dotted name, and its `heads`."""
-        return self._current().loaded
+        if "model" in vars(self) and (changed := changed_model(self._loaded, self.model)):
+            self._loaded, self._parts = changed, {}
+        return self._loaded
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -106,7 +106,7 @@ class Pretrained:
         Returns a list for each `[MASK]`: the `top` candidates, likeliest first, each with its `token`, `id`,
         probability as `score`, and the filled-in `text`. T5 suggests whole spans.
         """
-        return self._current().filler(text, top)
+        return self._part(filler_of)(text, top)
 
     def encode(
         self, texts: Iterable[str], hidden_states: bool = False, attentions: bool = False
@@ -153,7 +153,7 @@ class Pretrained:
         """
         texts = _listed(texts, "predict")
         if self._detects(options):
-            return self._current().detector(texts)
+            return self._part(Detector)(texts)
         return self._predictor(*_split(options)).predict(texts)
 
     def predict_file(
@@ -163,8 +163,8 @@ class Pretrained:
         (use, reading), unit = _split(options), options.get("documents", "auto")
         if self._detects(options):
             if unit not in ("auto", "line"):
-                return self._current().detector(_corpus(data, options).documents())
-            return self._current().detector(each.text for each in read_documents(os.fspath(data), reading))
+                return self._part(Detector)(_corpus(data, options).documents())
+            return self._part(Detector)(each.text for each in read_documents(os.fspath(data), reading))
         if unit not in ("auto", "line"):
             raise UserError(f"documents={unit} does not apply here, where each line or record is one input.")
         predictor = self._predictor(use, reading)
@@ -205,32 +205,26 @@ class Pretrained:
         from mlm.inference.search import Index  # Arrow is slow to import.
 
         # Its queries must meet the weights that embedded its documents, whatever becomes of `model`.
-        frozen = copy.copy(self)
-        vars(frozen).pop("model", None)
-        frozen._loaded = self._current()
-        if data:
-            reading = Reading(column=column, encoding=encoding)
-            return Index.of(frozen, os.fspath(data), path, size=size, reading=reading)
-        if not path:
-            raise UserError("an index needs data, or the path of one that was made earlier.")
-        return Index(frozen, path, size)
+        frozen = Pretrained(self.loaded, self.precision)
+        frozen._parts = self._parts
+        reading = Reading(column=column, encoding=encoding)
+        return Index(frozen, os.fspath(data or ""), path, size, reading)
 
     @property
     def generator_model(self) -> "Pretrained":
         """The small masked language model that an ELECTRA-style model was trained with."""
         self._refuse_onnx("holds no generator")
-        return self._current().generator
+        return self._part(_generator_model)
 
     def generate(
         self, texts: Sequence[str], *, beams: int = 1, max_tokens: int = 64, length_penalty: float = 1.0
     ) -> list[str]:
-        """Writes an encoder-decoder model's answer to each text, of at most `max_tokens`.
+        """Writes an encoder-decoder model's answer to each text, of at most `max_tokens` with its end.
 
-        One beam is greedy search. With more, a larger `length_penalty` favours longer answers.
+        One beam is greedy search. With more, answers are ranked by their log-probability over their length
+        to the power of `length_penalty`, so a larger one favours longer answers.
         """
-        return self._current().writer(
-            texts, beams=beams, max_tokens=max_tokens, length_penalty=length_penalty
-        )
+        return self._part(Generator)(texts, beams=beams, max_tokens=max_tokens, length_penalty=length_penalty)
 
     def evaluate(self, data: str | os.PathLike[str], **options: Any) -> dict[str, float]:
         """Measures the model on some files: its task's metrics, or without a task its pretraining loss.
@@ -247,11 +241,7 @@ class Pretrained:
         if not name:
             from mlm.inference.evaluate import evaluate
 
-            run = self.loaded.last_run
-            usual = run.length if run else min(self.architecture.max_length, _EVALUATION_LENGTH)
-            return evaluate(
-                self.loaded, _corpus(source, options), usual if use.length is None else use.length
-            )
+            return evaluate(self.loaded, _corpus(source, options), use.length)
         predictor = self._predictor(dataclasses.replace(use, task=name), reading)
         task = predictor.task
         examples = task.read_held_out(source, reading, "test")
@@ -307,18 +297,19 @@ class Pretrained:
         if self.loaded.is_onnx:
             raise UserError(f"an ONNX export {lack}; name the model that it was exported from.")
 
-    def _current(self) -> "_Loaded":
-        """Starts afresh if the weights of `model` have been changed since the last call."""
-        if "model" in vars(self) and (changed := changed_model(self._loaded.loaded, self.model)):
-            self._loaded = _Loaded(changed, self.precision)
-        return self._loaded
+    def _part(self, make: Callable[..., _T], *arguments: Any) -> _T:
+        """`make(loaded, *arguments)`, built when it is first needed and kept until the weights change."""
+        loaded = self.loaded
+        if make not in self._parts:
+            self._parts[make] = make(loaded, *arguments)
+        return self._parts[make]
 
     def _scorer(self) -> Scorer:
         self._refuse_onnx("cannot score sentences")
-        return self._current().scorer
+        return self._part(Scorer, self.precision)
 
     def _predictor(self, use: Use, reading: Reading) -> Predictor[Any, Any]:
-        return self._current().predictor(use, reading)
+        return self._part(_predictors, self.precision)(use, reading)
 
     def _detects(self, options: dict[str, Any]) -> bool:
         return "replaced" in self.loaded.heads and not (self.task or options.get("task"))
@@ -337,37 +328,12 @@ class Pretrained:
         return ""
 
 
-class _Loaded:
-    """One set of weights and all that has been built on it, each part when it is first needed."""
+def _generator_model(loaded: LoadedModel) -> Pretrained:
+    return Pretrained(loaded.generator())
 
-    def __init__(self, loaded: LoadedModel, precision: str) -> None:
-        self.loaded, self._precision = loaded, precision
-        opener = functools.partial(open_predictor, loaded, precision=precision)
-        self.predictor = functools.lru_cache(maxsize=4)(opener)
 
-    @functools.cached_property
-    def filler(self) -> Filler | SpanFiller:
-        if "generate" in self.loaded.heads and len(self.loaded.tokenizer.sentinels):
-            return SpanFiller(self.loaded)
-        if "replaced" in self.loaded.heads and self.loaded.is_onnx:
-            raise UserError("this export only detects replaced tokens; to fill, export with --generator.")
-        return Filler(self.loaded.for_masks(), self.loaded.known_length)
-
-    @functools.cached_property
-    def scorer(self) -> Scorer:
-        return Scorer(self.loaded, self._precision)
-
-    @functools.cached_property
-    def detector(self) -> Detector:
-        return Detector(self.loaded, self.loaded.known_length)
-
-    @functools.cached_property
-    def writer(self) -> Generator:
-        return Generator(self.loaded)
-
-    @functools.cached_property
-    def generator(self) -> Pretrained:
-        return Pretrained(self.loaded.generator())
+def _predictors(loaded: LoadedModel, precision: str) -> Callable[[Use, Reading], Predictor[Any, Any]]:
+    return functools.lru_cache(maxsize=4)(functools.partial(open_predictor, loaded, precision=precision))
 
 
 def _listed(texts: Iterable[Any], method: str) -> Iterable[Any]:

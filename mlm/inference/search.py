@@ -2,10 +2,9 @@
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -42,56 +41,22 @@ class Index:
     """A corpus, embedded once by one model."""
 
     def __init__(
-        self, model: "Pretrained", path: str | os.PathLike[str] | IndexFile, size: int | None = None
+        self, model: "Pretrained", data: str, path: files.Place | None, size: int | None, reading: Reading
     ) -> None:
-        """Opens an index that `model` has made. It holds the texts, so the corpus is no longer needed."""
-        self._file = path if isinstance(path, IndexFile) else IndexFile(_local(path))
-        self.path, self._model = self._file.path, model
+        """As `Pretrained.index`. The file holds the texts, so once it is made `data` is no longer needed."""
+        if data:
+            self._file = _up_to_date(model, data, path, size, reading)
+        elif path:
+            self._file = IndexFile(_local(path))
+        else:
+            raise UserError("an index needs data, or the path of one that was made earlier.")
+        self.path, self.size, self._model = self._file.path, self._file.provenance.size, model
         if self._file.provenance.model != model.loaded.fingerprint:
             raise UserError(
                 f"{self.path} was made by another model; use that one, or add --data to make it anew."
             )
-        self.size = self._file.provenance.size
         if size not in (None, self.size):
             raise UserError(f"{self.path} was not made with --size={size}; add --data to make it anew.")
-
-    @classmethod
-    def of(
-        cls,
-        model: "Pretrained",
-        data: str,
-        path: str | os.PathLike[str] | None = None,
-        *,
-        size: int | None = None,
-        reading: Reading,
-    ) -> Self:
-        """The index at `path`, or in the cache, made first unless it is of this corpus, model and size."""
-        if data == PIPE:
-            raise UserError("the corpus cannot come from standard input; save it to a file.")
-        corpus = fingerprint(data, reading)
-        wanted = Provenance(model.loaded.fingerprint, corpus, size, model.embedder.similarity)
-        file = _local(path) if path else _place_in_cache(data, wanted)
-
-        def current() -> IndexFile:
-            if (index := IndexFile(file)).provenance != wanted:
-                raise UserError(f"{file} is out of date.")
-            return index
-
-        def update() -> IndexFile:
-            old = None
-            try:
-                old = IndexFile(file) if file.exists() else None
-            except UserError:
-                if path:  # The user's own file may be anything, or the last copy of its texts.
-                    raise
-                discard(file)
-            if old is not None and old.provenance == wanted:
-                return old
-            log.info(f"Indexing {data} in {file}{_reason(old, wanted)}.")
-            write_index(file, wanted, _embedded(model, not_empty(read_documents(data, reading), data), size))
-            return IndexFile(file)
-
-        return cls(model, update() if path else cached(file, current, update))
 
     def __len__(self) -> int:
         return len(self._file)
@@ -150,6 +115,40 @@ def _reranked(reranker: "Pretrained", query: str, hits: list[Hit]) -> list[Hit]:
     return sorted(scored, key=lambda hit: -hit.score)
 
 
+def _up_to_date(
+    model: "Pretrained", data: str, path: files.Place | None, size: int | None, reading: Reading
+) -> IndexFile:
+    """The index at `path`, or in the cache, made first unless it is of this corpus, model and size."""
+    if data == PIPE:
+        raise UserError("the corpus cannot come from standard input; save it to a file.")
+    corpus = fingerprint(data, reading)
+    wanted = Provenance(model.loaded.fingerprint, corpus, size, model.embedder.similarity)
+    # In the cache it goes by where the corpus is, so that an edited corpus replaces its old index.
+    key = digest_of([str(files.absolute(files.user_path(data))), wanted.model, size])
+    file = _local(path) if path else files.cache_root() / "indexes" / f"{key}.arrow"
+
+    def current() -> IndexFile:
+        if (index := IndexFile(file)).provenance != wanted:
+            raise UserError(f"{file} is out of date.")
+        return index
+
+    def update() -> IndexFile:
+        old = None
+        try:
+            old = IndexFile(file) if file.exists() else None
+        except UserError:
+            if path:  # The user's own file may be anything, or the last copy of its texts.
+                raise
+            discard(file)
+        if old is not None and old.provenance == wanted:
+            return old
+        log.info(f"Indexing {data} in {file}{_reason(old, wanted)}.")
+        write_index(file, wanted, _embedded(model, not_empty(read_documents(data, reading), data), size))
+        return IndexFile(file)
+
+    return update() if path else cached(file, current, update)
+
+
 def _embedded(
     model: "Pretrained", documents: Iterable[Document], size: int | None
 ) -> Iterator[tuple[list[Document], np.ndarray]]:
@@ -165,13 +164,7 @@ def _reason(old: IndexFile | None, wanted: Provenance) -> str:
     return f" again, for another {' and '.join(changed)}"
 
 
-def _local(path: str | os.PathLike[str]) -> Path:
+def _local(path: files.Place) -> Path:
     if files.is_remote(path):
         raise UserError(f"an index is mapped into memory, so {path} will not do; name a local file.")
     return files.user_path(path)
-
-
-def _place_in_cache(data: str, provenance: Provenance) -> Path:
-    """It goes by where the corpus is, so that an edited corpus replaces its old index."""
-    where = str(files.absolute(files.user_path(data)))
-    return files.cache_root() / "indexes" / f"{digest_of([where, provenance.model, provenance.size])}.arrow"

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from mlm.console import log
-from mlm.files import atomically, remove_directory
+from mlm.files import atomically, remove
 
 WARM_UP_STEPS = 5
 
@@ -26,7 +26,7 @@ class Profile(contextlib.ExitStack):
         """Starts tracing if `step` is the first to be traced."""
         if self._wanted and step == self._first:
             jax.block_until_ready(state)
-            remove_directory(self._directory)
+            remove(self._directory)
             draft = self.enter_context(atomically(self._directory))
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # Tracing each Python call would make the host look slow.

@@ -26,7 +26,7 @@ from mlm.training.experiment import Experiment
 from mlm.training.step import Outcome, TrainState, TrainStep
 from mlm.workdir.checkpoints import Checkpoints
 from mlm.workdir.directory import Record, Workdir, shortfall
-from mlm.workdir.metrics import open_metrics
+from mlm.workdir.metrics import Metrics
 from mlm.workdir.summary import aside, headline
 
 MAX_SKIPS_IN_A_ROW = 10
@@ -87,7 +87,7 @@ class Loop:
         self.profile = Profile(workdir.profiles, config.log.profile * hosts.is_first, done, self.steps)
         keep, keep_best = config.checkpoint.keep, config.checkpoint.keep_best
         self.checkpoints = Checkpoints(workdir.checkpoints, keep=keep, keep_best=keep_best)
-        self.metrics = open_metrics(workdir, done, written=hosts.is_first)
+        self.metrics = Metrics(workdir, done, written=hosts.is_first)
         self._window = Window()
         self._unread: collections.deque[tuple[Outcome, jax.Array, int]] = collections.deque()
         self._skipped, self._skipped_in_a_row = self.metrics.latest("skipped_steps", 0), 0

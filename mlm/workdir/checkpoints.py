@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from mlm.models.model import Weights
 from mlm.workdir.checksums import DamagedCheckpoint, has_checksums, verify, write_checksums
 
 
-class Checkpoints:
+class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
     """Saves in the background. Keeps the newest few and, if asked, the one with the least held-out loss.
 
     All hosts make the same calls, and each writes a share of the arrays.
@@ -79,9 +79,6 @@ class Checkpoints:
         """Returns once the save in progress is whole."""
         with self._saving():
             self._manager.wait_until_finished()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         with self._saving():

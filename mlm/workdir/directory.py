@@ -16,17 +16,7 @@ import safetensors.numpy
 from mlm.config.trust import check_trusted
 from mlm.console import log
 from mlm.errors import UserError
-from mlm.files import (
-    atomically,
-    copy,
-    is_remote,
-    on_disk,
-    read_json,
-    reading,
-    remove_directory,
-    write_json,
-    writing,
-)
+from mlm.files import atomically, copy, is_remote, on_disk, read_json, reading, remove, write_json, writing
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
 from mlm.workdir.checksums import DamagedCheckpoint, checksum, verify
@@ -61,6 +51,12 @@ class Record:
 def shortfall(line: Mapping[str, Any]) -> float | None:
     """What ranks checkpoints, lowest first: a task's held-out score, negated, or else the held-out loss."""
     return -line["valid_score"] if "valid_score" in line else line.get("valid_loss")
+
+
+def held_out(line: Mapping[str, Any], *, baselines: bool = False) -> dict[str, float]:
+    """A line's held-out metrics, named as an objective names them."""
+    starts = ("valid_", "baseline_") if baselines else "valid_"
+    return {name.removeprefix("valid_"): x for name, x in line.items() if name.startswith(starts)}
 
 
 class Workdir:
@@ -128,7 +124,7 @@ class Workdir:
             target = next(path for name in names if not (path := self.checkpoints / name).exists())
             if is_remote(checkpoint):
                 copy(checkpoint, target)
-                remove_directory(checkpoint)
+                remove(checkpoint)
             else:
                 checkpoint.rename(target)
         log.info(f"The damaged checkpoint is kept as {target}.")
@@ -145,14 +141,7 @@ class Workdir:
 
         A bucket has no locks, and there the lock's file only marks the directory as ours.
         """
-        ours = (
-            self._config,
-            self._tokenizer,
-            self._carried,
-            self.checkpoints,
-            self.metrics,
-            self.tensorboard,
-        )
+        ours = self._config, self._tokenizer, self._carried, self.checkpoints, self.metrics, self.tensorboard
         if not (self.has_run() or self._lock.exists()) and (found := [p.name for p in ours if p.exists()]):
             raise UserError(
                 f"{self.path} holds {found[0]} but is no work directory; choose another --workdir."
@@ -183,16 +172,11 @@ class Workdir:
                 ) from None
 
     def _sweep(self) -> None:
-        """Removes the drafts that killed runs left. Only the holder of the lock writes such names."""
-        if is_remote(self.path):  # Drafts for a bucket are local, and Orbax clears its own there.
-            return
-        written = (self._run, self._config, self._tokenizer, self._carried, self._kernels, self.metrics)
-        drafts = [f".{path.name}.*.partial" for path in written]
-        for pattern in (*drafts, ".hosts-*", f"{self.checkpoints.name}/*.orbax-checkpoint-tmp*"):
+        """Removes what killed runs left. In a bucket, Orbax clears its own drafts."""
+        for pattern in () if is_remote(self.path) else (".hosts-*", "checkpoints/*.orbax-checkpoint-tmp*"):
             for path in self.path.glob(pattern):
-                remove_directory(path)
                 with contextlib.suppress(OSError):
-                    path.unlink()
+                    remove(path)
 
     def begin(self, record: Record, tokenizer: Tokenizer, carried: dict[str, np.ndarray]) -> None:
         """Writes a new run's files, over those of one that never reached a checkpoint."""
@@ -200,7 +184,7 @@ class Workdir:
             for file in (self._run, self._carried, self._kernels):
                 file.unlink(missing_ok=True)
             for directory in (self._tokenizer, self.tensorboard):
-                remove_directory(directory)
+                remove(directory)
         with atomically(self._tokenizer) as draft:
             tokenizer.save(draft)
         if carried:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlm.console import log
-from mlm.workdir.directory import Workdir, shortfall
+from mlm.workdir.directory import Workdir, held_out, shortfall
 
 _HEADLINES = (
     *("exact_match", "accuracy", "f1", "pearson", "spearman", "ndcg_at_10"),
@@ -43,7 +43,7 @@ def sum_up(workdir: Workdir) -> None:
     lines = {line["step"]: line for line in workdir.metrics_until(record.steps)}
     lines = {step: workdir.metrics_at(step) for step in workdir.saved_steps() if step not in lines} | lines
     measured = [line for _, line in sorted(lines.items()) if shortfall(line) is not None]
-    by_step, step = _held_out_by_step(measured), workdir.step_to_use()
+    by_step, step = {line["step"]: held_out(line) for line in measured}, workdir.step_to_use()
     if step not in by_step:
         log.info(f"--model={workdir.path} is step {step:,}, which has no held-out figures.")
     elif "score" in by_step[step]:
@@ -52,15 +52,6 @@ def sum_up(workdir: Workdir) -> None:
         _sum_up_pretraining(workdir, [line for line in measured if line["step"] <= step], record.caveat)
     if both := record.data.get("teacher"):
         _print_side_by_side(both, {} if record.caveat else by_step.get(step, {}))
-
-
-def _held_out_by_step(measured: list[dict[str, Any]]) -> dict[int, dict[str, float]]:
-    return {
-        line["step"]: {
-            name.removeprefix("valid_"): x for name, x in line.items() if name.startswith("valid_")
-        }
-        for line in measured
-    }
 
 
 def _print_side_by_side(both: Mapping[str, Any], student: Mapping[str, float]) -> None:

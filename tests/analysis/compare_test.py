@@ -10,8 +10,8 @@ from absl.testing import absltest, parameterized
 import mlm
 from mlm.analysis import stored
 from mlm.analysis.compare import comparison, evaluators, variant
-from mlm.analysis.compare.budget import Budget
 from mlm.analysis.compare.comparison import with_objective
+from mlm.analysis.compare.variant import Budget
 from mlm.analysis.ranking import Comparison, ranked
 from mlm.analysis.runs import Run
 from mlm.analysis.suite_tasks import find_tasks
@@ -230,13 +230,13 @@ class ComparisonTest(absltest.TestCase):
 
     def test_a_probe_learns_its_task_and_leaves_the_model_without_the_head_for_a_loss(self):
         run, folder = toy_run.copy(), tasks("pets")
-        probe = evaluators.Probe(folder, *find_tasks(folder), steps=12, length=16)
+        probe = evaluators.probe(folder, *find_tasks(folder), steps=12, length=16)
         with mock.patch.multiple(
             evaluators, files=mock.Mock(), suite=functools.partial(mlm.suite, keep=True)
         ):
             self.assertEqual(probe.measure(run, 0), 1)
         (tuned,) = run.parent.glob("*-probe-*/pets/seed-0")
-        self.assertIsNone(evaluators.HeldOutLoss(mock.Mock(fingerprint=""), 16).measure(tuned, 0))
+        self.assertIsNone(evaluators.held_out_loss(mock.Mock(fingerprint=""), 16).measure(tuned, 0))
 
 
 if __name__ == "__main__":

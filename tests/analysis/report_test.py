@@ -10,7 +10,7 @@ from unittest import mock
 from absl.testing import absltest, parameterized
 
 import mlm
-from mlm.analysis.report import examples, health, page, text
+from mlm.analysis.report import examples, health, page
 from mlm.analysis.runs import Run
 from mlm.hub.load import load_model
 from tests import recipes, toy_run
@@ -64,7 +64,7 @@ def fine_tuned(workdir, **heads):
 
 
 def examples_of(workdir):
-    data = text.data_of(run := Run(workdir), text.objective_of(run), remote=False)
+    data = page.data_of(run := Run(workdir), page.objective_of(run), remote=False)
     return list(examples.examples(data, load_model(str(workdir))))
 
 

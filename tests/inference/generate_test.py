@@ -156,11 +156,6 @@ class GeneratorTest(parameterized.TestCase):
         with self.assertRaisesRegex(UserError, message):
             generator("v1.0")(**{"texts": ["a bee"]} | arguments)
 
-    def test_ids_outside_the_table_are_refused(self):
-        for ids in ([], [-1], [3, VOCAB]):
-            with self.assertRaisesRegex(UserError, "input 1 must be one or more ids from 0 to 31"):
-                generator("v1.0").generate_ids([ids])
-
     def test_a_model_that_cannot_generate_is_refused(self):
         whole = loaded("v1.0")
         encoder = dataclasses.replace(whole.architecture, decoder_layers=0)

@@ -1,7 +1,7 @@
 """Setups of any size that need no text."""
 
 import mlm
-from mlm.analysis.dry_run import NamedMesh, dry_run
+from mlm.analysis.plan import NamedMesh, dry_run
 from mlm.config import override
 from mlm.runtime.devices import find_accelerator
 from mlm.runtime.mesh import Mesh

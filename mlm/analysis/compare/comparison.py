@@ -11,9 +11,8 @@ from pathlib import Path
 
 from mlm import files
 from mlm.analysis import stored
-from mlm.analysis.compare.budget import Budget
-from mlm.analysis.compare.evaluators import Evaluator, HeldOutLoss, MinimalPairs, Probe
-from mlm.analysis.compare.variant import COSTS, Variant, check_pretrains, directory_name
+from mlm.analysis.compare.evaluators import Evaluator, held_out_loss, minimal_pairs, probe
+from mlm.analysis.compare.variant import COSTS, Budget, Variant, check_pretrains, directory_name
 from mlm.analysis.ranking import RESULTS, Comparison, ranked
 from mlm.analysis.suite_tasks import find_tasks
 from mlm.config import SIZES, Config, default_config, flatten, is_demonstration, load_config, resolve
@@ -37,21 +36,19 @@ UNEVEN = 1.1  # Of the most that a variant spent to the least.
 OBJECTIVE_SETTINGS = ("objective", "masking", "loss", "generator", "heads")
 _NO_DIFFERENCE = {"name", "seed", "tokenizer.path"}
 
-Place = str | os.PathLike[str]
-
 
 @trusts_its_configs
 def compare(
     configs: Config | Mapping[str, Config],
-    workdir: Place | None = None,
+    workdir: files.Place | None = None,
     *,
     objectives: Sequence[str] = (),
     flops: float | None = None,
     tokens: float | None = None,
     minutes: float | None = None,
     seeds: int = 3,
-    pairs: Place | None = None,
-    probes: Place | None = None,
+    pairs: files.Place | None = None,
+    probes: files.Place | None = None,
     tasks: Sequence[str] = (),
     probe_steps: int = PROBE_STEPS,
 ) -> Comparison:
@@ -72,7 +69,7 @@ def compare(
     check_accelerator()  # Before any budget in minutes is timed on the wrong device, and saved.
     folder = files.user_path(probes or "")
     chosen = find_tasks(folder, tasks) if probes else []
-    of_pairs = [MinimalPairs(os.fspath(pairs))] if pairs else []
+    of_pairs = [minimal_pairs(os.fspath(pairs))] if pairs else []
     texts = {name: Texts.of(config) for name, config in configs.items()}
     if len({each.valid and each.valid.fingerprint for each in texts.values()}) > 1:
         raise UserError("the runs are measured on one text; give them all the same data.valid.")
@@ -80,8 +77,8 @@ def compare(
 
     length, valid = min(variant.length for variant in variants), texts[variants[0].name].valid
     assert valid is not None
-    of_tasks = [Probe(folder, task, probe_steps, length) for task in chosen]
-    evaluators = [HeldOutLoss(valid, length), *of_pairs, *of_tasks]
+    of_tasks = [probe(folder, task, probe_steps, length) for task in chosen]
+    evaluators = [held_out_loss(valid, length), *of_pairs, *of_tasks]
     if not chosen and (headless := [variant.name for variant in variants if not variant.fills_masks]):
         log.warning(f"without --probes, nothing ranks {', '.join(headless)}, for want of a masked-LM head.")
     first = next(iter(configs.values())).seed
@@ -118,7 +115,7 @@ def with_objective(config: Config, name: str) -> Config:
     return config
 
 
-def _root(workdir: Place | None) -> Path:
+def _root(workdir: files.Place | None) -> Path:
     if workdir and "://" in os.fspath(workdir):
         raise UserError(f"--workdir={workdir}: a comparison is kept on a disk; name a directory.")
     if Workdir(root := files.user_path(workdir or DEFAULT_WORKDIR)).has_run():
@@ -201,7 +198,7 @@ def _summary(variants: Sequence[Variant], evaluators: Sequence[Evaluator], seeds
         for variant in sound
     }
     keys = {evaluator.name: [evaluator.key] for evaluator in evaluators}
-    if len(of_probes := [each.key for each in evaluators if isinstance(each, Probe)]) > 1:
+    if len(of_probes := [each.key for each in evaluators if each.name.startswith("probe/")]) > 1:
         keys["probes"] = of_probes
     rankings = {}
     for evaluator, averaged in keys.items():

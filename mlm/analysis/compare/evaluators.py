@@ -1,9 +1,10 @@
 """Metrics that are measured in the same way on every model, however it was trained."""
 
-import abc
 import collections
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from mlm import files
 from mlm.analysis.suite import suite
@@ -21,64 +22,58 @@ from mlm.text.digests import digest_of
 from mlm.text.readers.examples import Reading
 
 
-class Evaluator(abc.ABC):
+class Evaluator(NamedTuple):
     """One column of a comparison."""
 
-    def __init__(self, name: str, *depends_on: object) -> None:
-        self.name = name
-        self.key = f"{name} {digest_of(depends_on)[:16]}"
-        """Under which its metrics are kept. It changes with whatever they depend on, but for the model."""
+    name: str
+    depends_on: tuple[object, ...]  # All that its metric does, but for the model.
+    measure: Callable[[Path, int], float | None]  # From a run and its seed; None for want of the head.
 
-    @abc.abstractmethod
-    def measure(self, run: Path, seed: int) -> float | None:
-        """Measures the model of a run; None if it lacks the head for it."""
+    @property
+    def key(self) -> str:
+        """Under which its metrics are kept."""
+        return f"{self.name} {digest_of(self.depends_on)[:16]}"
 
 
-class HeldOutLoss(Evaluator):
+def held_out_loss(corpus: Corpus, length: int) -> Evaluator:
     """The loss on single tokens, masked by the default settings at the same places in the same rows."""
 
-    def __init__(self, corpus: Corpus, length: int) -> None:
-        super().__init__("loss", corpus.fingerprint, length)
-        self._corpus, self._length = corpus, length
-
-    def measure(self, run: Path, seed: int) -> float | None:
+    def measure(run: Path, seed: int) -> float | None:
         if (loaded := _masked_lm(run)) is None:
             return None
         # Without the account of its last run, a model is not measured under its own masking.
-        return evaluate(dataclasses.replace(loaded, last_run=None), self._corpus, self._length)["loss"]
+        return evaluate(dataclasses.replace(loaded, last_run=None), corpus, length)["loss"]
+
+    return Evaluator("loss", (corpus.fingerprint, length), measure)
 
 
-class MinimalPairs(Evaluator):
+def minimal_pairs(source: str) -> Evaluator:
     """The share of pairs whose good sentence has the higher pseudo-log-likelihood."""
+    contents, pairs = fingerprint(source, Reading()), list(read_minimal_pairs(source, Reading()))
 
-    def __init__(self, source: str) -> None:
-        super().__init__("pairs", fingerprint(source, Reading()))
-        self._pairs = list(read_minimal_pairs(source, Reading()))
-
-    def measure(self, run: Path, seed: int) -> float | None:
+    def measure(run: Path, seed: int) -> float | None:
         loaded = _masked_lm(run)
-        return Scorer(loaded).pairs(self._pairs).accuracy if loaded else None
+        return Scorer(loaded).pairs(pairs).accuracy if loaded else None
+
+    return Evaluator("pairs", (contents,), measure)
 
 
-class Probe(Evaluator):
+def probe(folder: Path, task: Task, steps: int, length: int) -> Evaluator:
     """A short fine-tuning on one of the suite's tasks. It takes the seed of the run."""
+    contents = [fingerprint(source, Reading()) for source in (task.train, task.dev)]
+    for source in (task.train, task.dev):  # A fault in one is better found before any training.
+        collections.deque(read_labelled(source, Reading(), labelled=True), maxlen=0)
 
-    def __init__(self, folder: Path, task: Task, steps: int, length: int) -> None:
-        contents = [fingerprint(source, Reading()) for source in (task.train, task.dev)]
-        super().__init__(f"probe/{task.name}", contents, steps, length)
-        for source in (task.train, task.dev):  # A fault in one is better found before any training.
-            collections.deque(read_labelled(source, Reading(), labelled=True), maxlen=0)
-        self._folder, self._task, self._steps, self._length = folder, task, steps, length
-
-    def measure(self, run: Path, seed: int) -> float:
+    def measure(run: Path, seed: int) -> float:
         config = load_config("classify")
-        config.init, config.seed = str(run), seed
-        config.train.steps, config.data.length = self._steps, self._length
-        scratch = run.with_name(f"{run.name}-probe-{digest_of(self.key)[:8]}")
-        files.remove_directory(scratch)  # An interrupted one would refuse to resume if `run` has moved.
-        results = suite(config, self._folder, scratch, tasks=[self._task.name], seeds=1)
-        files.remove_directory(scratch)
+        config.init, config.seed, config.train.steps, config.data.length = str(run), seed, steps, length
+        scratch = run.with_name(f"{run.name}-probe-{digest_of(task.name)[:8]}")
+        files.remove(scratch)  # An interrupted one would refuse to resume if `run` has moved.
+        results = suite(config, folder, scratch, tasks=[task.name], seeds=1)
+        files.remove(scratch)
         return results.average.mean
+
+    return Evaluator(f"probe/{task.name}", (contents, steps, length), measure)
 
 
 def _masked_lm(run: Path) -> LoadedModel | None:

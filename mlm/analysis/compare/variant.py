@@ -1,14 +1,14 @@
-"""One variant in a comparison: its settings, its steps and its runs, as they are kept on disk."""
+"""One variant in a comparison: its settings, the steps that its budget buys, and its runs."""
 
 import copy
 import json
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlm.analysis import stored
-from mlm.analysis.compare.budget import Budget
 from mlm.analysis.compare.evaluators import Evaluator
 from mlm.analysis.runs import Run
 from mlm.analysis.suite import trains_a
@@ -19,6 +19,9 @@ from mlm.hub.load import find_tokenizer, load_model
 from mlm.objectives.text_data import Texts
 from mlm.tasks.base import Task
 from mlm.text.digests import digest_of
+from mlm.training.budget import MAX_STEPS, seconds_per_step
+from mlm.training.costs.flops import Utilisation
+from mlm.training.costs.footprint import explain_out_of_memory, fit_to_memory
 from mlm.training.experiment import Experiment
 from mlm.training.resuming import is_free
 from mlm.training.run import run
@@ -27,6 +30,46 @@ from mlm.workdir.directory import Workdir
 COSTS = ("tokens", "flops", "minutes")
 _DIVERGED = "diverged"
 _LONGEST_DIRECTORY = 100
+_TIMED_SHARE = 0.1
+_MAX_SECONDS_TIMED = 30
+
+
+class Budget(NamedTuple):
+    """What each run may spend."""
+
+    kind: str  # `flops`, `tokens` or `minutes`.
+    amount: float
+
+    @classmethod
+    def of(cls, **amounts: float | None) -> "Budget":
+        """The one of `amounts` that is given."""
+        given = [cls(kind, float(amount)) for kind, amount in amounts.items() if amount is not None]
+        if len(given) != 1:
+            raise UserError("give one budget for each run: --flops, --tokens or --minutes.")
+        if not 0 < given[0].amount < math.inf:
+            raise UserError(f"{given[0]} must be a finite number above 0.")
+        return given[0]
+
+    def __str__(self) -> str:
+        return f"--{self.kind}={self.amount:g}"
+
+    def steps(self, experiment: Experiment) -> int:
+        """The steps that it buys, counted once for all seeds so that those differ by chance alone."""
+        if self.kind == "minutes":
+            with explain_out_of_memory(experiment):
+                seconds = 60 * self.amount
+                experiment, step = fit_to_memory(experiment)
+                state = step.start(experiment.first_weights())
+                timed = min(_TIMED_SHARE * seconds, _MAX_SECONDS_TIMED)
+                steps = seconds / seconds_per_step(experiment.data, step, state, timed)
+        elif self.kind == "flops":
+            count, phases = Utilisation(experiment).flops, experiment.data.phases
+            steps = self.amount / sum(share * count(batches[0]) for share, batches, *_ in phases)
+        else:
+            steps = self.amount / (experiment.config.train.batch * experiment.config.data.length)
+        if not 1 <= steps <= MAX_STEPS:
+            raise UserError(f"{self} comes to {steps:,.2g} steps; it must be from 1 to {MAX_STEPS:,}.")
+        return round(steps)
 
 
 class Variant:

@@ -3,11 +3,12 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from mlm.analysis.runs import Line, Run, held_out_metrics
+from mlm.analysis.runs import Line, Run
 from mlm.objectives import Objective
 from mlm.objectives.dataset import MAX_EPOCHS_BY_DEFAULT
 from mlm.objectives.packed_text import PackedText
 from mlm.text.store.prepare import HIGH_REPEATED_SHARE, HIGH_UNKNOWN_SHARE
+from mlm.workdir.directory import held_out
 
 LEAST_GAIN = 0.1  # In nats, over guessing by frequency.
 NOTABLE_RISE = 0.05  # Of the held-out loss, as a share of its lowest.
@@ -112,7 +113,7 @@ def _of_loss(run: Run, objective: Objective | None) -> Iterator[str]:
         )
     if 2 * last["step"] < run.record.steps:  # Too early to judge.
         return
-    metrics = held_out_metrics(last)
+    metrics = held_out(last, baselines=True)
     signs = objective.warnings(metrics) if objective else []
     yield from (sign[0].upper() + sign[1:] if sign.startswith("the ") else sign for sign in signs)
     name = "loss" if "baseline_loss" in metrics else "masked_loss"  # A student has a baseline for no other.

@@ -7,24 +7,34 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
 from mlm import files
 from mlm.analysis.ranking import Comparison
 from mlm.analysis.report import charts, health
 from mlm.analysis.report.examples import Example, examples
-from mlm.analysis.report.text import data_of, objective_of, statistics_of
-from mlm.analysis.runs import Run, find_runs, held_out_metrics
+from mlm.analysis.runs import Run, find_runs
+from mlm.config import default_config, flatten
 from mlm.config.trust import trusting
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.hub.load import load_model
+from mlm.objectives import Objective, find_objective
+from mlm.objectives.held_out import Source
+from mlm.objectives.packed_text import PackedText
+from mlm.objectives.text_data import Texts
+from mlm.plugins import SHIPPED
+from mlm.text.readers.sources import split_list
+from mlm.text.readers.tfds import is_tfds
+from mlm.workdir.directory import held_out
 
-Place = str | os.PathLike[str]
 Table = Mapping[str, Mapping[str, str]]
 """Cells by row, then by column."""
 
 # A report is known by this rule of its style sheet, so a change must keep earlier reports replaceable.
 _START = rb"\s*<!doctype html>.*body:has\(#by-step:checked\) #against-step \{"
+_SHAPING_ROWS = ("seed", "data.", "masking.", "loss.", "train.")
+_DOCUMENTS_MEASURED = 100_000
 
 
 @dataclasses.dataclass
@@ -38,7 +48,9 @@ class Findings:
     gaps: list[str]  # What could not be shown, and why.
 
 
-def report(runs: Place | Sequence[Place], out: Place | None = None, *, text: bool | None = None) -> Path:
+def report(
+    runs: files.Place | Sequence[files.Place], out: files.Place | None = None, *, text: bool | None = None
+) -> Path:
     """Writes the page for some work directories, or folders of them; by default into the first.
 
     The statistics and examples need each run's corpus. It is read if it is in local files; with `text`
@@ -48,9 +60,7 @@ def report(runs: Place | Sequence[Place], out: Place | None = None, *, text: boo
     with trusting(any_code=True):  # For reading the runs' records alone, which builds no model.
         found = find_runs(places)
     path = files.user_path(out) if out else files.user_path(places[0]) / "report.html"
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise UserError(f"--out={out} must name a file that ends in .html.")
-    files.check_replaceable(path, _START, "report")
+    files.check_replaceable(path, (".html", ".htm"), _START, "report")
     comparisons = [Comparison.read(files.user_path(place)) for place in places]
     page = _render(found, [each for each in comparisons if each], text)
     with files.atomically(path) as draft:
@@ -127,6 +137,59 @@ def _findings(run: Run, text: bool | None) -> Findings:
     )
 
 
+def objective_of(run: Run) -> Objective | None:
+    """The objective that corrupts the run's text, if it is a shipped one: any other is code to import."""
+    if run.record.unit != "rows" or run.settings["objective"] not in SHIPPED["objective"]:
+        return None
+    config = default_config()
+    known = [key for key in flatten(config) if key.startswith(_SHAPING_ROWS)]
+    config.update_from_flattened_dict({key: run.settings[key] for key in ("objective", *known)})
+    return find_objective(config.objective)(config, run.workdir.tokenizer())
+
+
+def data_of(run: Run, objective: Objective, *, remote: bool) -> PackedText:
+    """The very text that the run read. A `UserError` says why it cannot be had."""
+    config = objective.config
+    names = [name for given in (config.data.train, config.data.valid) if given for name in split_list(given)]
+    if not remote and any(files.is_remote(name) or is_tfds(name) for name in names):
+        raise UserError("it is not in files on this machine; add --text to fetch it.")
+    texts = Texts.of(config)
+    if any(run.record.data[part] != digest for part, digest in texts.fingerprints().items()):
+        raise UserError("it has changed since the run began.")
+    return texts.dataset(objective, run.record.architecture.vocab_size)
+
+
+def statistics_of(run: Run, data: PackedText | None) -> dict[str, dict[str, str]]:
+    """Statistics by name, for each source of the text. Without `data`, only what the record has."""
+    if data:
+        parts = zip(data.sources, data.shares, strict=True)
+        return {source.name: _of_source(source, share) for source, share in parts}
+    count, tokens = run.record.data["documents"], run.record.data["tokens"]
+    metrics = {
+        "Examples" if run.record.unit == "examples" else "Documents": f"{count:,}",
+        "Tokens": f"{tokens:,}",
+        "Mean length": f"{tokens / max(count, 1):,.1f}",
+    }
+    for name, head in run.record.heads.items():  # The others came with `init`.
+        if (head.task or name) == run.settings["objective"] and head.labels[1:]:
+            metrics["Labels"] = f"{len(head.labels):,}"
+    return {"": metrics}
+
+
+def _of_source(source: Source, share: float) -> dict[str, str]:
+    store, report = source.rows.store, source.rows.store.report
+    some = np.arange(0, report.documents, -(-report.documents // _DOCUMENTS_MEASURED))
+    lengths = np.percentile(store.offsets[some + 1] - store.offsets[some], [5, 50, 95])
+    return {
+        "Documents": f"{report.documents:,}",
+        "Tokens": f"{report.tokens:,}",
+        "Length: 5%, median, 95%": " / ".join(f"{length:,.0f}" for length in lengths),
+        "Pieces that occur": f"{np.count_nonzero(store.counts):,} of {len(store.counts):,}",
+        "Unknown tokens": f"{report.unknown_share:.2%}",
+        "Repeated text": f"{report.repeated_share:.1%}",
+    } | ({"Drawn": f"{share:.1%}"} if source.name else {})
+
+
 def _overview(run: Run) -> dict[str, str]:
     arch, speeds = run.record.architecture, run.values("tokens_per_s")
     latest = {"Held-out score": "valid_score", "Held-out loss": "valid_loss", "Baseline": "baseline_loss"}
@@ -145,7 +208,7 @@ def _overview(run: Run) -> dict[str, str]:
 
 
 def _metrics(run: Run) -> dict[str, str]:
-    metrics = held_out_metrics(run.measured[-1]) if run.measured else {}
+    metrics = held_out(run.measured[-1], baselines=True) if run.measured else {}
     return {name: f"{value:,.4g}" for name, value in metrics.items()}
 
 

@@ -6,7 +6,7 @@ import sys
 
 from absl.testing import absltest
 
-from mlm.analysis.dry_run import NamedMesh
+from mlm.analysis.plan import NamedMesh
 from mlm.runtime.devices import GIB, find_accelerator
 from mlm.training.costs.memory import HEADROOM
 from tests import toy_run
