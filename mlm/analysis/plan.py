@@ -13,6 +13,8 @@ from mlm.models.compute import DATA_AXIS
 from mlm.models.layout import Layout
 from mlm.models.model import ModelDef
 from mlm.objectives import find_objective
+from mlm.objectives.dataset import DataSource
+from mlm.objectives.text_data import MadeUpTexts
 from mlm.optim.muon import muon_flops
 from mlm.runtime.devices import Accelerator, measure_flops, peak_flops
 from mlm.runtime.hosts import Hosts
@@ -100,14 +102,18 @@ def dry_run(config: Config, mesh: Mesh) -> Experiment:
     config, maker = find_maker(config)
     source, config = maker.read_data(config, dry_run=True), copy.deepcopy(config)
     config.data.train = config.data.train or "some text"
-    config, start = starting_model(config, maker, source, mesh)[:2] if config.teacher else _weightless(config)
+    if config.teacher:
+        config, start, _ = starting_model(config, maker, source, mesh)
+    else:
+        config, start = _weightless(config, source)
     return Experiment.build(config, maker, source, start, mesh, Hosts())
 
 
-def _weightless(config: Config) -> tuple[Config, LoadedModel]:
+def _weightless(config: Config, source: DataSource) -> tuple[Config, LoadedModel]:
     pretrained = find_architecture(config.init) if config.init else None
     config = resolve(config, pretrained)
-    named = config.tokenizer.path or config.init
+    # Rows of real examples follow their lengths in tokens, so only there does init's tokenizer matter.
+    named = config.tokenizer.path or ("" if isinstance(source, MadeUpTexts) else config.init)
     found = find_tokenizer(named) if named else word_tokenizer()
     tokenizer, added = find_objective(config.objective).fit_tokenizer(found), len(added_words(config))
     config.tokenizer.add_words = ""  # They are counted, and there are no weights to grow.
@@ -115,9 +121,8 @@ def _weightless(config: Config) -> tuple[Config, LoadedModel]:
         architecture = dataclasses.replace(pretrained, vocab_size=pretrained.vocab_size + added)
     else:
         pieces = found.size if named else config.tokenizer.size or scale_of(config).vocabulary
-        architecture = architecture_of(
-            config, pieces + tokenizer.size - found.size + added, tokenizer.special.pad
-        )
+        vocab_size = pieces + tokenizer.size - found.size + added
+        architecture = architecture_of(config, vocab_size, tokenizer.special.pad)
     start = LoadedModel(architecture=architecture, heads={}, weights={}, tokenizer=tokenizer)
     return config, adapt(start, config) if pretrained else start
 
