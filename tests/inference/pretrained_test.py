@@ -4,10 +4,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 from absl.testing import absltest
 
 import mlm
+from mlm.text.tokenizers import coverage
 from tests import toy_run
 
 
@@ -59,8 +61,10 @@ assert settings() == before
 
     def test_text_too_short_to_measure_is_refused_and_never_given_a_loss_of_zero(self):
         (text := toy_run.scratch() / "unknown.txt").write_text("QQQ\n")
-        with self.assertRaisesRegex(mlm.UserError, "too few"):
-            mlm.load(toy_run.unbroken()[0]).evaluate(text)
+        model = mlm.load(toy_run.unbroken()[0])
+        self.assertRaisesRegex(mlm.UserError, "become the unknown token", model.evaluate, text)
+        with mock.patch.object(coverage, "MAX_UNKNOWN_SHARE", 1):  # Then it is read, and nothing is chosen.
+            self.assertRaisesRegex(mlm.UserError, "too few", model.evaluate, text)
 
     def test_another_length_measures_the_same_tokens(self):
         metrics = mlm.load(toy_run.learnt()[0]).evaluate(toy_run.texts()[1], length=64)
