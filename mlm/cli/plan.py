@@ -55,7 +55,7 @@ def _mesh(name: str | None, count: int | None) -> Mesh:
 def _facts(plan: Plan) -> dict[str, Any]:
     experiment, steps = plan.experiment, plan.steps
     return {
-        "parameters": experiment.parameters,
+        "parameters": experiment.model_def.parameters,
         "device": experiment.mesh.device.device_kind,
         "devices": len(experiment.mesh.devices),
         "layout": experiment.mesh.layout,

@@ -37,15 +37,17 @@ def run(arguments: argparse.Namespace) -> None:
     workdir = training.run(arguments.config, arguments.workdir, extend=arguments.extend)
     if jax.process_index() != 0:
         return
-    if (record := Workdir(workdir).record()).unit == "examples":
-        model = shlex.quote(str(workdir)) + " --trust-code" * any(head.task for head in record.heads.values())
+    record = Workdir(workdir).record()
+    has_code = record.architecture.has_custom_block or any(head.task for head in record.heads.values())
+    model = shlex.quote(str(workdir)) + " --trust-code" * has_code
+    if record.unit == "examples":
         use = "search" if "embed" in record.trained else "predict"
         log.info(f"Use it with `{program()} {use} --model={model} ...`; measure it with `eval`.")
     elif is_demonstration(arguments.config) and not arguments.config.teacher:
-        _show_off(workdir, arguments.config_name, arguments.config.objective == TEACHERS_OBJECTIVE)
+        _show_off(workdir, model, arguments.config_name, arguments.config.objective == TEACHERS_OBJECTIVE)
 
 
-def _show_off(workdir: Path, config_name: str, distils: bool) -> None:
+def _show_off(workdir: Path, named: str, config_name: str, distils: bool) -> None:
     model = mlm.load(workdir)
     if model.loaded.heads.keys() & {"masked_lm", "generator", "generate"}:
         for text in BLANKS:
@@ -58,6 +60,6 @@ def _show_off(workdir: Path, config_name: str, distils: bool) -> None:
         f"  {program()} --config={config}:tiny"
     )
     log.info(
-        f"\nFill your own blanks:\n  {program()} fill --model={shlex.quote(str(workdir))} '{BLANKS[-1]}'\n"
+        f"\nFill your own blanks:\n  {program()} fill --model={named} '{BLANKS[-1]}'\n"
         f"{own} --config.data.train='text/*.txt' --config.train.minutes=10"
     )

@@ -1,5 +1,7 @@
 """A student learns a task from a teacher that was fine-tuned on it (Jiao et al. 2020, section 3.2)."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -8,7 +10,10 @@ import numpy as np
 from jax import Array
 
 from mlm import masking
+from mlm.config import Config
+from mlm.console import log
 from mlm.distillation.base import Distillation, soft_cross_entropy, soft_targets
+from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec
@@ -22,7 +27,10 @@ from mlm.runtime.mesh import Mesh
 from mlm.tasks.base import Task, in_slot
 from mlm.tasks.dataset import Examples, TaskData
 from mlm.tasks.embed.objective import NEVER
+from mlm.tasks.embed.retrieval import read_documents
 from mlm.tasks.embed.vectors import nearest, normalised
+from mlm.tasks.shipped import TASKS
+from mlm.text.readers.examples import Reading, Related
 
 _TOKENS_AT_ONCE = 1_024
 _ACTIVATIONS: dict[str, Any] = {"": jnp.asarray, "sigmoid": jax.nn.sigmoid, "tanh": jnp.tanh}
@@ -154,3 +162,39 @@ def _outputs(task: Task[Any], model: Model, states: Array, batch: Batch, keys: A
     if task.head == "embed" or task.spec.outputs == 1:
         return _Outputs(values, filled, None if labels is None else labels[..., None], are_logits=False)
     return _Outputs(values, filled, labels)
+
+
+def read_for_student(config: Config, source: str, reading: Reading) -> Iterator[Any]:
+    """The task's examples; or bare inputs, if the file has no more than that and no loss needs more."""
+    try:
+        return _begun(TASKS[config.objective].read(source, reading))
+    except UserError as error:
+        problem = error
+    try:
+        bare = _begun(_bare_inputs(config, source, reading))
+    except UserError:
+        raise problem from None
+    needs = {
+        "set distil.hard=0": config.distil.hard and config.objective != "embed",
+        "add a labelled data.valid": not config.data.valid,
+    }
+    lacking = " and ".join(need for need, applies in needs.items() if applies)
+    on_text = "set objective=masked_lm to distil the encoder on plain text"
+    if config.objective == "text_to_text":  # Teacher and student are both shown the target.
+        raise UserError(f"{problem}\nOr {on_text}.")
+    if lacking:
+        raise UserError(f"{problem}\nTo learn the task from bare texts, {lacking}; or {on_text}.")
+    log.info(f"Reading {source} as bare inputs, with the teacher's outputs for labels.")
+    return bare
+
+
+def _bare_inputs(config: Config, source: str, reading: Reading) -> Iterator[Any]:
+    if config.objective != "embed":
+        return TASKS[config.objective].read(source, reading, labelled=False)
+    texts = (document.text for document in read_documents(source, reading))
+    return (Related(text, text) for text in texts if text.strip())
+
+
+def _begun(examples: Iterator[Any]) -> Iterator[Any]:
+    """The same, after the first has been read, which shows whether the file has the columns."""
+    return itertools.chain(list(itertools.islice(examples, 1)), examples)

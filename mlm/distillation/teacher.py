@@ -24,8 +24,7 @@ from mlm.console import log
 from mlm.distillation.base import Distillation
 from mlm.distillation.masked import MaskedDistillation
 from mlm.distillation.student import copies_layers, describe_inheritance, new_student, student_shape
-from mlm.distillation.tasks import TaskDistillation
-from mlm.distillation.unlabelled import read_for_student
+from mlm.distillation.tasks import TaskDistillation, read_for_student
 from mlm.errors import UserError
 from mlm.hub.download import is_hub_name
 from mlm.hub.load import load_model

@@ -12,7 +12,7 @@ from mlm.config.checks import check
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.model import ModelDef, Weights
-from mlm.objectives import make_objective
+from mlm.objectives import find_objective
 from mlm.objectives.evaluation import Evaluation, HeldOut, log_frequencies_of
 from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.batches import EvaluationRows
@@ -50,7 +50,7 @@ def evaluate(loaded: LoadedModel, corpus: Corpus, length: int | None) -> dict[st
     config.data.length = length
     check(config)
     loaded.architecture.check_length(length, "length")
-    objective = make_objective(config, loaded.tokenizer)
+    objective = find_objective(config.objective)(config, loaded.tokenizer)
     store, mesh = prepare(corpus, loaded.tokenizer), Mesh(jax.local_devices())
     session = loaded.session(heads[0])
     measure = (functools.partial(_EvaluationOfExport, session) if session else Evaluation)(

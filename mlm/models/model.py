@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -115,6 +116,7 @@ class ModelDef:
         """Of the weights as they are saved and exchanged, a layer at a time."""
         for name, shape in self.stacked_shapes.items():
             self.shapes |= dict.fromkeys(members(name), shape[1:] if is_stack(name) else shape)
+        self.parameters = sum(map(math.prod, self.shapes.values()))
         layers = ((_name(path), layer) for path, layer in nnx.iter_modules(abstract))
         self.attention_layers = {name: layer for name, layer in layers if isinstance(layer, SelfAttention)}
         """By name, and without their weights."""

@@ -1,6 +1,5 @@
 """What a model is trained to do. The loop is the same for all of them."""
 
-from mlm.config import Config
 from mlm.errors import UserError
 from mlm.objectives.base import Objective
 from mlm.objectives.masked_lm import MaskedLM, MaskingObjective
@@ -8,23 +7,8 @@ from mlm.objectives.replaced_tokens import ReplacedTokens
 from mlm.objectives.span_corruption import SpanCorruption
 from mlm.objectives.terms import Batch, Term
 from mlm.plugins import find_plugin
-from mlm.text.tokenizers import Tokenizer
 
-__all__ = [
-    "Batch",
-    "MaskedLM",
-    "MaskingObjective",
-    "Objective",
-    "ReplacedTokens",
-    "SpanCorruption",
-    "Term",
-    "make_objective",
-]
-
-
-def make_objective(config: Config, tokenizer: Tokenizer) -> Objective:
-    """The pretraining objective that a config names."""
-    return find_objective(config.objective)(config, tokenizer)
+__all__ = ["Batch", "MaskedLM", "MaskingObjective", "Objective", "ReplacedTokens", "SpanCorruption", "Term"]
 
 
 def find_objective(name: str) -> type[Objective]:

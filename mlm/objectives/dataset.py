@@ -13,7 +13,7 @@ from mlm.text.tokenizers import Tokenizer
 MAX_EPOCHS_BY_DEFAULT = 40  # BERT's number.
 EPOCHS_FROM_INIT = 3
 
-MostRows = Callable[[Rows, Sequence[int]], int]
+MaxRows = Callable[[Rows, Sequence[int]], int]
 """Of some ascending numbers of rows like a sample, the largest that should fit one device."""
 
 
@@ -51,17 +51,13 @@ class Dataset(abc.ABC):
     """Whether the work directory stands for its best checkpoint, and not for its newest."""
 
     phases: list[Phase]
+    batches: Batches  # Of the first phase. `batches[step]` is a pure function of the seed and the step.
     sizes: dict[str, int]  # `documents` and `tokens`.
     steps_per_epoch: float
     tokens_per_step: float  # As `train.tokens` counts them.
     valid_rows: int
     caveat: str  # Why the held-out metrics mean little, if they do.
     times_kernels = True  # Made-up documents would not tell which attention kernel is fastest.
-
-    @property
-    def batches(self) -> Batches:
-        """`batches[step]` is a dict of NumPy arrays, and a pure function of the seed and the step."""
-        return self.phases[0].batches
 
     def batches_over(self, steps: int) -> Batches:
         """The batches of all phases in turn, for a run of so many `steps`."""
@@ -84,7 +80,7 @@ class Dataset(abc.ABC):
         """Steps between checkpoints where the config does not say."""
 
     @abc.abstractmethod
-    def largest_micro_batch(self, max_rows: MostRows) -> int:
+    def largest_micro_batch(self, max_rows: MaxRows) -> int:
         """The most `unit`s at a time, over all devices, that should fit."""
 
     @abc.abstractmethod

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlm.config import inherits_shape, is_demonstration, longest_row, scale_of
 from mlm.errors import UserError
-from mlm.objectives.dataset import EPOCHS_FROM_INIT, MAX_EPOCHS_BY_DEFAULT, Dataset, MostRows, Phase
+from mlm.objectives.dataset import EPOCHS_FROM_INIT, MAX_EPOCHS_BY_DEFAULT, Dataset, MaxRows, Phase
 from mlm.objectives.evaluation import HeldOut, log_frequencies_of
 from mlm.objectives.held_out import Source
 from mlm.pipeline.batches import Batches, EvaluationRows, TrainingBatches, TwoPhases
@@ -44,6 +44,7 @@ class PackedText(Dataset):
         long_share = train.long_share if longest > length else 0
         self.phases = [self._phase(1 - long_share, length)]
         self.phases += [self._phase(long_share, longest)] if long_share else []
+        self.batches: TrainingBatches = cast(TrainingBatches, self.phases[0].batches)
         self.tokens_per_step = train.batch * length
         self.steps_per_epoch = self.batches.rows_per_epoch / train.batch
         reports = [source.rows.store.report for source in sources]
@@ -65,10 +66,6 @@ class PackedText(Dataset):
     def rows(self) -> PackedRows:
         """Those of the first source, which without a mixture is all the text."""
         return self.sources[0].rows
-
-    @property
-    def batches(self) -> TrainingBatches:
-        return cast(TrainingBatches, super().batches)
 
     def batches_of(self, length: int, batch: int, filler: int = 0) -> TrainingBatches:
         """At any length, rows leave out the same held-out text."""
@@ -133,7 +130,7 @@ class PackedText(Dataset):
     def usual_save_interval(self, steps: int) -> int:
         return max(steps // 1_000 * 100, 100)
 
-    def largest_micro_batch(self, max_rows: MostRows) -> int:
+    def largest_micro_batch(self, max_rows: MaxRows) -> int:
         longest = self.phases[-1]
         fit = max_rows(longest.sample, _divisors(longest.rows // self._ways))
         # As many short rows as hold the tokens of the long ones.

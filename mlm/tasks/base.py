@@ -16,7 +16,7 @@ from mlm.config.sizes import continuing_rate, fill, start_plainly
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import Rate
-from mlm.models.architecture import Architecture, HeadSpec
+from mlm.models.architecture import USAGE, Architecture, HeadSpec
 from mlm.models.dropout import Dropout, other_keys
 from mlm.models.heads import pool_documents
 from mlm.models.model import WHOLE_TABLE, EmbeddingSubset, Model, ModelDef, Weights
@@ -29,7 +29,7 @@ from mlm.runtime.mesh import Mesh
 from mlm.tasks.classify.data import read_labelled
 from mlm.tasks.dataset import Examples, TaskData, reading_of
 from mlm.tasks.fingerprint import fingerprint
-from mlm.tasks.heads import choose_head, family_head, kept_head, with_usage
+from mlm.tasks.heads import UNNUMBERED, family_head, kept_head, with_usage
 from mlm.tasks.predictor import Predictor, Runner
 from mlm.text.readers.examples import Reading
 from mlm.text.tokenizers import Tokenizer
@@ -212,7 +212,9 @@ class Task(Objective, Generic[Example]):
     @classmethod
     def create(cls, config: Config, start: LoadedModel, source: Examples, device: Any) -> Self:
         options = cls.head_options(config, start.tokenizer, source.with_every_label())
-        spec, usage = choose_head(cls, config, start, options)
+        spec = cls.kept_head(start, options)
+        spec = spec or dataclasses.replace(cls.new_head(config, start, options), reading=UNNUMBERED)
+        usage = {name: options[name] for name in USAGE if name in options}
         return cls(config, start.tokenizer, with_usage(spec, usage, config, source.reading))
 
     @classmethod

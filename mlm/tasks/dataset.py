@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from mlm.objectives.dataset import (
     MAX_EPOCHS_BY_DEFAULT,
     Dataset,
     DataSource,
-    MostRows,
+    MaxRows,
     Phase,
 )
 from mlm.objectives.held_out import TRAINED_ON
@@ -186,16 +186,13 @@ class TaskData(Dataset):
         limits = (reader.max_length for reader in (arch, *also_read_by) if reader.learned_positions)
         lengths = range(unit, min(limits, default=3 * config.data.length) + 1, unit)
         batches = TaskBatches(units, self._batch, config.seed, pad_id=pad, lengths=lengths, width=arch.width)
+        self.batches: TaskBatches = batches
         self.phases = [Phase(1, batches, batches.shape.rows, batches.largest())]
         tokens = np.concatenate([item.tokens for items in units for item in items])
         self.token_ids = np.union1d(np.flatnonzero(np.bincount(tokens)), [pad])
         self.sizes = {"documents": len(examples.train), "tokens": len(tokens)}
         self.steps_per_epoch = batches.rows_per_epoch / self._batch
         self.tokens_per_step = len(tokens) / self.steps_per_epoch
-
-    @property
-    def batches(self) -> TaskBatches:
-        return cast(TaskBatches, super().batches)
 
     def usual_steps(self) -> float:
         epoch = self.steps_per_epoch
@@ -204,7 +201,7 @@ class TaskData(Dataset):
     def usual_save_interval(self, steps: int) -> int:
         return -(-steps // SAVES)
 
-    def largest_micro_batch(self, max_rows: MostRows) -> int:
+    def largest_micro_batch(self, max_rows: MaxRows) -> int:
         rows = self.batches.shape.rows
         fit = max_rows(self.phases[0].sample, range(1, -(-rows // self._ways) + 1))
         return -(-self._batch // -(-rows // (fit * self._ways)))
@@ -217,7 +214,7 @@ class TaskData(Dataset):
         count = min(-(-self._batch // micro_batch), -(-batches.shape.rows // self._ways))
         batches.row_multiple = count * self._ways
         largest = batches.largest()
-        data.phases = [Phase(1, batches, len(largest["tokens"]), largest)]
+        data.batches, data.phases = batches, [Phase(1, batches, len(largest["tokens"]), largest)]
         return data, count
 
     def describe(self) -> str:

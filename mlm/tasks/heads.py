@@ -1,7 +1,7 @@
 """Which head a task trains: the one that `init` has, or a new one, and how it is meant to be used."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -16,19 +16,7 @@ from mlm.models.model import Weights
 from mlm.plugins import SHIPPED
 from mlm.text.readers.examples import Reading
 
-if TYPE_CHECKING:
-    from mlm.tasks.base import Task
-
-_UNNUMBERED = (("labels", ""),)  # The classes were sorted, so their order says nothing of a file's numbers.
-
-
-def choose_head(
-    task: type["Task[Any]"], config: Config, start: LoadedModel, options: dict[str, Any]
-) -> tuple[HeadSpec, dict[str, Any]]:
-    """The head for these `options`, and those of them that say how it is used."""
-    spec = task.kept_head(start, options)
-    spec = spec or dataclasses.replace(task.new_head(config, start, options), reading=_UNNUMBERED)
-    return spec, {name: options[name] for name in USAGE if name in options}
+UNNUMBERED = (("labels", ""),)  # The classes were sorted, so their order says nothing of a file's numbers.
 
 
 def kept_head(start: LoadedModel, name: str, options: dict[str, Any]) -> HeadSpec | None:
@@ -49,7 +37,7 @@ def kept_head(start: LoadedModel, name: str, options: dict[str, Any]) -> HeadSpe
         start.weights.pop(f"heads.{name}.{part}", None)
     outputs = options.get("outputs", len(labels))
     return dataclasses.replace(
-        had, outputs=outputs, labels=labels, multi_label=multi_label, reading=_UNNUMBERED
+        had, outputs=outputs, labels=labels, multi_label=multi_label, reading=UNNUMBERED
     )
 
 

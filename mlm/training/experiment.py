@@ -1,7 +1,7 @@
 """A config's pieces, built once and in order: model, objective, data, kernels and microbatches."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Mapping
 from typing import Any, Self, TypeAlias
 
@@ -86,7 +86,7 @@ class Experiment:
         objective = maker.create(config, start, source, mesh.device)
         heads = objective.adopt_heads(start)
 
-        parameters = count_parameters(ModelDef.of(architecture, heads))
+        parameters = ModelDef.of(architecture, heads).parameters
         mesh = mesh.laid_out(parameters, config.mesh.shards, config.mesh.tensor)
         hosts.check_same({"the mesh": mesh.layout.describe()}, "set mesh.shards.")
         check_tensor(mesh.layout, _stacks(architecture, heads))
@@ -117,10 +117,6 @@ class Experiment:
     def stacks(self) -> list[Architecture]:
         return _stacks(self.start.architecture, self.heads)
 
-    @property
-    def parameters(self) -> int:
-        return count_parameters(self.model_def)
-
     def first_weights(self) -> Weights:
         """A flat dict of arrays by name: those of `init`, and new ones for the rest."""
         informed = informed_weights(self.config, self.stacks, self.heads, self.data)
@@ -141,22 +137,18 @@ class Experiment:
 
     def model(self, weights: Weights) -> Pretrained:
         """The model with these `weights`, as `mlm.load` gives one: to fill, predict, encode or export."""
-        start = self.start
-        return Pretrained(dataclasses.replace(start, heads=self.heads, weights=dict(weights), last_run=None))
+        own: dict = {"heads": self.heads, "weights": dict(weights), "history": {}, "last_run": None}
+        return Pretrained(dataclasses.replace(self.start, **own))
 
     def describe(self) -> str:
         """The model, the batches and the devices, in a line."""
         arch, batch = self.start.architecture, self.config.train.batch
         at_a_time = f" ({self.micro_batch} at a time)" if self.micro_batch < batch else ""
         return (
-            f"{arch.layers} x {arch.width} model with {self.parameters / 1e6:,.1f}M weights and "
+            f"{arch.layers} x {arch.width} model with {self.model_def.parameters / 1e6:,.1f}M weights and "
             f"{arch.vocab_size:,} pieces; batches of {batch} {self.data.unit}{at_a_time} on "
             f"{self.mesh.describe()}, {self.compute.describe()}."
         )
-
-
-def count_parameters(model_def: ModelDef) -> int:
-    return sum(map(math.prod, model_def.shapes.values()))
 
 
 def kernel_conditions(device: Any, compute: Compute) -> str:
@@ -173,22 +165,14 @@ def _choose_compute(
     config: Config, arch: Architecture, data: Dataset, mesh: Mesh, hosts: Hosts, kernels: Mapping[str, str]
 ) -> Compute:
     asked, device = config.compute, mesh.device
-    compute = dataclasses.replace(
-        choose_precision(asked.precision, device), scan=asked.scan, remat=asked.remat
-    )
-
-    def kernel(kept: str) -> Any:
-        timed = data.phases if data.times_kernels and device.platform != "cpu" else []
-        samples = [Sample(each.share, each.batches[0]["segments"][:: mesh.size]) for each in timed]
-        settings = asked.precision, asked.attention
-        return choose_compute(
-            arch, config.data.length, device, *settings, samples=samples, kept=kept
-        ).attention
-
+    timed = data.phases if data.times_kernels and device.platform != "cpu" else []
+    samples = [Sample(each.share, each.batches[0]["segments"][:: mesh.size]) for each in timed]
+    settings = arch, config.data.length, device, asked.precision, asked.attention
+    choose = functools.partial(choose_compute, *settings, samples=samples)
+    kept = kernels.get(kernel_conditions(device, choose_precision(asked.precision, device)), "")
     # Timings differ, so the other hosts take the first one's kernel, if it passes their own trial.
-    first = hosts.agreed(
-        kernel(kernels.get(kernel_conditions(device, compute), "")) if hosts.is_first else ""
-    )
-    compute = dataclasses.replace(compute, attention=first if hosts.is_first else kernel(first))
+    own = choose(kept=kept) if hosts.is_first else None
+    agreed = hosts.agreed(own.attention if own else "")
+    compute = dataclasses.replace(own or choose(kept=agreed), scan=asked.scan, remat=asked.remat)
     hosts.check_same({"the arithmetic": compute.describe()}, "set compute.precision and compute.attention.")
     return compute

@@ -30,6 +30,20 @@ FREE = (
 )
 
 
+def check_shared(hosts: Hosts, workdir: Workdir) -> None:
+    """Refuses hosts that see different work directories. They would hang, or resume from different steps."""
+    if not all(shared := hosts.sharing(workdir.path)):
+        raise UserError(
+            f"host {shared.index(False)} does not see the work directory of host 0; give all the same "
+            "--workdir, on a shared file system or in a gs:// bucket."
+        )
+    facts = {
+        "the newest checkpoint": max(workdir.saved_steps(), default="none"),
+        "run.json": workdir.has_run(),
+    }
+    hosts.check_same(facts, "wait until the file system shows all hosts the same, and start again.")
+
+
 def same_run(
     workdir: Workdir, config: Config, maker: Maker, source: DataSource, extend: bool
 ) -> tuple[Record | None, bool]:

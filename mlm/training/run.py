@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from mlm.config import Config, inherits_shape, is_demonstration
+from mlm.config import Config, flatten, inherits_shape, is_demonstration
 from mlm.config.checks import check, check_plugins
 from mlm.config.trust import trusts_its_configs
 from mlm.console import log
@@ -25,7 +25,7 @@ from mlm.runtime.devices import check_accelerator
 from mlm.runtime.hosts import Hosts, joined
 from mlm.runtime.mesh import Mesh
 from mlm.tasks.held_out import MIN_HELD_OUT
-from mlm.training import agreement, budget, resuming
+from mlm.training import budget, resuming
 from mlm.training.costs.footprint import explain_out_of_memory, fit_to_memory
 from mlm.training.experiment import Experiment, Maker, find_maker, kernel_conditions
 from mlm.training.init import describe_start, starting_model
@@ -35,6 +35,7 @@ from mlm.workdir.directory import Record, Workdir
 from mlm.workdir.summary import sum_up
 
 _BYTES_PER_WEIGHT = 12  # Float32, with Adam's two moments.
+_OWN_TO_A_HOST = ("hosts.index", "hosts.coordinator", "data.train", "data.valid")  # Text goes by its content.
 
 
 @trusts_its_configs
@@ -49,12 +50,14 @@ def run(config: Config, workdir: str | os.PathLike[str] | None = None, *, extend
     with joined(Cluster(**config.hosts)) as hosts:
         check_accelerator()
         config = resuming.with_data_version(config, directory)
-        agreement.check_settings(hosts, config)
+        settings = {key: str(value) for key, value in flatten(config).items() if key not in _OWN_TO_A_HOST}
+        hosts.check_same(settings, "give every host the same config and flags.")
         config, maker = find_maker(config)
         source = maker.read_data(config)
-        agreement.check_text(hosts, source)
+        digests = {f"the digest of data.{part}": digest for part, digest in source.fingerprints().items()}
+        hosts.check_same(digests, "give every host the same text.")
         with directory.locked() if hosts.is_first else contextlib.nullcontext():
-            agreement.check_workdir(hosts, directory)
+            resuming.check_shared(hosts, directory)
             _train(config, maker, source, directory, hosts, extend)
             if hosts.is_first:
                 sum_up(directory)
@@ -77,7 +80,8 @@ def _train(
             config, start, init = resuming.recorded_start(workdir, record, config)
         else:
             config, start, init = starting_model(config, maker, source, Mesh())
-    agreement.check_tokenizer(hosts, start.tokenizer)
+    digest = {"the tokenizer's digest": hosts.count > 1 and start.tokenizer.fingerprint}
+    hosts.check_same(digest, "name one with tokenizer.path, or let the hosts share MLM_CACHE.")
     kernels = workdir.kernels() if done else {}
     experiment = Experiment.build(config, maker, source, start, Mesh(), hosts, kernels)
     _describe(experiment)
@@ -153,9 +157,8 @@ def _begin(
 def _describe(experiment: Experiment) -> None:
     data = experiment.data
     log.info(f"{data.describe()}\n{experiment.describe()}")
-    cure = (
-        f"name {'other or more data' if experiment.config.data.valid else 'some'} in --config.data.valid=FILE"
-    )
+    which = "other or more data" if experiment.config.data.valid else "some"
+    cure = f"name {which} in --config.data.valid=FILE"
     if not data.valid_rows:
         log.warning(
             f"data.train cannot spare {MIN_HELD_OUT} different examples, so all are trained on, no score is "
@@ -183,7 +186,7 @@ def default_workdir(config: Config) -> Path:
 
 def _check_room(workdir: Workdir, experiment: Experiment) -> None:
     settings = experiment.config.checkpoint
-    each, free = _BYTES_PER_WEIGHT * experiment.parameters, shutil.disk_usage(workdir.path).free
+    each, free = _BYTES_PER_WEIGHT * experiment.model_def.parameters, shutil.disk_usage(workdir.path).free
     facts = f"a checkpoint takes {each / 1e6:,.0f} MB and {workdir.path} has {free / 1e6:,.0f} MB free"
     if free < each:
         raise UserError(f"{facts}; make room, or choose another --workdir.")

@@ -31,7 +31,7 @@ class PlanTest(parameterized.TestCase):
     @parameterized.parameters("bert", "t5")
     def test_it_has_the_weights_of_a_real_run(self, name):
         found, setup = plan(*recipes.flags(name)), recipes.setup(name)
-        self.assertEqual(found["parameters"], setup.parameters)
+        self.assertEqual(found["parameters"], setup.model_def.parameters)
         self.assertEqual((found["steps"], found["micro_batch"], found["fits"]), (recipes.STEPS, 4, None))
 
     def test_of_init_only_the_config_is_read(self):

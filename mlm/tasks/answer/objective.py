@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,9 +46,7 @@ class Answering(Task[Question]):
         self._stride = self.stride_within(room - self._questions.length)
 
     @classmethod
-    def read(
-        cls, source: str, reading: Reading, *, labelled: bool = True, spec: HeadSpec | None = None
-    ) -> Iterator[Question]:
+    def read(cls, source: str, reading: Reading, *, labelled: bool = True, **_: Any) -> Iterator[Question]:
         return read_questions(source, reading, labelled=labelled)
 
     @staticmethod

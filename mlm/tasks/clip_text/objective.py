@@ -38,9 +38,7 @@ class LockedImage(Contrastive[Captioned]):
     other_formats = VECTOR_FORMATS
 
     @classmethod
-    def read(
-        cls, source: str, reading: Reading, *, labelled: bool = True, spec: HeadSpec | None = None
-    ) -> Iterator[Captioned]:
+    def read(cls, source: str, reading: Reading, *, labelled: bool = True, **_: Any) -> Iterator[Captioned]:
         if not labelled:
             raise UserError("the task clip_text only measures; for a caption's vector, use `embed`.")
         return read_captions(source, reading)

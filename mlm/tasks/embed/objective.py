@@ -5,6 +5,7 @@ are ranked against each other (CoSENT, Huang et al. 2024). In names, N is all ro
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -97,9 +98,7 @@ class Embedding(Contrastive[Related]):
         self.sizes = _read_sizes(config.task.sizes)
 
     @classmethod
-    def read(
-        cls, source: str, reading: Reading, *, labelled: bool = True, spec: HeadSpec | None = None
-    ) -> Iterator[Related]:
+    def read(cls, source: str, reading: Reading, *, labelled: bool = True, **_: Any) -> Iterator[Related]:
         return (read_related if labelled else read_pairs)(source, reading)
 
     @classmethod

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from mlm.config import Config
-from mlm.models.architecture import HeadSpec
 from mlm.models.model import Model
 from mlm.objectives.terms import Batch, Term, cross_entropy
 from mlm.pipeline.framing import owners, windows
@@ -28,9 +28,7 @@ class Tagging(Task[Tagged]):
     per_token = True
 
     @classmethod
-    def read(
-        cls, source: str, reading: Reading, *, labelled: bool = True, spec: HeadSpec | None = None
-    ) -> Iterator[Tagged]:
+    def read(cls, source: str, reading: Reading, *, labelled: bool = True, **_: Any) -> Iterator[Tagged]:
         return read_tagged(source, reading, labelled=labelled)
 
     @staticmethod
