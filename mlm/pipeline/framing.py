@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from mlm.console import log
-from mlm.pipeline.items import Item
+from mlm.pipeline.items import UNTAGGED, Item
 from mlm.text.tokenizers import Tokenizer
 from mlm.text.tokenizers.coverage import unknown_words
 from mlm.text.tokenizers.truncation import leading_ids
@@ -49,6 +49,13 @@ class Framer:
             item = Item(_joined(*parts), sum(map(len, parts[:3])))
         np.add.at(self._counts, item.tokens, 1)
         return item
+
+    def frame_tagged(self, ids: Ids, tags: np.ndarray) -> Item:
+        """As `frame`, with a whole or real number for each of `ids`. The control tokens get -1."""
+        if len(tags) != len(ids):
+            raise ValueError(f"frame_tagged needs a tag for each of the {len(ids)} ids, not {len(tags)}.")
+        kept = tags[: self.room()].astype(np.float32 if tags.dtype.kind == "f" else np.int32)
+        return self.frame(ids)._replace(tags=np.pad(kept, (self.text_start, 1), constant_values=UNTAGGED))
 
     def frame_texts(self, inputs: Sequence[Sequence[str]], prefix: str = "") -> list[Item]:
         """Each of `inputs` is one text or a pair."""

@@ -58,7 +58,7 @@ def lay_out(items: Sequence[Item], arrangement: Arrangement, shape: Shape, pad_i
     for name, label in items[0].labels.items():
         rows[name] = np.zeros(by_slot + np.shape(label), np.asarray(label).dtype)
     if items[0].tags is not None:
-        rows["tags"] = np.full(by_token, UNTAGGED, np.int32)
+        rows["tags"] = np.full(by_token, UNTAGGED, items[0].tags.dtype)
     if items[0].target is not None:
         rows["targets"], rows["target_segments"] = np.zeros((2, shape.rows, shape.target_length), np.int32)
 
@@ -73,7 +73,7 @@ def lay_out(items: Sequence[Item], arrangement: Arrangement, shape: Shape, pad_i
             for name, label in item.labels.items():
                 rows[name][row, slot] = label
             if item.tags is not None:
-                rows["tags"][row, start:end] = item.tags
+                np.copyto(rows["tags"][row, start:end], item.tags)  # Refuses to round real numbers.
             if item.target is not None:
                 place = row, slice(written, written := written + len(item.target))
                 rows["targets"][place], rows["target_segments"][place] = item.target, slot + 1

@@ -1,7 +1,11 @@
 import functools
 import json
 import random
+import re
 import signal
+import sys
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from absl.testing import absltest
@@ -71,6 +75,20 @@ class OwnTaskTest(absltest.TestCase):
         ours, theirs = (toy_run.metrics(each)[0] for each in (workdir, trained()[0]))
         for name in ("loss", "gradient_norm"):
             np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-5)
+
+    def test_the_how_tos_task_learns_a_real_number_for_each_word_and_takes_long_texts(self):
+        page = (Path(__file__).parents[2] / "docs/how-to/new_task.md").read_text()
+        folder, draw, times = toy_run.scratch(), random.Random(0), {"up": 0.75, "down": 0.25}
+        (folder / "word_times.py").write_text(re.findall(r"(?s)```python\n(.*?)```", page)[-1])
+        texts = (draw.choices(list(times), k=draw.randint(8, 40)) for _ in range(300))
+        records = ({"text": " ".join(words), "label": list(map(times.get, words))} for words in texts)
+        (file := folder / "times.jsonl").write_text("\n".join(map(json.dumps, records)))
+        changes = {"objective": "word_times:WordTimes", "data.train": file, "data.length": 32}
+        with mock.patch.object(sys, "path", [str(folder), *sys.path]):
+            result = toy_run.command(*flags(changes), f"--workdir={folder / 'run'}")
+            self.assertEqual(result.status, 0, result.err)
+            (found,) = mlm.load(folder / "run", trust_code=True).predict(["up down down " * 100])
+        np.testing.assert_allclose(found[:6], [0.75, 0.25, 0.25] * 2, atol=0.15)
 
     def test_it_can_be_planned(self):
         plan = json.loads(toy_run.command("plan", *flags(), "--device=h100", "--devices=2", "--json").out)

@@ -70,18 +70,14 @@ class Tagging(Task[Tagged]):
         return ids + encoding.ids[taken:], firsts
 
     def _windows(self, ids: list[int], firsts: list[int], tags: np.ndarray) -> list[Item]:
-        room, start = self.framer.room(), self.framer.text_start
-        spans = windows(len(ids), room, self.stride_within(room))
+        spans = windows(len(ids), room := self.framer.room(), self.stride_within(room))
         by_piece = np.full(len(ids), UNTAGGED, np.int32)
         by_piece[firsts] = tags
-        owner, items = owners(spans), []
-        for number, span in enumerate(spans):
-            inside = slice(span.start, span.stop)
-            item = self.framer.frame(ids[inside])
-            own = np.full(len(item.tokens), UNTAGGED, np.int32)
-            own[start : start + len(span)] = np.where(owner[inside] == number, by_piece[inside], UNTAGGED)
-            items.append(item._replace(tags=own))
-        return items
+        owner, parts = owners(spans), (slice(span.start, span.stop) for span in spans)
+        return [
+            self.framer.frame_tagged(ids[part], np.where(owner[part] == number, by_piece[part], UNTAGGED))
+            for number, part in enumerate(parts)
+        ]
 
     def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
         losses, right = cross_entropy(self.outputs(model, batch, dropout_keys), jnp.maximum(batch["tags"], 0))
