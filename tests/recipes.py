@@ -35,6 +35,14 @@ def corpus():
     return directory
 
 
+@functools.cache
+def held_out():
+    """A false second sentence comes from another held-out document, and the corpus can spare only one."""
+    rng = random.Random(1)
+    (file := toy_run.scratch() / "valid.txt").write_text("".join(f"{document(rng)}\n" for _ in range(6)))
+    return file
+
+
 def settings(name, changes=None):
     sizes = {"wordpiece": 60, "bpe": 285, "sentencepiece": 290}
     usual = {
@@ -53,6 +61,7 @@ def settings(name, changes=None):
         "checkpoint.every": SAVE_EVERY,
     }
     usual |= {"model.window": 5, "train.long_factor": 2} if name == "modernbert" else {}
+    usual |= {"data.valid": held_out()} if name == "bert" else {}
     return {key: str(value) for key, value in (usual | (changes or {})).items() if value is not None}
 
 

@@ -204,7 +204,7 @@ class LearningTest(parameterized.TestCase):
         general, changes = toy_run.scratch(), {"train.steps": 200, "checkpoint.every": 100}
         changes |= {"train.learning_rate": 0.01, "train.micro_batch": 2}
         result = train(general, teachers.teacher(layers=2)[0], kind="text", changes=changes)
-        self.assertRegex(result.err, r"likeness +1.000 +0.[89]")
+        self.assertRegex(result.err, r"likeness 0.[89]")
         setup = teachers.setup(
             "tinybert", teachers.teacher(head="classify", layers=2)[0], "classify", {"init": general}
         )

@@ -106,7 +106,7 @@ class CombinationsTest(parameterized.TestCase):
 
         (source,), (long,) = setup.data.sources, setup.data.phases[1].batches.sources
         trained = text(long.rows, long.indices(np.arange(len(long))))
-        self.assertNoCommonElements(trained, text(source.rows, source.valid.indices))
+        self.assertNoCommonElements(trained, text(source.valid.rows, source.valid.indices))
 
     def test_sources_are_drawn_by_their_size_to_the_power_alpha(self):
         data = recipes.setup("multilingual").data

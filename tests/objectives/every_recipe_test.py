@@ -152,7 +152,7 @@ class CommandsTest(parameterized.TestCase):
         model = mlm.load(recipes.trained(name)[0])
         blanks = model.fill("Kamo [MASK] ritu [MASK].", top=3)
         self.assertEqual([len(blank) for blank in blanks], [3, 3])
-        self.assertRegex(blanks[1][0].text, r"\AKamo \[MASK\] ritu .*\.\Z")
+        self.assertRegex(blanks[1][0].text, r"\AKamo \[MASK\] ritu.+\.\Z")
         for blank in blanks:
             self.assertEqual(blank, sorted(blank, key=lambda candidate: -candidate.score))
         metrics = model.evaluate(recipes.corpus())

@@ -3,6 +3,7 @@
 python -m tests.training.lowering OUT.json
 """
 
+import dataclasses
 import functools
 import json
 import re
@@ -21,6 +22,7 @@ from mlm.models.compute import EXACT, TENSOR_AXIS, Compute
 from mlm.models.dropout import Dropout
 from mlm.models.kernels import FUSED
 from mlm.models.layout import Layout
+from mlm.models.model import ModelDef
 from mlm.runtime.choices import choose_compute, worst_error
 from mlm.runtime.devices import find_accelerator
 from mlm.runtime.mesh import Mesh
@@ -50,8 +52,9 @@ def base_step(recipe, layout, platform):
     override(config, {key: str(value) for key, value in settings.items()})
 
     setup = Experiment.of(config, mesh=Mesh(jax.devices()[: layout.devices], layout))
-    setup.compute = choose_compute(setup.start.architecture, setup.config.data.length, device)
-    step = setup.step()
+    compute = choose_compute(setup.start.architecture, setup.config.data.length, device)
+    model_def = ModelDef.of(setup.start.architecture, setup.heads, compute)
+    step = dataclasses.replace(setup, model_def=model_def).step()
     with setup.mesh.active(), lowering_for(platform):
         return step.trace(setup.data.batches[0]).lower(lowering_platforms=(platform,)).as_text()
 

@@ -16,12 +16,12 @@ OBSERVED = """
 import atexit, json, os, psutil
 from pathlib import Path
 from mlm.pipeline.batches import TrainingBatches
-from mlm.training.step import Step
+from mlm.training.step import TrainStep
 from mlm.workdir.checkpoints import Checkpoints
 
 seen = {{"rows": {{}}, "addresses": []}}
 atexit.register(lambda: Path({notes!r}, str(INDEX)).write_text(json.dumps(seen)))
-indices, update, save = TrainingBatches.indices, Step.__call__, Checkpoints.save
+indices, update, save = TrainingBatches.indices, TrainStep.__call__, Checkpoints.save
 
 def noted(self, step, *places):
     found = indices(self, step, *places)
@@ -35,7 +35,7 @@ def signalled(self, state, rows, step, *rest):
             os.kill(os.getpid(), {signal})
     return update(self, state, rows, step, *rest)
 
-TrainingBatches.indices, Step.__call__ = noted, signalled
+TrainingBatches.indices, TrainStep.__call__ = noted, signalled
 Checkpoints.save = lambda self, *arguments: (save(self, *arguments), self.wait())
 """
 

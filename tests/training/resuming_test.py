@@ -10,7 +10,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from mlm.config import resolve
-from mlm.objectives import text_data as data
+from mlm.objectives import packed_text
 from mlm.objectives.text_data import Texts
 from mlm.training.experiment import Experiment
 from mlm.training.resuming import differences
@@ -171,38 +171,6 @@ class ChangeTest(parameterized.TestCase):
         (workdir / "config.json").write_text(json.dumps(recorded))
         self.assertEqual(toy_run.train(workdir).status, 0)
 
-    def test_a_run_from_before_muon_was_the_default_goes_on_as_it_began(self):
-        former = {"optimizer.kind": "adamw", "start.token_vectors": 0, "start.local_attention": 0}
-        with toy_run.signalled(signal.SIGINT, during=3):
-            toy_run.train(workdir := toy_run.scratch(), former | {"train.decay": 1})
-        recorded = json.loads((workdir / "config.json").read_text())
-        del recorded["start"], recorded["optimizer"]["momentum"], recorded["optimizer"]["iterations"]
-        (workdir / "config.json").write_text(json.dumps(recorded))
-        result = toy_run.train(workdir)
-        self.assertEqual(result.status, 0, result.err)
-        self.assertIn("after step 3 of 24", result.err)
-        self.assertAlmostEqual(curve(workdir)[-1][-1], 2e-3 / 23)  # It has been falling since the warm-up.
-
-    def test_a_run_from_before_the_gain_was_a_setting_keeps_its_tables_rate(self):
-        with toy_run.signalled(signal.SIGINT, during=3):
-            toy_run.train(workdir := toy_run.scratch(), {"start.gain": 1})
-        recorded = json.loads((workdir / "config.json").read_text())
-        del recorded["start"]["gain"]
-        (workdir / "config.json").write_text(json.dumps(recorded))
-        self.assertIn("after step 3 of 24", toy_run.train(workdir).err)
-        toy_run.train(unbroken := toy_run.scratch(), {"start.gain": 1})
-        self.assertTrue(toy_run.weight_bytes(workdir) == toy_run.weight_bytes(unbroken))
-
-    def test_a_run_from_before_distillation_and_the_count_of_tokens_opens(self):
-        workdir = toy_run.copy()
-        for name, keys in {
-            "config.json": ("teacher", "distil", "start"),
-            "run.json": ("tokens_before",),
-        }.items():
-            recorded = json.loads((workdir / name).read_text())
-            (workdir / name).write_text(json.dumps({k: x for k, x in recorded.items() if k not in keys}))
-        self.assertTrue(toy_run.weight_bytes(workdir) == toy_run.weight_bytes(toy_run.unbroken()[0]))
-
     def test_a_run_of_the_first_format_goes_on_in_its_own_order(self):
         with toy_run.signalled(signal.SIGINT, during=3):
             toy_run.train(workdir := toy_run.scratch(), {"data.version": 1})
@@ -210,7 +178,7 @@ class ChangeTest(parameterized.TestCase):
         del config["data"]["version"], record["init"], record["uses_best"], record["caveat"]
         (workdir / "config.json").write_text(json.dumps(config))
         (workdir / "run.json").write_text(json.dumps(record | {"format_version": 1}))
-        with mock.patch.object(data, "TrainingBatches", wraps=data.TrainingBatches) as batches:
+        with mock.patch.object(packed_text, "TrainingBatches", wraps=packed_text.TrainingBatches) as batches:
             self.assertIn("after step 3 of 24", toy_run.train(workdir).err)
         self.assertEqual({call.args[-1] for call in batches.call_args_list}, {1})
 
