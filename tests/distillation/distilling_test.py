@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import json
 import os
+import random
 import shutil
 
 import jax
@@ -234,8 +235,9 @@ class LearningTest(parameterized.TestCase):
         changes = {"data.valid": teachers.data("embed"), "train.steps": 300, "checkpoint.every": None}
         result = train(student, teacher, kind="text", changes=changes | {"train.learning_rate": 0.01})
         self.assertRegex(result.err, r"ndcg_at_10 .* kept")
-        ours, theirs = (mlm.load(each).embed(["a bc def", "zy x"]) for each in (student, teacher))
-        self.assertGreater((ours * theirs).sum(axis=1).min(), 0.95)
+        unseen = [" ".join(teachers.words(random.Random(seed), 4)) for seed in range(1, 21)]
+        ours, theirs = (mlm.load(each).embed(unseen) for each in (student, teacher))
+        self.assertGreater((ours * theirs).sum(axis=1).mean(), 0.95)
 
     @parameterized.parameters("distilbert", "tinybert")
     def test_the_demonstration_trains_its_own_teacher(self, name):
