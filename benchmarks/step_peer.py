@@ -4,12 +4,15 @@ It is spared the mask between documents, as in transformers' own examples, which
 To race another objective, add a `Recipe` to `RECIPES`.
 """
 
+import ctypes
 import time
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
+import torch._inductor.config
 import transformers
 
 from benchmarks import peer_recipes
@@ -36,6 +39,14 @@ RECIPES: dict[str, Callable[[Experiment, Collection[str]], Recipe]] = {
 }
 
 
+def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Some builds fail to link Inductor's kernels to their vector maths, and then silently do without SIMD."""
+    for library in Path(torch.__file__).parent.glob("lib/libtorch_cpu.so"):
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+        torch._inductor.config.cpp.vec_isa_ok = True
+    return torch.compile(function)
+
+
 class Trainer:
     """As shipped: float32, and the config's optimiser and clipping. The tuning `AdamW` swaps that."""
 
@@ -50,7 +61,7 @@ class Trainer:
             self._optimizer = torch.optim.Adafactor(self._model.parameters(), 1e-4, foreach=True)
         else:
             self._optimizer = torch.optim.AdamW(self._model.parameters(), 1e-4, fused=True)
-        self._loss = torch.compile(self._recipe.loss) if "torch.compile" in tuning else self._recipe.loss
+        self._loss = compiled(self._recipe.loss) if "torch.compile" in tuning else self._recipe.loss
 
     def train(self, steps: int) -> tuple[int, float]:
         """Returns the real tokens that were trained on, and the last loss."""
