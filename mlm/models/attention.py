@@ -132,8 +132,8 @@ class SelfAttention(Projections):
         query, key = self.split_heads(self.query(query_states)) * self.scale, self.split_heads(self.key(x))
         if arch.relative_positions != "rotary":
             return query, key
-        base = arch.rotary_base_of(self.window)
-        return rotate(query, length, base, positions), rotate(key, length, base)
+        base, for_cpu = arch.rotary_base_of(self.window), self.compute.for_cpu
+        return rotate(query, length, base, positions, for_cpu), rotate(key, length, base, None, for_cpu)
 
     def _bias(self, query: Array, key: Array, relative: Array, positions: Array | None) -> Array:
         if self.disentangled:

@@ -25,6 +25,7 @@ class Compute:
     interpret: bool = False  # Runs a fused kernel on the CPU, slowly, to check it.
     scan: bool = False  # Like layers are compiled once, as a loop.
     remat: bool = False  # A layer's activations are computed again for the backward pass, not kept.
+    for_cpu: bool = False  # Passes over memory are laid out by hand, where XLA's own on a CPU are slow.
 
     def einsum(self, axes: str, left: Array, right: Array, result: DTypeLike | None = None) -> Array:
         """Multiplies two arrays in this precision. `result` overrides the type of the product."""
@@ -32,6 +33,10 @@ class Compute:
             # Left to themselves, GPUs and TPUs multiply float32 with fewer digits.
             return jnp.einsum(axes, left, right, precision=jax.lax.Precision.HIGHEST)
         return _narrow_einsum(axes, self, left, right, result or self.result)
+
+    def stored(self, x: Array) -> Array:
+        """Has a CPU write `x` and its gradient once. XLA would compute them anew in each of their users."""
+        return jax.lax.optimization_barrier(x) if self.for_cpu else x
 
     def describe(self) -> str:
         """Names the precision and the attention kernel, for messages."""

@@ -66,8 +66,9 @@ class Block(nnx.Module):
         stream = select(x, positions) if query is None else query
         if self.architecture.norm_place == "pre":
             query = None if query is None else attention_norm(query)
-            x = stream + drop(self.attention(attention_norm(x), context, positions, query))
-            return x + drop(self.ffn(self.ffn_norm(x)))
+            stored = self.attention.compute.stored
+            x = stored(stream + drop(self.attention(attention_norm(x), context, positions, query)))
+            return stored(x + drop(self.ffn(self.ffn_norm(x))))
         x = attention_norm(stream + drop(self.attention(x, context, positions, query)))
         return self.ffn_norm(x + drop(self.ffn(x)))
 

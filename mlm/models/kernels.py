@@ -15,9 +15,11 @@ from jax import Array
 from mlm.models.compute import DATA_AXIS, SHARD_AXIS, TENSOR_AXIS, Compute
 from mlm.models.dropout import AttentionDropout
 from mlm.models.layers import padded, select
+from mlm.models.layout import current_layout
 
 LONGEST_WHOLE = 1_024  # Beyond this many keys, scores are computed twice rather than kept...
 QUERY_BLOCK = 256  # ...for this many queries at a time.
+_SCORES_IN_CACHE = 1 << 19  # A row with fewer does not repay a turn of a loop.
 
 
 def attend(
@@ -55,11 +57,44 @@ def plain_attention(
     drop: Callable[[Array], Array] | None = None,
 ) -> Array:
     """`query` is [..., T, H, K], `key` and `value` [..., L, H, K], `visible` [..., T, L]."""
+    if compute.for_cpu and bias is None and drop is None and _outgrows_cache(query, key):
+        return _row_by_row(compute, query, key, value, visible)
+    return _all_rows(compute, query, key, value, visible, bias, drop)
+
+
+def _all_rows(
+    compute: Compute,
+    query: Array,
+    key: Array,
+    value: Array,
+    visible: Array,
+    bias: Array | None = None,
+    drop: Callable[[Array], Array] | None = None,
+) -> Array:
     scores = compute.einsum("...thk,...lhk->...htl", query, key, jnp.float32)
     if bias is not None:
         scores += bias
-    weights = jax.nn.softmax(jnp.where(visible[..., None, :, :], scores, jnp.finfo(jnp.float32).min))
-    return compute.einsum("...htl,...lhk->...thk", drop(weights) if drop else weights, value)
+    scores = jnp.where(visible[..., None, :, :], scores, jnp.finfo(jnp.float32).min)
+    # The softmax's division is left to the result, which is the smaller, here and in the backward pass.
+    odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    mixed = compute.einsum("...htl,...lhk->...thk", drop(odds) if drop else odds, value, jnp.float32)
+    return (mixed / odds.sum(axis=-1).swapaxes(-1, -2)[..., None]).astype(compute.result)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _row_by_row(compute: Compute, *inputs: Array) -> Array:
+    """Keeps the scores in a CPU's cache. Training has to store them anyway, and takes all rows at once."""
+    return jax.lax.map(lambda row: _all_rows(compute, *row), inputs)
+
+
+_row_by_row.defjvp(lambda compute, *both: jax.jvp(functools.partial(_all_rows, compute), *both))
+
+
+def _outgrows_cache(query: Array, key: Array) -> bool:
+    """Whether rows are better taken one at a time. A loop would gather those of several devices."""
+    if query.ndim != 4 or len(query) == 1 or current_layout().devices > 1:
+        return False
+    return math.prod(query.shape[1:3]) * key.shape[1] >= _SCORES_IN_CACHE
 
 
 def document_attention(

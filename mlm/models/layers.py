@@ -13,6 +13,7 @@ from jax import Array
 
 from mlm.models.architecture import Architecture
 from mlm.models.compute import Compute
+from mlm.models.norms import LayerNorm, RMSNorm
 
 
 def _gelu(x: Array) -> Array:
@@ -88,9 +89,10 @@ class LayerFactory:
         """Makes a LayerNorm or an RMSNorm, as `model.norm` says."""
         epsilon, bias = self.architecture.norm_epsilon, self.architecture.norm_bias
         if self.architecture.norm == "rms":
-            return nnx.RMSNorm(width, epsilon=epsilon, rngs=self.rngs)
+            return RMSNorm(width, epsilon=epsilon, rngs=self.rngs).computed_as(self.compute)
         # The one-pass variance loses digits on the large activations that pretrained models have.
-        return nnx.LayerNorm(width, epsilon=epsilon, use_bias=bias, use_fast_variance=False, rngs=self.rngs)
+        norm = LayerNorm(width, epsilon=epsilon, use_bias=bias, use_fast_variance=False, rngs=self.rngs)
+        return norm.computed_as(self.compute)
 
 
 class FeedForward(nnx.Module):

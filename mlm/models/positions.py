@@ -31,15 +31,30 @@ def rotary_speeds(head_width: int, base: float) -> np.ndarray:
     return 1 / np.float32(base) ** (np.arange(half, dtype=np.float32) / half)
 
 
-def rotate(x_BLHK: Array, length: int, base: float, positions: Array | None = None) -> Array:
+def rotate(
+    x_BLHK: Array, length: int, base: float, positions: Array | None = None, for_cpu: bool = False
+) -> Array:
     """RoPE (Su et al. 2021), pairing each head's two halves. `positions` says where `x` was taken."""
     angles = np.arange(length, dtype=np.float32)[:, None, None] * rotary_speeds(x_BLHK.shape[-1], base)
     cos, sin = jnp.asarray(np.cos(angles)), jnp.asarray(np.sin(angles))
     if positions is not None:
         cos, sin = cos[positions], sin[positions]
-    first, second = jnp.split(x_BLHK, 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return turned.astype(x_BLHK.dtype)
+    return (_turn_both_ways if for_cpu else _turn)(x_BLHK, cos, sin)
+
+
+def _turn(x: Array, cos: Array, sin: Array) -> Array:
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+def _turn_back(angles: tuple[Array, Array], gradient: Array) -> tuple[Array, None, None]:
+    """The gradient comes with its heads first. Fused with the turn, that transpose is not vectorised."""
+    flat = jax.lax.optimization_barrier(gradient.reshape(-1, math.prod(gradient.shape[2:])))
+    return _turn(flat.reshape(gradient.shape), angles[0], -angles[1]), None, None
+
+
+_turn_both_ways = jax.custom_vjp(_turn)
+_turn_both_ways.defvjp(lambda x, *angles: (_turn(x, *angles), angles), _turn_back)
 
 
 def distance_buckets(distances: np.ndarray, buckets: int, furthest: int, *, causal: bool) -> np.ndarray:

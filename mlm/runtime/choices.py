@@ -123,8 +123,9 @@ def choose_precision(precision: str, device: Any) -> Compute:
             "bfloat16" if has_bfloat16(device) else "float16" if device.platform == "gpu" else "float32"
         )
     # A CPU multiplies bfloat16 quickly only if the result is float32, and float16 has too little range.
-    narrow_result = precision == "bfloat16" and device.platform != "cpu"
-    return Compute(getattr(jnp, precision), jnp.bfloat16 if narrow_result else jnp.float32)
+    on_cpu = device.platform == "cpu"
+    result = jnp.bfloat16 if precision == "bfloat16" and not on_cpu else jnp.float32
+    return Compute(getattr(jnp, precision), result, for_cpu=on_cpu)
 
 
 def has_bfloat16(device: Any) -> bool:
