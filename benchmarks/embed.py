@@ -31,7 +31,7 @@ PRECISIONS = ("float32", "bfloat16", "int8")
 _embed: Callable[[list[str]], np.ndarray]  # In a contender's process.
 
 
-def _start(library: str, precision: str, directory: str, batch: int) -> None:
+def _start(library: str, precision: str, directory: str, batch: int, attention: str) -> None:
     global _embed
     log.setLevel("ERROR")
     process.keep_freed_memory()  # It helps both.
@@ -47,7 +47,8 @@ def _start(library: str, precision: str, directory: str, batch: int) -> None:
     else:
         from sentence_transformers import SentenceTransformer
 
-        model = SentenceTransformer(directory, model_kwargs={"dtype": precision}, local_files_only=True)
+        options = {"dtype": precision, "attn_implementation": attention}
+        model = SentenceTransformer(directory, model_kwargs=options, local_files_only=True)
         _embed = lambda texts: model.encode(texts, batch_size=batch)  # noqa: E731
 
 
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="passes after the first")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--peer-batch", type=int, default=32, help="by default as it ships")
+    parser.add_argument("--peer-attention", choices=("sdpa", "eager"), default="sdpa", help="likewise")
     arguments = parser.parse_args()
     documents = itertools.islice(read_documents(arguments.data, Reading()), arguments.documents)
     texts, directory = [document.text for document in documents], str(locate(arguments.model))
@@ -75,7 +77,9 @@ def main() -> None:
         if (library, precision) == (PEER, "int8"):
             continue
         pool = pools[library, precision] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        pool.submit(_start, library, precision, directory, arguments.peer_batch).result()
+        pool.submit(
+            _start, library, precision, directory, arguments.peer_batch, arguments.peer_attention
+        ).result()
     vectors, seconds = {}, {contender: [] for contender in pools}
     for _ in range(1 + arguments.rounds):
         for contender, pool in pools.items():

@@ -11,7 +11,11 @@ import sys
 import tempfile
 
 # XLA's older code generator, on one thread, needs a third of the time. Its options come and go.
-QUICK_COMPILER = ("--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1")
+QUICK_COMPILER = (
+    "--xla_cpu_use_fusion_emitters=false",
+    "--xla_cpu_use_new_xtile_lowering=false",
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
 
 
 def own_directory():

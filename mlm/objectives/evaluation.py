@@ -14,6 +14,7 @@ from mlm.console import Progress
 from mlm.models.model import ModelDef, Weights
 from mlm.objectives.terms import BASELINE, Batch, Term, row_keys
 from mlm.pipeline.batches import EvaluationRows
+from mlm.runtime.choices import compiler_options
 from mlm.runtime.mesh import Mesh
 from mlm.text.tokenizers import Tokenizer
 
@@ -58,7 +59,8 @@ class Evaluation:
             baselines = {} if table is None else objective.baselines(batch, table)
             return batch, {BASELINE + name: term for name, term in baselines.items()}
 
-        self._terms, self._corrupt = jax.jit(terms), jax.jit(corrupt)
+        self._terms = jax.jit(terms, compiler_options=compiler_options(mesh.device))
+        self._corrupt = jax.jit(corrupt)
 
     def __call__(self, weights: Weights | None) -> dict[str, float]:
         """The objective's means, and its baselines on the very same targets; without weights, only those.

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import timeit
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ _CPU_COMPILER_OPTIONS = {
     # Without it, XLA copies much of the training state before it updates that in place.
     "xla_cpu_copy_insertion_use_region_analysis": True,
     "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_use_new_xtile_lowering": False,  # The older one compiles a fifth sooner, to code as fast.
 }
 TOLERANCE = 0.03  # Several times what bfloat16's rounding brings about.
 SCORE_BIASES = {"buckets": "shared", "disentangled": "per row"}  # By kind of relative position.
@@ -165,14 +167,18 @@ def length_unit(architecture: Architecture, device: Any, precision: str, attenti
 
 
 def compiler_options(device: Any) -> dict[str, Any]:
-    """For the `jax.jit` of a training step."""
-    if device.platform != "cpu":
-        return {}
+    """For the `jax.jit` of a large program."""
+    options = _CPU_COMPILER_OPTIONS if device.platform == "cpu" else {}
+    return {name: value for name, value in options.items() if _is_known(name, value)}
+
+
+@functools.cache
+def _is_known(name: str, value: Any) -> bool:
     try:
-        jax.jit(lambda: 0, compiler_options=_CPU_COMPILER_OPTIONS).lower().compile()
+        jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
     except jax.errors.JaxRuntimeError:  # XLA's options come and go, and only speed is lost.
-        return {}
-    return _CPU_COMPILER_OPTIONS
+        return False
+    return True
 
 
 def layers_of(architecture: Architecture) -> collections.Counter[Layer]:

@@ -211,8 +211,9 @@ class CompilerOptionsTest(absltest.TestCase):
         self.assertEmpty(choices.compiler_options(gpu()))
 
     def test_options_that_xla_does_not_know_are_done_without(self):
+        known = choices.compiler_options(CPU)
         with mock.patch.dict(choices._CPU_COMPILER_OPTIONS, xla_cpu_withdrawn_option=True):
-            self.assertEmpty(choices.compiler_options(CPU))
+            self.assertEqual(choices.compiler_options(CPU), known)
 
 
 if __name__ == "__main__":
