@@ -40,7 +40,7 @@ RECIPES: dict[str, Callable[[Experiment, Collection[str]], Recipe]] = {
 
 
 def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Some builds fail to link Inductor's kernels to their vector maths, and then silently do without SIMD."""
+    """Some builds fail to link Inductor's kernels to their vector maths, and silently do without SIMD."""
     for library in Path(torch.__file__).parent.glob("lib/libtorch_cpu.so"):
         ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
         torch._inductor.config.cpp.vec_isa_ok = True

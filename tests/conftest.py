@@ -33,6 +33,4 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    # Tracing makes many short-lived objects, and each full collection would search all of PyTorch.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    gc.freeze()  # Each full collection would search all of PyTorch.

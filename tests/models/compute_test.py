@@ -3,12 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
+from mlm.models import kernels
 from mlm.models.architecture import Architecture, masked_lm_head
 from mlm.models.compute import EXACT, Compute
 from mlm.models.model import ModelDef
 from tests.marks import slow
 
-ON_CPUS = Compute(jnp.bfloat16, jnp.float32)
+ON_CPUS = Compute(jnp.bfloat16, jnp.float32, for_cpu=True)
 ON_ACCELERATORS = Compute(jnp.bfloat16, jnp.bfloat16)
 FLOAT16 = Compute(jnp.float16)
 
@@ -133,6 +134,29 @@ class ModelTest(parameterized.TestCase):
     )
     def test_bfloat16_gradients_are_close_to_float32_and_finite_on_rows_of_padding(self, **options):
         self.assertBetween(self.error(ON_CPUS, options), 1e-5, 0.03)
+
+    @parameterized.parameters(
+        {"relative_positions": "rotary", "norm_place": "pre", "norm": "rms"},
+        {"norm_place": "post", "norm_bias": True},
+    )
+    def test_a_cpus_own_backward_passes_give_the_gradients_of_autodiff(self, **options):
+        self.assertLess(self.error(Compute(for_cpu=True), options), 1e-5)
+
+    def test_a_cpu_attends_row_by_row_only_outside_training(self):
+        random = np.random.default_rng(0)
+        vectors = random.normal(size=(3, 2, 256, 8, 4)).astype("f")
+        segments = 1 + np.cumsum(random.random((2, 256)) < 0.02, axis=1)
+
+        def loss(compute):
+            return lambda vectors: jnp.sin(kernels.attend(*vectors, segments, compute))
+
+        def gradient(compute):
+            return jax.grad(lambda vectors: loss(compute)(vectors).sum())
+
+        for function, loops in ((loss, True), (gradient, False)):
+            ours = jax.jit(function(Compute(for_cpu=True)))
+            self.assertEqual("stablehlo.while" in ours.lower(vectors).as_text(), loops)
+            np.testing.assert_allclose(ours(vectors), jax.jit(function(EXACT))(vectors), atol=1e-5)
 
     @parameterized.parameters({"loss_size": 1e-12}, {"ffn_size": 1e3})
     @slow

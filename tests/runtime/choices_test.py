@@ -50,7 +50,7 @@ class ChooseComputeTest(parameterized.TestCase):
         self.assertEqual(compute, Compute(jnp.bfloat16, jnp.bfloat16, kernel))
 
     @parameterized.parameters(
-        ("avx2 avx512f", EXACT), ("avx2 avx512_bf16", Compute(jnp.bfloat16, jnp.float32))
+        ("avx2 avx512f", Compute(for_cpu=True)), ("avx2 avx512_bf16", Compute(jnp.bfloat16, for_cpu=True))
     )
     def test_a_cpu_gets_bfloat16_only_with_its_instructions(self, flags, expected):
         features = Path(self.create_tempfile(content=f"flags : {flags}\n"))

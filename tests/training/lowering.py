@@ -6,6 +6,7 @@ python -m tests.training.lowering OUT.json
 import dataclasses
 import functools
 import json
+import math
 import re
 import sys
 from pathlib import Path
@@ -77,6 +78,19 @@ def kernel_calls(program):
     return [re.findall(r"tensor<(\w+)xbf16>", line.rpartition("->")[2])[0] for line in calls]
 
 
+def large_work(program):
+    """Products, gathers and transposes, each with its types, if it has an array of a million values."""
+    found = re.findall(r"stablehlo\.(dot_general|gather|transpose)\b.* : (\(tensor<.*)", program)
+    typed = ((kind, re.findall(r"tensor<((?:\d+x)*)(\w+)>", types)) for kind, types in found)
+    return sorted(
+        {
+            f"{kind} {' '.join(shape + dtype for shape, dtype in arrays)}"
+            for kind, arrays in typed
+            if max(math.prod(map(int, shape.split("x")[:-1])) for shape, _ in arrays) >= 10**6
+        }
+    )
+
+
 def fused_error(kernel, mesh):
     """With a bias for all rows, whose gradient the devices must add up, and dropout, where it takes them."""
     random, takes = np.random.default_rng(0), FUSED[kernel]
@@ -118,7 +132,9 @@ def chunked_loss(mesh):
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", MIXED.devices)
     mixed = Mesh(layout=MIXED)
-    seen = {f"{case[0]} {case[2]}": kernel_calls(base_step(*case)) for case in CASES}
+    programs = {f"{case[0]} {case[2]}": base_step(*case) for case in CASES}
+    seen = {name: kernel_calls(program) for name, program in programs.items()}
+    seen |= {f"{name} work": large_work(program) for name, program in programs.items()}
     seen |= {kernel: fused_error(kernel, mixed) for kernel in FUSED}
     Path(sys.argv[1]).write_text(
         json.dumps(seen | {"cudnn calls": cudnn_calls(), "loss": chunked_loss(mixed)})

@@ -35,6 +35,19 @@ class LoweringTest(parameterized.TestCase):
     def test_dropout_and_a_bias_do_not_keep_a_recipe_from_the_kernel(self, recipe, shape):
         self.assertRegex(" ".join(seen()[f"{recipe} cuda"]), f"^({shape} ?){{3}}$")
 
+    @parameterized.parameters("mlm_base", "modernbert", "bert", "t5")
+    def test_no_large_product_on_an_h100_has_float32_operands(self, recipe):
+        products = [line.split()[1:3] for line in seen()[f"{recipe} cuda work"] if line.startswith("dot")]
+        self.assertNotEmpty(products)
+        self.assertEmpty([each for each in products if not all(x.endswith("xbf16") for x in each)])
+
+    def test_on_an_h100_no_activation_is_transposed_and_only_embeddings_and_targets_are_gathered(self):
+        work = [line.split() for line in seen()["mlm_base cuda work"]]
+        transposed = {line[1] for line in work if line[0] == "transpose"}
+        self.assertContainsSubset(transposed, {"2048x768xf32", "768x2048xf32"})  # Muon's.
+        gathered = {line[-1] for line in work if line[0] == "gather"}
+        self.assertEqual({x for x in gathered if not x.startswith(("64x77x", "4928x"))}, {"64x512x768xf32"})
+
     def test_a_step_with_a_bias_lowers_to_cudnn_on_a_mesh(self):
         self.assertEqual(seen()["cudnn calls"], ["fmhaScaleBiasSoftmax", "fmhaScaleBiasSoftmaxBackward"])
 
