@@ -20,9 +20,9 @@ class _Norm(nnx.Module):
         self.for_cpu = compute.for_cpu
         return self
 
-    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:
         if not self.for_cpu or mask is not None:
-            return super().__call__(x, mask=mask)  # type: ignore[misc]
+            return super().__call__(x, mask=mask)
         y = _normalise(isinstance(self, LayerNorm), self.epsilon, x.astype(jnp.float32), self.scale[...])
         return y if (bias := getattr(self, "bias", None)) is None else y + bias[...]
 
