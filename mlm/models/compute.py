@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import string
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -119,7 +120,7 @@ def _einsum_for_cpus(axes: str, left: Array, right: Array) -> Array:
     rows, columns = ([axis for axis in of_result if axis not in other] for other in (of_right, of_left))
 
     def matrices(x: Array, names: str, first: list[str], second: list[str]) -> Array:
-        x = x.transpose([names.index(axis) for axis in batch + first + second])
+        x = transposed(x, [names.index(axis) for axis in batch + first + second])
         sides = (math.prod(size[axis] for axis in side) for side in (first, second))
         return _pinned(x.reshape(*x.shape[: len(batch)], *sides))
 
@@ -135,7 +136,17 @@ def _einsum_for_cpus(axes: str, left: Array, right: Array) -> Array:
     )
     order = batch + rows + columns
     product = _pinned(product).reshape([size[axis] for axis in order])
-    return product.transpose([order.index(axis) for axis in of_result])
+    back = [order.index(axis) for axis in of_result]
+    return product if back == sorted(back) else _pinned(product.transpose(back))
+
+
+def transposed(x: Array, order: Sequence[int]) -> Array:
+    """A CPU transposes in tiles, several times as fast, only if nothing else is fused with the transpose."""
+    if list(order) == sorted(order):
+        return x
+    # And it vectorises the pass before only over a long last axis, which a head's is not.
+    flat = _pinned(x.reshape(-1, math.prod(x.shape[-2:]))) if x.ndim > 3 else _pinned(x)
+    return _pinned(flat.reshape(x.shape).transpose(order))
 
 
 def _pinned(x: Array) -> Array:

@@ -70,7 +70,8 @@ class Dropout:
     def _draw(self, seeds: Array) -> Array:
         """A new seed for each row."""
         self._since += 1
-        return _scramble(seeds ^ _scramble(jnp.uint32(self.uses)))
+        # Stored, or each kernel that drops would hold this count, and be compiled anew for every layer.
+        return jax.lax.optimization_barrier(_scramble(seeds ^ _scramble(jnp.uint32(self.uses))))
 
 
 def other_keys(keys: Array | None) -> Array | None:

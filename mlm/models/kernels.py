@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mlm.models.compute import DATA_AXIS, SHARD_AXIS, TENSOR_AXIS, Compute
+from mlm.models.compute import DATA_AXIS, SHARD_AXIS, TENSOR_AXIS, Compute, transposed
 from mlm.models.dropout import AttentionDropout
 from mlm.models.layers import padded, select
 from mlm.models.layout import current_layout
@@ -70,21 +70,31 @@ def _all_rows(
     visible: Array,
     bias: Array | None = None,
     drop: Callable[[Array], Array] | None = None,
+    heads_first: bool = False,
 ) -> Array:
-    scores = compute.einsum("...thk,...lhk->...htl", query, key, jnp.float32)
+    queries, keys = ("...htk", "...hlk") if heads_first else ("...thk", "...lhk")
+    scores = compute.einsum(f"{queries},{keys}->...htl", query, key, jnp.float32)
     if bias is not None:
         scores += bias
     scores = jnp.where(visible[..., None, :, :], scores, jnp.finfo(jnp.float32).min)
     # The softmax's division is left to the result, which is the smaller, here and in the backward pass.
     odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-    mixed = compute.einsum("...htl,...lhk->...thk", drop(odds) if drop else odds, value, jnp.float32)
-    return (mixed / odds.sum(axis=-1).swapaxes(-1, -2)[..., None]).astype(compute.result)
+    mixed = compute.einsum(f"...htl,{keys}->{queries}", drop(odds) if drop else odds, value, jnp.float32)
+    sums = odds.sum(axis=-1, keepdims=True)
+    return (mixed / (sums if heads_first else sums.swapaxes(-2, -3))).astype(compute.result)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _row_by_row(compute: Compute, *inputs: Array) -> Array:
     """Keeps the scores in a CPU's cache. Training has to store them anyway, and takes all rows at once."""
-    return jax.lax.map(lambda row: _all_rows(compute, *row), inputs)
+    *vectors, visible = inputs
+    kept = jnp.bfloat16 if compute.dtype == jnp.bfloat16 else jnp.float32  # As the next product takes them.
+
+    def attend(row: tuple[list[Array], Array]) -> Array:
+        return _all_rows(compute, *row[0], row[1], heads_first=True).astype(kept)
+
+    by_head = [transposed(x.astype(kept), (0, 2, 1, 3)) for x in vectors]
+    return transposed(jax.lax.map(attend, (by_head, visible)), (0, 2, 1, 3)).astype(compute.result)
 
 
 _row_by_row.defjvp(lambda compute, *both: jax.jvp(functools.partial(_all_rows, compute), *both))

@@ -59,7 +59,19 @@ def adamw(schedule: optax.Schedule, config: Config) -> Optimizer:
 def adafactor(schedule: optax.Schedule, config: Config) -> Optimizer:
     """Adafactor with Optax's defaults, which are T5's, and weight decay that follows the rate."""
     rate, decay = schedule(0), config.optimizer.weight_decay
-    return optax.adafactor(rate, weight_decay_rate=rate * decay if decay else None, weight_decay_mask=decays)
+
+    def relative(update: Any, weight: Any) -> Any:
+        """Optax's own can be differentiated, for which it copies each weight and reads it twice."""
+        return update * jnp.maximum(jnp.sqrt(jnp.square(weight).mean()), 1e-3)
+
+    return optax.chain(
+        optax.scale_by_factored_rms(),
+        optax.clip_by_block_rms(1.0),
+        optax.scale(rate),
+        optax.stateless_with_tree_map(relative),
+        *([optax.add_decayed_weights(rate * decay, decays)] if decay else []),
+        optax.scale(-1),
+    )
 
 
 def muon(schedule: optax.Schedule, config: Config, compute: Compute = EXACT) -> Optimizer:

@@ -5,9 +5,7 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import xxhash
-from scipy.sparse.csgraph import connected_components
 
 from mlm.console import log
 from mlm.text.readers.examples import Captioned, Collection, Labelled, Question, Related
@@ -120,10 +118,12 @@ def _groupings(keys: np.ndarray, *, is_question: bool) -> Iterator[np.ndarray]:
 
 def _linked(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """A random number for each example, which it shares with all that a chain of keys leads to."""
+    import scipy.sparse.csgraph  # Every command would wait for it.
+
     keys, nodes = np.unique(np.concatenate([first, second]), return_inverse=True)
     ends = nodes[: len(first)], nodes[len(first) :]
     graph = scipy.sparse.coo_array((np.ones(len(first), bool), ends), (len(keys), len(keys)))
-    components = connected_components(graph, directed=False)[1]
+    components = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
     least = keys[np.unique(components, return_index=True)[1]]
     return _mixed(least)[components[ends[0]]]  # Unmixed, large groups would tend to come first.
 

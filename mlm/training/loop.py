@@ -135,8 +135,8 @@ class Loop:
     def _compile(self, own_rows: Rows) -> None:
         """Does now what would count against the first steps' speed."""
         rows = self.mesh.split_local(own_rows)
-        self.step.compile(rows)
         self.utilisation.flops(rows)
+        self.step.compile(rows)
         self.hosts.wait()  # A first collective gives up on a host that is still compiling.
         self._window = Window()
 

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -125,13 +124,11 @@ def _begin(
     if config.init:
         log.info(describe_start(config, start, experiment.heads))
     carried = tensors_to_carry(start, set(experiment.model_def.shapes))
-    with ThreadPoolExecutor(1) as pool:  # The compiler leaves cores free for what else comes first.
-        compiling = pool.submit(step.compile, mesh.split_local(data.batches.part(0, mesh.local_rows)))
-        if evaluate:
-            evaluate(None)  # This compiles the held-out corruption.
-        state = step.start(experiment.first_weights())
-        compiling.result()
+    step.compile_in_background(mesh.split_local(data.batches.part(0, mesh.local_rows)))
+    state = step.start(experiment.first_weights())
     start.weights.clear()  # The state has them now, and the first update reuses their memory.
+    if evaluate:
+        evaluate(None)  # This compiles the held-out corruption, which a budget of minutes must count.
     own = experiment.objective.facts(data, experiment.model_def, state.weights, mesh, experiment.micro_batch)
     record = Record(
         **facts | {"data": facts["data"] | data.sizes | own},

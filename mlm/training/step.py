@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -49,6 +50,7 @@ class TrainStep:
     ) -> None:
         self._config, self._objective, self._model_def, self._mesh = config, objective, model_def, mesh
         self._microbatches = microbatches
+        self._compiling: list[Future] = []
         # A user's optimiser may decay, or take norms over, the rows that have no gradient.
         self._subset = subset if config.optimizer.kind in SHIPPED["optimizer.kind"] else WHOLE_TABLE
         weights: Any = {n: jax.ShapeDtypeStruct(x, jnp.float32) for n, x in model_def.stacked_shapes.items()}
@@ -67,6 +69,7 @@ class TrainStep:
 
         `progress` is the share of the run that is done, for a masking rate that follows it.
         """
+        self._await_compiler()
         with self._mesh.active():
             scalars = self._mesh.replicate(self._scalars(step, learning_rate, progress))
             return self.program(state, self._objective.frozen, self._mesh.split(rows), *scalars)
@@ -141,8 +144,25 @@ class TrainStep:
 
     def compile(self, rows: Mapping[str, Any]) -> jax.stages.Compiled:
         """Compiles now what the first call would. Only the shapes of the whole batch's `rows` are read."""
+        self._await_compiler()
         with self._mesh.active():
             return self.trace(rows).lower().compile()
+
+    def compile_in_background(self, rows: Mapping[str, Any]) -> None:
+        """As `compile`, but returns once the update is traced. The compiler leaves cores free."""
+
+        def compile(lowered: jax.stages.Lowered) -> None:
+            with self._mesh.active():
+                lowered.compile()
+
+        pool = ThreadPoolExecutor(1)
+        with self._mesh.active():
+            self._compiling.append(pool.submit(compile, self.trace(rows).lower()))
+        pool.shutdown(wait=False)
+
+    def _await_compiler(self) -> None:
+        while self._compiling:
+            self._compiling.pop().result()
 
     def trace(self, rows: Mapping[str, Any]) -> jax.stages.Traced:
         """Traces the update as far as the jaxpr. The mesh must be `active`."""

@@ -8,7 +8,7 @@ from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.config.sizes import start_plainly
-from mlm.optim.optimizer import make_optimizer
+from mlm.optim.optimizer import adafactor, decays, make_optimizer
 from tests import recipes
 
 TABLE = "encoder.embeddings.tokens.embedding"
@@ -57,6 +57,16 @@ class OptimizerTest(parameterized.TestCase):
             peer.step()
         ours = descend(make_optimizer(config, 2, 0.01), weights, gradients)["a.kernel"]
         np.testing.assert_allclose(ours, theirs.detach().numpy(), atol=1e-5)
+
+    @parameterized.parameters(0.0, 0.1)
+    def test_adafactor_has_the_state_and_the_updates_of_optaxs(self, decay):
+        weights, *gradients = (random_arrays(["a.kernel", "a.bias"], (130, 140), seed) for seed in range(3))
+        weights["a.bias"] *= 0
+        ours = adafactor(lambda _: 0.01, unclipped("t5", weight_decay=decay))
+        theirs = optax.adafactor(0.01, weight_decay_rate=0.01 * decay or None, weight_decay_mask=decays)
+        self.assertEqual(*(jax.tree.structure(each.init(weights)) for each in (ours, theirs)))
+        found = (descend(each, weights, gradients) for each in (ours, theirs))
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-7), *found)
 
     def test_a_disentangled_table_is_the_generators_plus_a_difference_that_starts_at_zero(self):
         config, leader = unclipped("mlm_base", weight_decay=0.5), f"heads.generator.{TABLE}"
