@@ -12,11 +12,7 @@ import sys
 import tempfile
 
 # XLA's older code generator, on one thread, needs a third of the time. Its options come and go.
-QUICK_COMPILER = (
-    "--xla_cpu_use_fusion_emitters=false",
-    "--xla_cpu_use_new_xtile_lowering=false",
-    "--xla_cpu_parallel_codegen_split_count=1",
-)
+QUICK_COMPILER = ("--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1")
 gc.set_threshold(20_000)  # Tracing makes many short-lived objects.
 
 
@@ -44,9 +40,6 @@ if (
     # Most programs run once or twice, and unoptimised code takes half as long to compile.
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     os.environ.setdefault("XLA_FLAGS", " ".join(filter(_is_known_to_xla, QUICK_COMPILER)))
-    # The compiler spends a fifth of its time in glibc's allocator and in page faults.
-    _malloc = {"tcache_count": 4_000, "top_pad": 1 << 26, "trim_threshold": 1 << 30}
-    os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{k}={x}" for k, x in _malloc.items()))
     # PyTorch's idle threads spin, on the core that another worker needs.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # ONNX Runtime reads this when it is first imported, which a peer library may do before mlm does.
