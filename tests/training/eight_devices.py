@@ -44,16 +44,23 @@ RECIPES = {
     "t5": {"model.decoder_layers": 1, "model.width": 128, "model.ffn_width": 80},
     "deberta_v3": {"generator.width_share": 1},
     "classify": _TASK | {"model.layers": 4},  # Two are stacked, and have different rates.
-    "embed": _TASK,
+    "embed": _TASK | {"optimizer.kind": "tests.training.step_test:awkward", "model.layers": 4},
     "clip_text": _TASK,
-    "roberta": {"optimizer.kind": "tests.training.step_test:awkward", "model.layers": 4},
 }
+# Each pair compiles a step. Every objective and optimiser has its layers cut, and has them whole.
 PRETRAINING = [
-    (name, layout) for name in ("mlm_base", "modernbert", "spanbert", "electra", "t5") for layout in LAYOUTS
+    *(("mlm_base", layout) for layout in ("mixed", "data", "shards")),
+    ("modernbert", "tensor"),
+    ("spanbert", "shards"),
+    ("spanbert", "tensor"),
+    ("electra", "mixed"),
+    ("electra", "data"),
+    ("t5", "mixed"),
+    ("t5", "shards"),
+    ("deberta_v3", "shards"),
 ]
-TASKS = [(name, "mixed") for name in ("classify", "embed", "clip_text")]
-CASES = [*PRETRAINING, ("deberta_v3", "shards"), ("roberta", "mixed"), *TASKS]
-RESUMED = "t5", "classify", "roberta"
+CASES = [*PRETRAINING, *((name, "mixed") for name in ("classify", "embed", "clip_text"))]
+RESUMED = "t5", "classify", "embed"
 
 
 def make_setup(name, changes, devices=8):
@@ -124,6 +131,10 @@ def observe_all():
     # Here both axes cut the width of the token table, whose rows do not divide by four.
     narrow = LAYOUTS["mixed"] | {"mesh.tensor": 4, "compute.precision": "bfloat16"}
     return observe(CASES) | {
+        "first": {
+            layout: jax.device_get(make_setup("mlm_base", changes).first_weights())
+            for layout, changes in LAYOUTS.items()
+        },
         "bfloat16": train(make_setup("mlm_base", narrow)),
         "evaluated": [
             evaluate(make_setup("mlm_base", LAYOUTS["mixed"]), batch=8),

@@ -31,7 +31,7 @@ def seen():
 
 
 def named(layout):
-    return [name for name, each in CASES if each == layout and (name, "data") in PRETRAINING]
+    return [name for name, each in PRETRAINING if each == layout]
 
 
 @slow
@@ -52,9 +52,9 @@ class EightDevicesTest(parameterized.TestCase):
 
     @parameterized.parameters(*LAYOUTS)
     def test_new_weights_do_not_depend_on_the_layout(self, layout):
-        np.testing.assert_equal(seen()["mlm_base", layout]["first"], seen()["mlm_base", "one"]["first"])
+        np.testing.assert_equal(seen()["first"][layout], seen()["mlm_base", "one"]["first"])
 
-    @parameterized.parameters(*named("shards"), "deberta_v3")
+    @parameterized.parameters(*named("shards"))
     def test_a_fully_sharded_device_holds_about_an_eighth_from_the_start(self, name):
         for share in ("first_share", "share"):  # In so narrow a model, norms and biases count for something.
             self.assertBetween(seen()[name, "shards"][share], 1 / 8, 1 / 6.5)
@@ -65,7 +65,7 @@ class EightDevicesTest(parameterized.TestCase):
         map_sharded = {("all-gather", False)} if name in WITH_MUON else set()
         self.assertEqual(found, {("all-reduce", False)} | map_sharded)
 
-    @parameterized.parameters(*named("shards"), "deberta_v3")
+    @parameterized.parameters(*named("shards"))
     def test_full_sharding_gathers_weights_and_adds_up_gradients_but_moves_no_activations(self, name):
         run = seen()[name, "shards"]
         found = {(kind.replace("reduce-scatter", "all-reduce"), rows) for kind, _, rows in run["collectives"]}
@@ -74,7 +74,7 @@ class EightDevicesTest(parameterized.TestCase):
         gathered = {shape for kind, shape, _ in run["collectives"] if kind == "all-gather"}
         self.assertContainsSubset(gathered, {x.shape for x in jax.tree.leaves(run["state"])})
 
-    @parameterized.product(name=named("tensor"), layout=("tensor", "mixed"))
+    @parameterized.parameters((name, layout) for layout in ("tensor", "mixed") for name in named(layout))
     def test_tensor_parallelism_never_puts_a_layers_matrix_or_the_vocabularys_together(self, name, layout):
         run = seen()[name, layout]
         table = run["first"]["encoder.embeddings.tokens.embedding"]

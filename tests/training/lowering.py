@@ -49,6 +49,8 @@ def base_step(recipe, layout, platform):
     config, device = mlm.load_config(f"{recipe}:base"), find_accelerator(PLATFORMS[platform])
     settings = {"data.train": recipes.corpus(), "tokenizer.size": 290, "train.micro_batch": 64}
     settings |= {"mesh.shards": layout.shards, "mesh.tensor": layout.tensor}
+    if (recipe, platform) != ("mlm_base", "cuda"):  # Further layers repeat these, and are slow to trace.
+        settings["model.layers"] = 4
     settings |= {"bert": {"tokenizer.size": 60, "train.batch": 64}, "t5": {"model.layers": 2}}.get(recipe, {})
     override(config, {key: str(value) for key, value in settings.items()})
 
