@@ -26,6 +26,9 @@ ROOT = Path(__file__).resolve().parents[1]
 SOUNDS = {"cat": "meows", "dog": "barks", "cow": "moos", "duck": "quacks", "lion": "roars", "bee": "hums"}
 COLOURS = {"grass": "green", "snow": "white", "coal": "black", "sand": "yellow", "clay": "red"}
 STEPS, SAVE_EVERY = 24, 8  # An epoch has about 14 steps.
+# Each run traces and loads its step anew, which takes twice as long with a second layer.
+SHAPE = {"model.layers": 1, "model.width": 32, "model.heads": 2}
+TINY = dict.fromkeys(SHAPE)  # The changes that leave the shape to the size.
 
 
 class Result(NamedTuple):
@@ -58,7 +61,7 @@ def texts():
 
 def settings(changes=None):
     """The toy run's settings as they are typed. A change to None leaves one out."""
-    usual = {
+    usual = SHAPE | {
         "data.train": texts()[0],
         "data.valid": texts()[1],
         "data.length": 16,
@@ -113,8 +116,8 @@ def unbroken():
 
 @functools.cache
 def learnt():
-    """As `unbroken`, but long enough to learn the corpus."""
-    return _finished({"train.steps": 500, "checkpoint.every": 500})
+    """As `unbroken`, but at the tiny size, and long enough to learn the corpus."""
+    return _finished(TINY | {"train.steps": 200, "checkpoint.every": 200})
 
 
 def copy(up_to=STEPS):

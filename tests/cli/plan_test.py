@@ -28,11 +28,11 @@ class PlanTest(parameterized.TestCase):
         muon = 5 * (97 * 6 * 1_024 + 72 * (4 * 2_752 + 2 * 1_024)) * 1_024**2 * 64 * found["steps"]
         self.assertAlmostEqual(found["seconds"] * 0.5 * 256 * 197e12 / (found["flops"] + muon), 1)
 
-    @parameterized.parameters("bert", "t5")
-    def test_it_has_the_weights_of_a_real_run(self, name):
-        found, setup = plan(*recipes.flags(name)), recipes.setup(name)
+    @parameterized.parameters(("bert", [], None), ("t5", ["--device=h100"], True))
+    def test_it_has_the_weights_of_a_real_run(self, name, device, fits):
+        found, setup = plan(*recipes.flags(name), *device), recipes.setup(name)
         self.assertEqual(found["parameters"], setup.model_def.parameters)
-        self.assertEqual((found["steps"], found["micro_batch"], found["fits"]), (recipes.STEPS, 4, None))
+        self.assertEqual((found["steps"], found["micro_batch"], found["fits"]), (recipes.STEPS, 4, fits))
 
     def test_of_init_only_the_config_is_read(self):
         shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}

@@ -75,7 +75,7 @@ class StackedTest(parameterized.TestCase):
 
     @slow
     def test_a_run_that_was_stopped_with_scanning_resumes_without(self):
-        settings, workdir = SCANNED | {"model.width": 16, "train.steps": 4, "log.every": 1}, toy_run.scratch()
+        settings, workdir = SCANNED | {"train.steps": 4, "log.every": 1}, toy_run.scratch()
         with toy_run.signalled(signal.SIGINT, during=2):
             toy_run.train(workdir, settings)
         self.assertEqual(toy_run.saved(workdir), [2])

@@ -22,6 +22,8 @@ from tests.hub.references import torch, transformers
 from tests.marks import slow
 
 MOODS = {"glad": "aaa", "sad": "zzz", "calm": "mmm"}
+# Under these Adam's first step has the size of the rate.
+BARE_ADAM = {"optimizer.weight_decay": 0, "optimizer.epsilon": 1e-12, "train.layer_decay": 0.5}
 
 
 def table(labels, count=24):
@@ -54,7 +56,7 @@ def finished():
 
 
 def moved_by_one_step(changes):
-    setup = setup_of(changes | {"optimizer.weight_decay": 0, "optimizer.epsilon": 1e-12})
+    setup = setup_of(BARE_ADAM | changes)
     before, step = {name: np.array(x) for name, x in setup.first_weights().items()}, setup.step()
     state, _ = step(step.start(setup.first_weights()), setup.data.batches[0], 0, 1.0)
     return {name: abs(np.asarray(state.weights[name]) - x).max() for name, x in before.items()}
@@ -62,7 +64,7 @@ def moved_by_one_step(changes):
 
 @slow
 class DefaultRateTest(parameterized.TestCase):
-    PUBLISHED = 5e-5 * 768 / 128  # At the toy run's width.
+    PUBLISHED = 5e-5 * 768 / toy_run.SHAPE["model.width"]
     TOKENS = toy_run.STEPS * 16 * 16
 
     def from_toy_run(self):
@@ -100,7 +102,10 @@ class DefaultRateTest(parameterized.TestCase):
     def test_a_run_resumes_at_its_rate_also_if_it_began_without_the_count(self, factor):
         changes = self.from_toy_run() | {"data.train": table(MOODS)}
         with toy_run.signalled(signal.SIGINT, during=3):
-            train(workdir := toy_run.scratch(), changes | {"train.learning_rate": factor * 3e-4})
+            train(
+                workdir := toy_run.scratch(),
+                changes | {"train.learning_rate": round(factor * self.PUBLISHED, 6)},
+            )
         if factor == 1:
             recorded = json.loads((workdir / "run.json").read_text())
             del recorded["tokens_before"]
@@ -138,12 +143,12 @@ class HeadTest(absltest.TestCase):
 
 class UpdateTest(absltest.TestCase):
     def test_each_layer_down_learns_more_slowly(self):
-        moved = moved_by_one_step({"train.layer_decay": 0.5})  # Adam's first step has the size of the rate.
+        moved = moved_by_one_step({"train.layer_decay": 0.5})
         names = "heads.classify.bias", "encoder.blocks.0.ffn.up.kernel", "encoder.embeddings.norm.scale"
         np.testing.assert_allclose([moved[name] for name in names], [1, 0.25, 0.125], rtol=1e-3)
 
     def test_only_token_rows_in_the_batch_move(self):
-        setup = setup_of({"optimizer.weight_decay": 0})
+        setup = setup_of(BARE_ADAM)
         before, step, rows = np.array(setup.first_weights()[TOKEN_TABLE]), setup.step(), setup.data.batches[0]
         state, _ = step(step.start(setup.first_weights()), rows, 0, 1.0)
         moved = np.flatnonzero((np.asarray(state.weights[TOKEN_TABLE]) != before).any(axis=1))
@@ -234,9 +239,8 @@ class SampleTest(parameterized.TestCase):
     @parameterized.parameters(*TASK_LENGTHS)
     def test_each_config_learns_its_sample_and_exports(self, name):
         config, valid = mlm.load_config(name), next((SAMPLES / name).glob("valid.*"))
-        override(
-            config, {"train.steps": "90", "model.width": "64", "model.layers": "2", "checkpoint.every": "45"}
-        )
+        override(config, {"train.steps": "90", "model.width": "64", "checkpoint.every": "45"})
+        config.model.layers = 2 if name == "answer" else 1  # With one it only just learns to answer.
         trained = mlm.train(config, toy_run.scratch())
         trained.export(out := toy_run.scratch())
         figure, least = {

@@ -94,7 +94,7 @@ class ReportTest(absltest.TestCase):
 
 class SpeedTest(absltest.TestCase):
     def test_the_arithmetic_is_about_six_times_the_weights_for_each_token(self):
-        last = toy_run.metrics(toy_run.unbroken()[0])[-1]
+        last = toy_run.metrics(toy_run.learnt()[0])[-1]
         self.assertNotIn("utilisation", last)
         layers = 2 * 12 * 128**2  # Kaplan et al. 2020, table 1. Padding adds, and the last layer takes away.
         self.assertBetween(last["flops_per_s"] / last["tokens_per_s"] / (6 * layers), 0.6, 1.4)

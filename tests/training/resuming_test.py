@@ -133,7 +133,7 @@ class ChangeTest(parameterized.TestCase):
     @parameterized.parameters(
         ({"seed": 1}, "seed was 0 and is now 1"),
         ({"masking.rate": 0.3}, "masking.rate was 0.15 and is now 0.3"),
-        ({"model.layers": 3}, "model.layers was 2 and is now 3"),
+        ({"model.layers": 3}, "model.layers was 1 and is now 3"),
         ({"train.steps": None, "train.epochs": 2}, "train.steps was 24 and is now unset"),
         ({"data.valid": None}, "the text of data.valid"),
     )

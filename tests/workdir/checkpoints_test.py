@@ -139,7 +139,7 @@ class FailureTest(absltest.TestCase):
 
     def test_a_disk_too_small_for_one_checkpoint_is_refused_before_training(self):
         with mock.patch.object(shutil, "disk_usage", return_value=mock.Mock(free=1_000_000)):
-            result = toy_run.train(workdir := toy_run.scratch())
+            result = toy_run.train(workdir := toy_run.scratch(), toy_run.TINY)
         self.assertEqual(result.status, 2)
         self.assertRegex(result.err, "error: a checkpoint takes .* has 1 MB free")
         self.assertFalse((workdir / "metrics.jsonl").exists())

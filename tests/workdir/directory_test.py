@@ -22,7 +22,7 @@ class WorkdirTest(parameterized.TestCase):
         promised = ["config.json", "run.json", "metrics.jsonl", "checkpoints", "tokenizer", "tensorboard"]
         self.assertContainsSubset(promised, [path.name for path in workdir.iterdir()])
         self.assertEqual(json.loads((workdir / "run.json").read_text())["format_version"], FORMAT_VERSION)
-        self.assertEqual(json.loads((workdir / "config.json").read_text())["model"]["width"], 128)
+        self.assertEqual(json.loads((workdir / "config.json").read_text())["model"]["width"], 32)
 
     def test_a_moved_one_opens_without_the_cache(self):
         moved = toy_run.copy().rename(toy_run.scratch() / "mes modèles [1]")
