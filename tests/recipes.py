@@ -61,7 +61,7 @@ def settings(name, changes=None):
         "checkpoint.every": SAVE_EVERY,
     }
     usual |= {"model.window": 5, "train.long_factor": 2} if name == "modernbert" else {}
-    usual |= {"data.valid": held_out()} if name == "bert" and not changes else {}
+    usual |= {"data.valid": held_out()} if name == "bert" else {}
     return {key: str(value) for key, value in (usual | (changes or {})).items() if value is not None}
 
 

@@ -26,7 +26,7 @@ class CombinationsTest(parameterized.TestCase):
             {"objective": "masked_lm", "model.decoder": 0, "masking.unit": "word"},
         ),
         ("mask_decoder_on_a_local_layer", "modernbert", {"heads.mask_decoder": 1, "loss.span_boundary": 1}),
-        ("mbert", "bert", {"data.alpha": 0.7}),
+        ("mbert", "bert", {"data.alpha": 0.7, "data.valid": None}),
     )
     def test_parts_combine(self, name, changes):
         setup = recipes.new_setup(name, changes | {"tokenizer.size": None})
