@@ -11,7 +11,7 @@ from absl.testing import absltest
 from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 
-from tests import toy_run
+from tests import recipes, toy_run
 from tests.marks import slow
 
 NOTEBOOK = toy_run.ROOT / "notebooks/mlm.ipynb"
@@ -19,15 +19,28 @@ COLAB = os.environ.get("MLM_TESTS_COLAB_PYTHON")  # One with the versions in col
 BEFORE = "import numpy  # As Colab has, before any cell runs."
 AFTER = "assert importlib.metadata.version('numpy') == numpy.__version__"
 
+SHORT_ROWS = """
+import mlm
 
-def run_all(directory, **form):
-    """Fills in the form as Colab does, runs every cell in a new kernel, and returns all that they showed."""
+def get_config(size):
+    config = mlm.load_config(f"mlm_base:{size}")
+    config.data.length, config.tokenizer.kind, config.compute.precision = 16, "wordpiece", "float32"
+    return config
+"""  # With these the step is that of `toy_run.learnt`, which is compiled once for both.
+
+
+def run_all(directory, but=(), **form):
+    """Fills in the form as Colab does, runs the cells in a new kernel, and returns all that they showed.
+
+    The cells of the verbs in `but` are left out.
+    """
     notebook = nbformat.read(NOTEBOOK, as_version=4)
-    notebook.cells = [nbformat.v4.new_code_cell(BEFORE), *notebook.cells, nbformat.v4.new_code_cell(AFTER)]
+    cells = [cell for cell in notebook.cells if not any(f'mlm("{verb}"' in cell.source for verb in but)]
+    notebook.cells = [nbformat.v4.new_code_cell(BEFORE), *cells, nbformat.v4.new_code_cell(AFTER)]
     for cell in notebook.cells:
         for field, value in form.items():
             cell.source = re.sub(rf"(?m)^{field} = .*(?=  # @param)", f"{field} = {value!r}", cell.source)
-    environment = {"IPYTHONDIR": str(directory / "ipython")}
+    environment = {"IPYTHONDIR": str(directory / "ipython"), "TMPDIR": str(directory)}
     if not COLAB:  # This Python has the requirements, and without an index pip can only confirm that.
         environment["PIP_NO_INDEX"] = "1"
     with tempfile.TemporaryDirectory() as sockets, mock.patch.dict(os.environ, environment):
@@ -47,6 +60,11 @@ def losses(workdir):
 
 
 class NotebookTest(absltest.TestCase):
+    def test_its_form_offers_shipped_recipes(self):
+        code = "\n".join(cell.source for cell in nbformat.read(NOTEBOOK, as_version=4).cells)
+        ((usual, offered),) = re.findall(r'(?m)^RECIPE = "(.*)"  # @param (.*)', code)
+        self.assertContainsSubset([usual, *json.loads(offered)], recipes.NAMES)
+
     def test_it_is_valid_and_stores_no_outputs(self):
         nbformat.validate(notebook := nbformat.read(NOTEBOOK, as_version=4))
         self.assertFalse(
@@ -57,10 +75,12 @@ class NotebookTest(absltest.TestCase):
     def test_it_runs_to_the_end_and_resumes_after_a_disconnect(self):
         directory = toy_run.scratch()
         folder = directory / "my runs"
+        (recipe := directory / "short_rows.py").write_text(SHORT_ROWS)
         form = {
             "SOURCE": str(toy_run.ROOT),
             "FOLDER": folder.name,
             "TEXT": str(toy_run.texts()[0]),
+            "RECIPE": str(recipe),
             "STEPS": 104,  # A checkpoint comes after 100.
             "FINE_TUNING_STEPS": 2,
             "BLANK": "the cat [MASK] on green grass .",
@@ -72,7 +92,7 @@ class NotebookTest(absltest.TestCase):
         unbroken = losses(folder / "pretrained")
 
         shutil.rmtree(folder / "pretrained/checkpoints/104")
-        said = printed(run_all(directory, **form))
+        said = printed(run_all(directory, but=("fill", "predict"), **form))  # These write nothing.
         self.assertIn("after step 100 of 104", said)
         self.assertIn("classifier has finished its 2 steps already", said)
         self.assertEqual(losses(folder / "pretrained"), unbroken)
