@@ -73,9 +73,9 @@ def metrics(setup, weights, rows, progress=None, keys=None):
     """The corrupted batch, and the mean of each of its terms."""
     objective = setup.objective
 
-    def measure(weights, rows):
+    def measure(weights, rows, progress):
         batch = objective.corrupt_batch(row_keys(0, 0, np.arange(len(rows["tokens"])))[0], rows, progress)
         return batch, objective.terms(setup.model_def.bind(weights), batch, keys)
 
-    batch, terms = jax.device_get(jax.jit(measure)(weights, rows))
+    batch, terms = jax.device_get(jax.jit(measure)(weights, rows, progress))
     return batch, objective.means(terms)

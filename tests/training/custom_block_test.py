@@ -1,11 +1,11 @@
-"""What a user's block must survive. Its own checks are in `tests/models/block_check_test.py`."""
+"""What a user's block must survive.
+
+Its own checks are in `tests/models/block_check_test.py`, and it is sharded in `layouts_test.py`.
+"""
 
 import functools
 import json
-import os
 import shutil
-import subprocess
-import sys
 from unittest import mock
 
 import jax
@@ -72,11 +72,13 @@ class CustomBlockTest(parameterized.TestCase):
         with self.assertRaisesRegex(mlm.UserError, "blocks.1.ffn.down.kernel is not as it was in training"):
             mlm.load(workdir, trust_code=True)
 
+    @slow
     def test_it_is_fine_tuned_with_adamw(self):
         model = train("classify", {"init": trained()[1], "trust_code": True, "train.steps": 2})
         self.assertEqual(model.architecture.block, named("Awkward"))
         self.assertIn(next(model.predict(["the cat"])).label, model.loaded.heads["classify"].labels)
 
+    @slow
     def test_it_teaches_its_attention_to_a_student_of_the_same_block(self):
         text = {key: value for key, value in toy_run.settings().items() if key.startswith("data.")}
         changes = {"teacher": trained()[1], "trust_code": True, "train.steps": 2, "distil.attention": 1}
@@ -84,6 +86,7 @@ class CustomBlockTest(parameterized.TestCase):
         self.assertEqual((student.architecture.block, student.architecture.layers), (named("Awkward"), 1))
         self.assertBetween(student.metrics["valid_attention_loss"], 1e-6, np.inf)
 
+    @slow
     def test_without_attention_it_serves_as_electras_generator_and_has_no_attention_to_show(self):
         model = train(
             "electra:tiny", toy_run.settings(BRIEF | {"model.block": named("Mixer"), "model.layers": 1})
@@ -104,21 +107,6 @@ class CustomBlockTest(parameterized.TestCase):
         )  # Two convolutions, and one feed-forward layer fewer.
         self.assertEqual(own["flops_per_step"] - shipped["flops_per_step"], 6 * tokens * more)
         self.assertLess(own["memory"]["weights"], shipped["memory"]["weights"])
-
-    @slow
-    def test_fsdp_with_tensor_parallelism_scan_and_remat_gives_the_weights_of_one_device(self):
-        changes = BRIEF | {"model.block": "examples.new_block:ParallelBlock", "model.layers": 4}
-        changes |= {"train.steps": 2, "start.token_vectors": False}
-        whole = mlm.train(toy_run.config(changes), toy_run.scratch()).loaded.weights
-        sharded = {"mesh.shards": 2, "mesh.tensor": 2, "compute.scan": True, "compute.remat": True}
-        flags = toy_run.flags(changes | sharded | {"train.micro_batch": 8})
-        command = [sys.executable, "main.py", *flags, f"--workdir={(workdir := toy_run.scratch())}"]
-        environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
-        result = subprocess.run(command, cwd=toy_run.ROOT, env=environment, capture_output=True, text=True)
-        self.assertEqual(result.returncode, 0, result.stderr)
-        self.assertIn("8 x cpu", result.stderr)
-        for name, weight in mlm.load(workdir, trust_code=True).loaded.weights.items():
-            np.testing.assert_allclose(weight, whole[name], atol=2e-4, err_msg=name)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ RECIPES = {
     "deberta_v3": {"generator.width_share": 1},
     "classify": _TASK | {"model.layers": 4},  # Two are stacked, and have different rates.
     "embed": _TASK | {"optimizer.kind": "tests.training.step_test:awkward", "model.layers": 4},
-    "clip_text": _TASK,
+    "clip_text": _TASK | {"model.block": "examples.new_block:ParallelBlock", "model.layers": 4},
 }
 # Each pair compiles a step. Every objective and optimiser has its layers cut, and has them whole.
 PRETRAINING = [

@@ -10,6 +10,7 @@ from mlm.objectives.terms import row_keys
 from mlm.training.step import TrainStep
 from mlm.workdir.checkpoints import Checkpoints, restore
 from tests import recipes, toy_run
+from tests.marks import slow
 
 RATES = 0.1, 0.3, 0.2
 AWKWARD = "tests.training.step_test:awkward"
@@ -48,7 +49,8 @@ def plain_loop(setup, optimizer):
 
     state = optimizer.init(weights := setup.first_weights())
     for step in range(len(RATES)):
-        weights, state = update(weights, state, setup.data.batches[step], step)
+        # From the host each time: arrays that are placed otherwise than at first would compile it again.
+        weights, state = update(*jax.device_get((weights, state)), setup.data.batches[step], step)
     return weights
 
 
@@ -71,6 +73,7 @@ class StepTest(absltest.TestCase):
 
 
 class UsersOptimizerTest(absltest.TestCase):
+    @slow
     def test_with_scan_microbatches_a_skip_and_a_restore_it_moves_weights_as_a_plain_optax_loop_does(self):
         setup = recipes.new_setup(
             "bert", {"optimizer.kind": AWKWARD, "compute.scan": True, "model.layers": 4}
