@@ -29,8 +29,8 @@ class ExamplesTest(parameterized.TestCase):
                 for each in node.names:
                     self.assertIn(f"{node.module}.{each.name}", reference)
 
-    @slow
     @parameterized.parameters(*EXAMPLES)
+    @slow
     def test_it_runs_as_a_script(self, name):
         environment = os.environ | {"PYTHONPATH": str(toy_run.ROOT)}
         command = [sys.executable, EXAMPLES[name]]

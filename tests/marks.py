@@ -5,10 +5,12 @@ import importlib.util
 import unittest
 import urllib.error
 import urllib.request
+from collections.abc import Iterable
 
 
 def slow(test):
     """For a method or class that starts several processes or compiles many programs: pytest's `-m slow`."""
+    assert not isinstance(test, Iterable), "put @slow below @parameterized, or its cases are not marked"
     test.is_slow = True
     return test
 

@@ -11,6 +11,7 @@ from mlm.hub.exporting import export_hf
 from mlm.hub.load import load_model
 from tests import teachers, toy_run
 from tests.hub.references import LABELS, auto_class, torch
+from tests.marks import slow
 
 functional = torch.nn.functional
 PIECES = 57  # The tables have more rows, which are no choices.
@@ -117,6 +118,7 @@ class TextTest(Case):
         self.assertAlmostEqual(found["loss"], sum(found[name] for name in values), places=4)
 
 
+@slow
 class TaskTest(Case):
     @parameterized.parameters("classify", "several", "number", "tag", "answer", "generate")
     def test_losses_on_the_outputs(self, kind):
@@ -177,6 +179,7 @@ def outputs(kind, model, batch, row, slot, places):
     return found.logits, gold[None]
 
 
+@slow
 class TeacherTest(absltest.TestCase):
     def test_padding_changes_no_loss_and_the_teacher_has_no_dropout(self):
         changes = {"distil.hidden": 1, "distil.attention": 1, "distil.prediction": 1, "model.dropout": 0}

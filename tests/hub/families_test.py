@@ -11,6 +11,7 @@ from mlm.hub.importing import import_model
 from mlm.models import kernels
 from mlm.models.model import ModelDef
 from tests.hub.references import LABELS, VARIANTS, random_documents, save_reference, torch
+from tests.marks import slow
 
 from tests.hub import peer  # isort: skip  Only after the check that PyTorch is there.
 
@@ -33,6 +34,7 @@ class FamiliesTest(parameterized.TestCase):
         self.directory = Path(self.create_tempdir())
 
     @named([*PRETRAINED, ("electra", "replaced")])
+    @slow
     def test_logits_loss_and_gradients_match_transformers(self, variant, head):
         # Rows of 36 lie above three of one ModernBERT's windows and below three of the other's, and their
         # first document reaches past the last bucket of DeBERTa and T5.

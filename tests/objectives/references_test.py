@@ -16,6 +16,7 @@ import mlm
 from mlm.pipeline.pairs import NO_PAIR
 from tests import recipes, toy_run
 from tests.hub.peer import IGNORED, load_strictly
+from tests.marks import slow
 
 
 class Case:
@@ -102,6 +103,7 @@ class ReferencesTest(parameterized.TestCase):
         ("roberta", "RobertaForMaskedLM"),
         ("multilingual", "RobertaForMaskedLM"),
     )
+    @slow
     def test_masked_loss(self, name, expected_class):
         case = case_of(name)
         model = case.export(transformers.AutoModelForMaskedLM)
@@ -125,6 +127,7 @@ class ReferencesTest(parameterized.TestCase):
         )
         self.assertClose(case.means["loss"], theirs.loss)
 
+    @slow
     def test_spanbert(self):
         case = case_of("spanbert")
         model, labels = case.export(transformers.AutoModelForMaskedLM), case.labels.numpy()
@@ -153,6 +156,7 @@ class ReferencesTest(parameterized.TestCase):
         self.assertClose(case.means["span_boundary_loss"], np.mean(losses))
         self.assertClose(case.means["loss"], theirs.loss + np.mean(losses))
 
+    @slow
     def test_electra(self):
         case = case_of("electra")
         generator = case.export(transformers.AutoModelForMaskedLM, "--generator")
@@ -170,12 +174,14 @@ class ReferencesTest(parameterized.TestCase):
         self.assertClose(case.means["detection_loss"], detecting)
         self.assertClose(case.means["loss"], guessing + 50 * detecting)
 
+    @slow
     def test_deberta(self):
         case = case_of("deberta")
         model = case.export(transformers.AutoModelForMaskedLM)
         positions = case.weights["heads.mask_decoder.positions.embedding"]
         self.assertClose(case.means["loss"], mask_decoder_loss(case, model, positions))
 
+    @slow
     def test_deberta_v3(self):
         case = case_of("deberta_v3")
         generator = case.export(transformers.AutoModelForMaskedLM, "--generator")
@@ -222,6 +228,7 @@ class ReferencesTest(parameterized.TestCase):
         self.assertAlmostEqual(best.score / (score * chances[ends].sum().item()), 1, delta=1e-3)
 
     @parameterized.parameters("electra", "deberta_v3", "deberta", "t5")
+    @slow
     def test_an_export_comes_back_with_all_it_needs_to_fill_blanks(self, name):
         case = case_of(name)
         case.ours.export(out := toy_run.scratch())

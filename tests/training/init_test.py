@@ -24,6 +24,7 @@ from tests.hub.references import (
     transformers,
     write_tensors,
 )
+from tests.marks import slow
 from tests.text.tokenizers.samples import SIZE, assert_same_ids, assert_same_queries, corpus
 
 from tests.hub import peer  # isort: skip  Only after the check that PyTorch is there.
@@ -128,6 +129,7 @@ class InitTest(StartCase):
     def setup_from(self, settings):
         return Experiment.of(config_for(self.directory, {"init": str(self.source)} | settings))
 
+    @slow
     def test_a_classifier_refuses_to_fill_until_a_run_has_trained_a_new_head(self):
         save_reference(self.source, "roberta", "classify", num_hidden_layers=1)
         with self.assertRaisesRegex(UserError, "no trained masked-LM head"):
@@ -167,6 +169,7 @@ class InitTest(StartCase):
         with self.assertRaisesRegex(UserError, f"data.length={usable + 1} is beyond the model's {usable}"):
             self.setup_from({"data.length": usable + 1})
 
+    @slow
     def test_a_longer_phase_starts_afresh_from_the_learned_positions(self):
         learned = SMALL | {"model.learned_positions": True, "model.relative_positions": "none"}
         first = mlm.train(config_for(self.directory, learned | {"data.length": 128}), self.source).loaded
@@ -183,6 +186,7 @@ class InitTest(StartCase):
         self.assertLess(moved.max(), 1.05e-3)
 
 
+@slow
 class FromNothingTest(StartCase):
     @parameterized.named_parameters(
         ("sentencepiece", {"tokenizer.lowercase": True, "model.activation": "silu"}, "modernbert"),
