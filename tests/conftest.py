@@ -10,8 +10,11 @@ from absl.testing import absltest  # noqa: F401  It defines the flag test_tmpdir
 import tests
 
 
-def pytest_configure():
-    """Workers share compiled programs, and no other files."""
+def pytest_configure(config):
+    """Workers share compiled programs, and no other files. Nor cores, on which XLA's idle threads spin."""
+    if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[int(worker["workerid"][2:]) % len(cores) :: worker["workercount"]])
     scratch = tests.own_directory()
     os.environ["MLM_CACHE"] = f"{scratch}/cache"
     flags.FLAGS.mark_as_parsed()
