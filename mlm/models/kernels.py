@@ -91,7 +91,8 @@ def _row_by_row(compute: Compute, *inputs: Array) -> Array:
     kept = jnp.bfloat16 if compute.dtype == jnp.bfloat16 else jnp.float32  # As the next product takes them.
 
     def attend(row: tuple[list[Array], Array]) -> Array:
-        return _all_rows(compute, *row[0], row[1], heads_first=True).astype(kept)
+        (query, key, value), visible = row
+        return _all_rows(compute, query, key, value, visible, heads_first=True).astype(kept)
 
     by_head = [transposed(x.astype(kept), (0, 2, 1, 3)) for x in vectors]
     return transposed(jax.lax.map(attend, (by_head, visible)), (0, 2, 1, 3)).astype(compute.result)
