@@ -68,20 +68,20 @@ class Evaluation:
         It is empty if the rows are so few that nothing in them was chosen. Each host reads its own rows,
         and all get the figures.
         """
-        overall: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
+        overall: dict[str, Any] = collections.defaultdict(float)
         by_source: dict[str, float] = {}
         done, total = 0, sum(len(source.rows.indices) for source in self._sources)
         with self._mesh.active(), Progress("Evaluating", total, unit="rows") as progress:
             weights, places = self._mesh.place(weights), self._mesh.local_rows(self._batch)
             for source in self._sources:
-                sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
+                sums: dict[str, Any] = collections.defaultdict(float)
                 table = self._mesh.replicate(source.log_frequencies)
                 for number, part in enumerate(source.rows.batches(self._batch, places), 1):
                     batch, terms = self._corrupt(*self._mesh.split_local(part), table)
                     terms |= {} if weights is None else self._terms(weights, self._objective.frozen, batch)
                     for name, term in self._mesh.fetch(terms).items():
-                        sums[name] += term
-                        overall[name] += term
+                        sums[name] += np.array(term, float)
+                        overall[name] += np.array(term, float)
                     progress.update(done + min(number * self._batch, len(source.rows.indices)))
                 done += len(source.rows.indices)
                 means = self._objective.means(sums) if source.name else {}

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,8 @@ from mlm.objectives.terms import BASELINE, Batch, Term, cross_entropy
 from mlm.text.tokenizers import Tokenizer
 
 FEWEST_REPLACED = 0.1  # As a share of the chosen tokens.
+LEAST_AUC = 0.55
+_BINS, _REACH = 2_048, 16.0  # Of the histogram of the detector's logits, on either side of zero.
 
 
 class ReplacedTokens(MaskingObjective):
@@ -92,7 +95,8 @@ class ReplacedTokens(MaskingObjective):
         hidden = model.encoder(shown, segments, dropout_keys=dropout_keys)
         scores = model.logits("replaced", hidden, segments)[..., 0]
         flagged = real & (scores > 0)
-        return {
+        held_out = {"detection_auc": _histogram(scores, replaced, real)} if dropout_keys is None else {}
+        return held_out | {
             "generator_loss": Term.of(losses, batch["counted"]),
             "generator_accuracy": Term.of(right, batch["counted"]),
             "replaced_share": Term.of(replaced, real),
@@ -104,6 +108,13 @@ class ReplacedTokens(MaskingObjective):
 
     def baselines(self, batch: Batch, log_frequencies: Array) -> dict[str, Term]:
         return {"generator_loss": Term.of(-log_frequencies[batch["targets"]], batch["counted"])}
+
+    def means(self, terms: Mapping[str, Any]) -> dict[str, float]:
+        means = super().means({name: term for name, term in terms.items() if name != "detection_auc"})
+        replaced, tokens = np.array(terms.get("detection_auc", [[0], [0]]), float)
+        if 0 < replaced.sum() < tokens.sum():
+            means |= {"detection_auc": _auc(replaced, tokens - replaced), BASELINE + "detection_auc": 0.5}
+        return means
 
     def derive(self, means: dict[str, float]) -> dict[str, float]:
         """Detection is set against the share replaced alone, and against always answering "original"."""
@@ -119,9 +130,9 @@ class ReplacedTokens(MaskingObjective):
 
     def warnings(self, metrics: Mapping[str, float]) -> list[str]:
         signs = super().warnings(metrics)
-        if metrics.get("detection_recall") == 0:
+        if metrics.get("detection_auc", 1) < LEAST_AUC:  # Recall says little: it is low early in good runs.
             signs.append(
-                'the encoder answers "original" for every token; it needs more steps, or has collapsed.'
+                "the encoder cannot tell replaced tokens apart; it needs more steps, or has collapsed."
             )
         if metrics.get("replaced_share", 1) < FEWEST_REPLACED * self.rate_at(None):
             signs.append(
@@ -129,6 +140,18 @@ class ReplacedTokens(MaskingObjective):
                 "text by heart. Add text, or lower generator.width_share."
             )
         return signs
+
+
+def _histogram(scores: Array, replaced: Array, real: Array) -> Term:
+    """The replaced tokens and all tokens in each bin of scores. Unlike ranks, these add up over batches."""
+    bins = jnp.clip((scores + _REACH) * (_BINS / 2 / _REACH), 0, _BINS - 1).astype(jnp.int32)
+    return Term(*(jnp.zeros(_BINS).at[bins].add(counted & real) for counted in (replaced, real)))
+
+
+def _auc(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """The area under the ROC curve, from counts by rising score. A tie counts half."""
+    below = negatives.cumsum() - negatives / 2
+    return float(positives @ below / (positives.sum() * negatives.sum()))
 
 
 def _inserted(samples: Array, batch: Batch) -> Array:

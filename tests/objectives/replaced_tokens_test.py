@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
+from sklearn.metrics import roc_auc_score
 
+from mlm.objectives.replaced_tokens import _histogram
 from tests import recipes
 
 TABLE = "encoder.embeddings.tokens.embedding"
@@ -43,16 +45,25 @@ class ReplacedTokensTest(parameterized.TestCase):
         self.assertLess(missed, batch["chosen"].sum())
         self.assertEqual(terms["replaced_share"], (missed, (batch["segments"] > 0).sum()))
 
+    def test_the_auc_of_batches_added_up_is_scikit_learns_of_all_their_real_tokens(self):
+        rng, objective = np.random.default_rng(0), recipes.setup("electra").objective
+        replaced, real = rng.random((2, 3, 8, 50)) < [[[[0.12]]], [[[0.9]]]]
+        scores = (rng.normal(size=real.shape) + replaced) * [[[0.5]], [[2]], [[9]]] - 2
+        sums = sum(np.array(_histogram(*batch)) for batch in zip(scores, replaced, real, strict=True))
+        found = objective.means({"detection_auc": sums})["detection_auc"]
+        self.assertAlmostEqual(found, roc_auc_score(replaced[real], scores[real]), delta=1e-3)
+        self.assertNotIn("detection_auc", objective.means({"detection_auc": ([0, 0], [3, 4])}))
+
     def test_collapse_is_named(self):
         objective = recipes.setup("electra").objective
-        sums = {"replaced_share": (1, 8), "detection_loss": (0.38, 1), "detection_recall": (0, 5)}
+        sums = {"replaced_share": (1, 8), "detection_loss": (0.38, 1), "detection_auc": ([1, 1], [8, 8])}
         metrics = objective.means(sums)
         self.assertAlmostEqual(metrics["baseline_detection_loss"], math.log(8) / 8 + 7 / 8 * math.log(8 / 7))
         self.assertEqual(metrics["baseline_detection_accuracy"], 7 / 8)
-        no_better, always_original = objective.warnings(metrics)
+        no_better, at_chance = objective.warnings(metrics)
         self.assertIn("detection_loss is no better than its baseline", no_better)
-        self.assertIn('"original" for every token', always_original)
-        healthy = sums | {"detection_loss": (0.3, 1), "detection_recall": (1, 5)}
+        self.assertIn("cannot tell replaced tokens apart", at_chance)
+        healthy = sums | {"detection_loss": (0.3, 1), "detection_auc": ([0, 2], [12, 4])}
         self.assertEmpty(objective.warnings(objective.means(healthy)))
         self.assertIn("little to detect", objective.warnings({"replaced_share": 0.01})[0])
 
