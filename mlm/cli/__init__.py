@@ -36,12 +36,11 @@ VERBS = {
     "export": "write a model for transformers or ONNX Runtime",
     "cache": "list what the cache holds, or prune it",
 }
-_WITHOUT_COMPILATION_CACHE = ("prepare", "show", "tokenizer", "plan", "export", "cache")
+_WITHOUT_STEPS = ("prepare", "show", "tokenizer", "plan", "export", "cache")
 
 
 def main() -> None:
     """Runs the command line, and exits with its status."""
-    process.keep_freed_memory()
     process.allow_many_files()
     process.collect_garbage_seldom()
     sys.unraisablehook = _hide_late_callbacks
@@ -102,7 +101,8 @@ def _dispatch(arguments: list[str], trust_code: bool) -> None:
     module.add_arguments(parser)
     parsed = parser.parse(arguments)
     sweep_cache()
-    if verb not in _WITHOUT_COMPILATION_CACHE:
+    if verb not in _WITHOUT_STEPS:
+        process.keep_freed_memory()
         process.cache_compilations()
     with trusting(*[parsed.config] if "config" in parsed else [], any_code=trust_code):
         module.run(parsed)

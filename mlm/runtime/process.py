@@ -20,17 +20,23 @@ else:
     from backports import zstd
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 _OPEN_FILES = 10_000
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from handing each step's scratch memory back, only to fault it in again on the next."""
+    """Stops glibc from handing each step's scratch memory back, only to fault it in again on the next.
+
+    Call it before JAX first computes. A CPU's programs then run in the thread that calls them.
+    """
     if platform.libc_ver()[0] == "glibc":
+        import jax
+
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_ARENA_MAX, 1)  # Other threads' arenas map large blocks afresh whatever the above say.
+        # Only the main thread's arena keeps large blocks. Sharing it would queue the compiler's threads.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def collect_garbage_seldom() -> None:

@@ -10,24 +10,25 @@ from absl.testing import absltest
 
 from mlm.runtime import process
 
-PAGE_FAULTS_OF_A_SECOND_ALLOCATION = """
-import resource
+PAGE_FAULTS_OF_A_LATER_STEP = """
+import resource, jax, numpy as np
 from mlm.runtime import process
 
 process.keep_freed_memory()
-bytearray(64 << 20)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-bytearray(64 << 20)
+square = jax.jit(lambda x: jax.lax.optimization_barrier(x[:, None] * x)[5, 7])
+for _ in range(4):  # Until the heap has grown to its size.
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    square(np.ones(5_000, np.float32)).block_until_ready()
 print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
 
 
 class KeepFreedMemoryTest(absltest.TestCase):
     @absltest.skipUnless(platform.libc_ver()[0] == "glibc", "The settings are glibc's.")
-    def test_freed_memory_is_not_faulted_in_again(self):
-        command = [sys.executable, "-c", PAGE_FAULTS_OF_A_SECOND_ALLOCATION]
+    def test_a_steps_scratch_memory_is_not_faulted_in_again(self):
+        command = [sys.executable, "-c", PAGE_FAULTS_OF_A_LATER_STEP]
         faults = subprocess.check_output(command, cwd=Path(process.__file__).parents[2])
-        self.assertLess(int(faults), 16)  # Fresh memory takes 32 even in huge pages.
+        self.assertLess(int(faults), 16)  # Fresh memory takes 48 even in huge pages.
 
     def test_other_c_libraries_are_left_alone(self):
         with mock.patch("platform.libc_ver", return_value=("", "")), mock.patch("ctypes.CDLL") as library:
