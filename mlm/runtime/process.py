@@ -39,6 +39,12 @@ def keep_freed_memory() -> None:
         jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+def release_freed_memory() -> None:
+    """Hands back what the compiler's threads have freed, which no step could use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def collect_garbage_seldom() -> None:
     """Importing, tracing and reading examples make objects by the million, which each collection searches."""
     gc.set_threshold(100_000)

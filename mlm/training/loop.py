@@ -18,6 +18,7 @@ from mlm.objectives.terms import BASELINE
 from mlm.optim.schedule import learning_rate
 from mlm.pipeline.packing import Rows
 from mlm.runtime.hosts import Hosts, Poll, StopRequest
+from mlm.runtime.process import release_freed_memory
 from mlm.runtime.profiling import Profile
 from mlm.training.budget import steps_between_saves
 from mlm.training.callbacks import Callbacks
@@ -137,6 +138,7 @@ class Loop:
         rows = self.mesh.split_local(own_rows)
         self.utilisation.flops(rows)
         self.step.compile(rows)
+        release_freed_memory()
         self.hosts.wait()  # A first collective gives up on a host that is still compiling.
         self._window = Window()
 
