@@ -22,6 +22,7 @@ def get_config(size: str = "") -> mlm.Config:
     config.tokenizer.kind = "wordpiece"
     config.model.update(mlm.BERT_BLOCK)  # Post-LN, learned absolute positions, GELU, dropout 0.1.
     config.model.token_types = 2  # Segment embeddings.
+    config.start.update(mlm.INFORMED_START)  # `start.random=true` gives the paper's initialisation.
 
     # Optimiser: AdamW, with warm-up and a linear decay.
     config.optimizer.beta2 = 0.999

@@ -24,6 +24,7 @@ def get_config(size: str = "") -> mlm.Config:
     config.model.norm_epsilon = 1e-5
     config.model.token_types = 1
     config.model.offset_by_padding = True  # Position ids begin after the padding id, as in fairseq.
+    config.start.update(mlm.INFORMED_START)  # `start.random=true` gives the paper's initialisation.
 
     # Optimiser: AdamW, with warm-up and a linear decay.
     config.optimizer.beta2 = 0.98

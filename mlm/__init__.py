@@ -10,12 +10,20 @@ if TYPE_CHECKING:
     from mlm.analysis.report.page import report
     from mlm.analysis.suite import suite
     from mlm.api import load, train
-    from mlm.config import BERT_BLOCK, DEBERTA_BLOCK, T5_BLOCK, Config, default_config, load_config
+    from mlm.config import (
+        BERT_BLOCK,
+        DEBERTA_BLOCK,
+        INFORMED_START,
+        T5_BLOCK,
+        Config,
+        default_config,
+        load_config,
+    )
     from mlm.inference.tower import TextTower
     from mlm.training.experiment import Experiment
 
 _HOMES = {
-    **dict.fromkeys(("BERT_BLOCK", "DEBERTA_BLOCK", "T5_BLOCK"), "config"),
+    **dict.fromkeys(("BERT_BLOCK", "DEBERTA_BLOCK", "T5_BLOCK", "INFORMED_START"), "config"),
     **dict.fromkeys(("Config", "default_config", "load_config"), "config"),
     **dict.fromkeys(("load", "train"), "api"),
     "compare": "analysis.compare.comparison",

@@ -63,6 +63,9 @@ T5_BLOCK = {
 }
 """Raffel et al. 2020, as v1.1 has it."""
 
+INFORMED_START = {"token_vectors": True, "gain": 3.0, "local_attention": True}
+"""Embeddings from co-occurrence counts, and attention that begins on the neighbouring tokens."""
+
 
 def default_config(size: str = "") -> Config:
     """A locked config, so that a mistyped key is an error. With no `size`, it is `base` on real text."""
@@ -130,7 +133,7 @@ def default_config(size: str = "") -> Config:
             "swap_rounds": 30,
         },
         "model": _model_settings(),
-        "start": {"token_vectors": False, "gain": 1.0, "local_attention": False},
+        "start": {"token_vectors": False, "gain": 1.0, "local_attention": False, "random": False},
         "heads": {"mask_decoder": False, "detector_sees_first": False},
         "generator": {"width_share": placeholder(float), "depth_share": 1.0, "embeddings": "shared"},
         "task": {

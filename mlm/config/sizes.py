@@ -107,11 +107,15 @@ def _choose_start(config: Config) -> None:
     is_new, model, start = not inherits_shape(config), config.model, config.start
     if config.optimizer.kind == "auto":
         config.optimizer.kind = "muon" if is_new else "adamw"
-    has_room = model.relative_positions == "rotary" and model.attention_bias is not False and model.key_bias
-    start.token_vectors &= is_new
+    is_rotary, is_informed = model.relative_positions == "rotary", is_new and not start.random
+    has_biases = model.attention_bias is not False and model.key_bias
+    start.token_vectors &= is_informed
     start.gain = start.gain if start.token_vectors else 1.0
-    start.local_attention &= is_new and has_room
-    fill(config, {"model.attention_bias": start.local_attention, "train.decay": 0.5 if is_new else 1.0})
+    start.local_attention &= is_informed and (
+        has_biases if is_rotary else model.learned_positions and model.embedding_norm
+    )
+    fill(config, {"model.attention_bias": start.local_attention and is_rotary})
+    fill(config, {"train.decay": 0.5 if is_new else 1.0})
 
 
 def start_plainly(config: Config) -> None:

@@ -9,62 +9,44 @@ from jax.experimental import multihost_utils
 from mlm.config import Config
 from mlm.console import log
 from mlm.models.architecture import Architecture, HeadSpec
-from mlm.models.model import TOKEN_TABLE, ModelDef
-from mlm.models.positions import rotary_speeds
+from mlm.models.model import TOKEN_TABLE
+from mlm.objectives.local_attention import local_attention_biases, position_width, sinusoid_weights
 from mlm.objectives.packed_text import PackedText
 
 NOISE = 0.25  # In a token vector, so that no two are the same.
-PEAK_SCORE = 16  # Of a head's favourite neighbour, in nats above a token that is far away.
 
 
 def informed_weights(
     config: Config, stacks: Sequence[Architecture], heads: Mapping[str, HeadSpec], data: Any
 ) -> dict[str, Any]:
     """`stacks` are the model's architecture, and then any generator's, which shares the token table."""
-    weights = {}
+    arch, weights, rng = stacks[0], {}, np.random.default_rng(config.seed)
+    is_rotary = arch.relative_positions == "rotary"
+    taken = position_width(stacks) if config.start.local_attention and not is_rotary else 0
+    shape = arch.vocab_size, arch.embedding_width - taken
     if config.start.token_vectors:
         log.info("Counting the tokens' neighbours, for their first vectors.")
         # Hosts with other processors would round differently, and their copies must be the same.
-        weights[TOKEN_TABLE] = multihost_utils.broadcast_one_to_all(
-            _token_table(stacks[0], data, config.seed)
-        )
+        weights[TOKEN_TABLE] = multihost_utils.broadcast_one_to_all(_counted_vectors(*shape, data, rng))
         # The table acts as if it were larger by the gain: here in the logits, and through a lower rate.
         # One that really was would hardly move in fine-tuning.
-        gains = np.full(stacks[0].embedding_width, config.start.gain, np.float32)
+        gains = np.full(arch.embedding_width, config.start.gain, np.float32)
         weights |= {f"heads.{n}.norm.scale": gains.copy() for n, h in heads.items() if h.tied and h.norm}
-    if config.start.local_attention:
+    elif taken:
+        weights[TOKEN_TABLE] = rng.standard_normal(shape, np.float32)
+    if weights:
+        std = 1 if arch.init_by_fan_in else arch.init_std
+        weights[TOKEN_TABLE] = np.pad(std * weights[TOKEN_TABLE], [(0, 0), (taken, 0)])
+    if taken or (config.start.local_attention and is_rotary):
         for prefix, stack in zip(("", "heads.generator."), stacks, strict=False):
-            weights |= {prefix + name: bias for name, bias in local_attention_biases(stack).items()}
+            own = sinusoid_weights(stack, taken, rng) if taken else local_attention_biases(stack)
+            weights |= {prefix + name: array for name, array in own.items()}
     return weights
 
 
-def local_attention_biases(architecture: Architecture) -> dict[str, np.ndarray]:
-    """Query and key biases with which the heads favour the tokens at +1, -1, +2, -2 and so on.
-
-    Rotary positions turn two constant vectors into scores that depend on distance alone. A query that is
-    already turned by some distance matches best the key that far away.
-    """
-    biases = {}
-    for path, layer in ModelDef.of(architecture, {}).attention_layers.items():
-        own = layer.architecture
-        heads = np.arange(own.heads)[:, None]
-        distances = (-1) ** heads * (1 + heads // 2)
-        speeds = rotary_speeds(own.head_width, own.rotary_base_of(layer.window))
-        # The fast pairs tell neighbours apart, so they get the weight. The slow ones stay free for content.
-        scores = PEAK_SCORE * speeds / speeds.sum()
-        lengths = np.sqrt(scores * (own.head_width**0.5 if own.scale_attention else 1))
-        for name, angles in {"query": distances * speeds, "key": 0 * distances * speeds}.items():
-            bias = np.hstack([lengths * np.cos(angles), lengths * np.sin(angles)])
-            biases[f"{path}.{name}.bias"] = bias.astype(np.float32).ravel()
-    return biases
-
-
-def _token_table(architecture: Architecture, data: PackedText, seed: int) -> np.ndarray:
+def _counted_vectors(vocabulary: int, width: int, data: PackedText, rng: np.random.Generator) -> np.ndarray:
     from mlm.objectives import token_vectors  # SciPy's sparse arrays are slow to import.
 
-    vocabulary, rng = architecture.vocab_size, np.random.default_rng(seed)
     sample = data.sample(min(token_vectors.TOKENS_PER_ID * vocabulary, token_vectors.MAX_TOKENS))
-    counts = token_vectors.count_neighbours(sample, vocabulary)
-    vectors = token_vectors.token_vectors(counts, architecture.embedding_width, rng)
-    table = vectors + NOISE * rng.standard_normal(vectors.shape, np.float32)
-    return table if architecture.init_by_fan_in else architecture.init_std * table
+    vectors = token_vectors.token_vectors(token_vectors.count_neighbours(sample, vocabulary), width, rng)
+    return vectors + NOISE * rng.standard_normal(vectors.shape, np.float32)

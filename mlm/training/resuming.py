@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -117,11 +117,22 @@ def init_differences(record: Record, config: Config) -> list[str]:
     return [f"the weights of init are not what they were ({then}{f', then at @{commit}' if commit else ''})"]
 
 
-def with_data_version(config: Config, workdir: Workdir) -> Config:
-    """A run that an earlier release saved goes on under that release's rules for its data."""
-    if workdir.has_run() and workdir.saved_steps() and workdir.record().config["data"].get("version") == 1:
-        config = copy.deepcopy(config)
+def as_it_began(config: Config, workdir: Workdir) -> Config:
+    """A run that an earlier release saved goes on under that release's rules for its data and its start."""
+    if not (workdir.has_run() and workdir.saved_steps()):
+        return config
+    recorded = flatten(workdir.record().config)
+    config = with_earlier_start(config, recorded)
+    if recorded.get("data.version") == 1:
         config.data.version = 1
+    return config
+
+
+def with_earlier_start(config: Config, recorded: Mapping[str, Any]) -> Config:
+    """A copy of `config`. Before `start.random` was a setting, recipes with learned positions began so."""
+    config = copy.deepcopy(config)
+    if "start.random" not in recorded and recorded.get("model.learned_positions"):
+        config.update_from_flattened_dict({k: x for k, x in recorded.items() if k.startswith("start.")})
     return config
 
 

@@ -48,7 +48,7 @@ def run(config: Config, workdir: str | os.PathLike[str] | None = None, *, extend
         config.teacher = str(run(teacher, directory.path.parent / f"{directory.path.name}-teacher"))
     with joined(Cluster(**config.hosts)) as hosts:
         check_accelerator()
-        config = resuming.with_data_version(config, directory)
+        config = resuming.as_it_began(config, directory)
         settings = {key: str(value) for key, value in flatten(config).items() if key not in _OWN_TO_A_HOST}
         hosts.check_same(settings, "give every host the same config and flags.")
         config, maker = find_maker(config)

@@ -17,6 +17,7 @@ from mlm.analysis.runs import Run
 from mlm.analysis.suite_tasks import find_tasks
 from mlm.cli.compare import described
 from mlm.config import flatten, resolve
+from mlm.objectives.text_data import Texts
 from mlm.training.experiment import Experiment
 from tests import recipes, toy_run
 from tests.marks import slow
@@ -165,6 +166,17 @@ class MistakesTest(parameterized.TestCase):
 
 
 class BudgetTest(absltest.TestCase):
+    def test_a_stored_variant_from_before_its_recipe_had_an_informed_start_keeps_its_steps(self):
+        root, config = toy_run.scratch(), toy_run.config({"model.learned_positions": True})
+        shared = {"tokenizer": str(toy_run.unbroken()[0]), "budget": Budget("tokens", 512), "root": root}
+        now = variant.Variant("toy", config, texts := Texts.of(config), **shared).settings
+        then = {key: value for key, value in now.items() if key != "start.random"}
+        then |= {"start.token_vectors": False, "start.gain": 1.0, "start.local_attention": False}
+        (root / "toy").mkdir()
+        (root / "toy/settings.json").write_text(json.dumps({"settings": then, "steps": 77, "length": 8}))
+        (stored := variant.Variant("toy", config, texts, **shared)).settle()
+        self.assertEqual(stored.steps, 77)
+
     def test_the_flops_that_a_run_logged_buy_its_steps(self):
         spent = Run(toy_run.unbroken()[0]).latest("flops")
         self.assertEqual(Budget("flops", spent).steps(Experiment.of(toy_run.config())), toy_run.STEPS)

@@ -8,7 +8,8 @@ from absl.testing import absltest, parameterized
 from mlm.models.attention import Context
 from mlm.models.dropout import Dropout
 from mlm.models.model import TOKEN_TABLE, ModelDef
-from mlm.objectives.informed_start import local_attention_biases
+from mlm.objectives.informed_start import informed_weights
+from mlm.objectives.local_attention import local_attention_biases
 from mlm.objectives.token_vectors import count_neighbours, token_vectors
 from mlm.optim.optimizer import rate_factors
 from mlm.training.experiment import Experiment
@@ -107,6 +108,30 @@ class LocalAttentionTest(parameterized.TestCase):
         setup = recipes.new_setup("mlm_base", changes)
         self.assertFalse(setup.config.start.local_attention)
         self.assertNotIn("encoder.blocks.0.attention.query.bias", setup.first_weights())
+
+    @parameterized.parameters(
+        ("roberta", {"start.token_vectors": False, "model.norm_place": "pre"}),
+        ("bert", {"model.embedding_width": 128}),
+        ("electra", {}),
+    )
+    def test_with_learned_positions_most_tokens_attend_to_each_heads_neighbour(self, name, changes):
+        shape = {"model.width": 256, "model.heads": 4, "model.layers": 2, "model.init_std": None}
+        setup = recipes.new_setup(name, shape | changes)
+        tokens = setup.data.batches[0]["tokens"][:1, :12].repeat(4, axis=1)
+
+        @jax.jit
+        def favourites(weights):
+            model = setup.model_def.bind(weights)
+            encoder = model.heads["generator"].encoder if name == "electra" else model.encoder
+            return [encoder.trace(tokens).scores(layer)[0][0].argmax(axis=-1) for layer in (0, 1)]
+
+        distances = np.median(np.array(favourites(setup.first_weights())) - np.arange(48), axis=-1)
+        np.testing.assert_array_equal(distances, [[1], [-1]] if name == "electra" else [[1, -1, 2, -2]] * 2)
+
+    def test_one_setting_gives_the_papers_random_start(self):
+        setup = recipes.new_setup("bert", {"start.random": True})
+        self.assertEmpty(informed_weights(setup.config, setup.stacks, setup.heads, setup.data))
+        self.assertEqual(set(rate_factors(setup.model_def.shapes, 1, setup.config).values()), {1})
 
     def test_a_generator_starts_with_it_too(self):
         weights = recipes.new_setup("mlm_base", {"objective": "replaced_tokens"}).first_weights()

@@ -182,6 +182,16 @@ class ChangeTest(parameterized.TestCase):
             self.assertIn("after step 3 of 24", toy_run.train(workdir).err)
         self.assertEqual({call.args[-1] for call in batches.call_args_list}, {1})
 
+    def test_a_run_from_before_its_recipe_had_an_informed_start_goes_on_without(self):
+        changes = {"model.learned_positions": True, "model.relative_positions": "none"}
+        with toy_run.signalled(signal.SIGINT, during=3):
+            toy_run.train(workdir := toy_run.scratch(), changes | {"start.random": True})
+        self.assertRegex(toy_run.train(workdir, changes).err, "error: .*start.* was")
+        config = json.loads((workdir / "config.json").read_text())
+        del config["start"]["random"]
+        (workdir / "config.json").write_text(json.dumps(config))
+        self.assertIn("after step 3 of 24", toy_run.train(workdir, changes).err)
+
     def test_a_run_that_saved_nothing_gives_way_to_other_settings(self):
         workdir = toy_run.copy(up_to=0)
         self.assertEqual(toy_run.train(workdir, {"train.steps": 2}).status, 0)

@@ -23,12 +23,12 @@ from mlm.training.budget import MAX_STEPS, seconds_per_step
 from mlm.training.costs.flops import Utilisation
 from mlm.training.costs.footprint import explain_out_of_memory, fit_to_memory
 from mlm.training.experiment import Experiment
-from mlm.training.resuming import is_free
+from mlm.training.resuming import is_free, with_earlier_start
 from mlm.training.run import run
 from mlm.workdir.directory import Workdir
 
 COSTS = ("tokens", "flops", "minutes")
-_DIVERGED = "diverged"
+_DIVERGED, _SETTINGS = "diverged", "settings.json"
 _LONGEST_DIRECTORY = 100
 _TIMED_SHARE = 0.1
 _MAX_SECONDS_TIMED = 30
@@ -79,7 +79,8 @@ class Variant:
         self, name: str, config: Config, texts: Texts, *, tokenizer: str, budget: Budget, root: Path
     ) -> None:
         self.name, self.directory = name, root / directory_name(name)
-        self._config, self._budget = copy.deepcopy(config), budget
+        self._saved = stored.read(self.directory / _SETTINGS, settings=dict, steps=int, length=int)
+        self._config, self._budget = with_earlier_start(config, self._saved.get("settings", {})), budget
         self._config.train.update(dict.fromkeys(BUDGETS))
         plain = flatten(default_config().tokenizer)  # The shared tokenizer takes the place of its own.
         self._config.tokenizer.update(plain | {"add_words": config.tokenizer.add_words})
@@ -98,8 +99,7 @@ class Variant:
 
     def settle(self) -> None:
         """Checks the config, reads its text and counts its steps, unless an earlier call has."""
-        file = self.directory / "settings.json"
-        saved = stored.read(file, settings=dict, steps=int, length=int)
+        file, saved = self.directory / _SETTINGS, self._saved
         fixed = {key: value for key, value in self.settings.items() if self._matters(key)}
         try:
             stored.check_unchanged(self.directory, saved.get("settings", {}), fixed)
