@@ -32,7 +32,9 @@ def local_attention_biases(architecture: Architecture) -> dict[str, np.ndarray]:
 
 def position_width(stacks: Sequence[Architecture]) -> int:
     """The dimensions that learned positions have to themselves: at most a quarter of any stack's."""
-    sizes = (min(each.width // 8, each.embedding_width // 8, each.head_width // 2) for each in stacks)
+    layers = (layer for each in stacks for layer in ModelDef.of(each, {}).attention_layers.values())
+    shapes = [*stacks, *(layer.architecture for layer in layers)]  # A user's block may have other heads.
+    sizes = (min(each.width // 8, each.embedding_width // 8, each.head_width // 2) for each in shapes)
     return 2 * min(len(_SPEEDS), *sizes)
 
 
@@ -44,9 +46,7 @@ def sinusoid_weights(
     angles = np.arange(arch.position_offset + arch.max_length)[:, None] * speeds
     radius, others = _POSITION_SIZE * 2**0.5, arch.embedding_width - width
     tables = {
-        "positions": np.hstack(
-            [radius * np.cos(angles), radius * np.sin(angles), np.zeros((len(angles), others))]
-        ),
+        "positions": np.pad(radius * np.hstack([np.cos(angles), np.sin(angles)]), [(0, 0), (0, others)]),
         "types": np.pad(rng.normal(0, 0.25, (arch.token_types, others)), [(0, 0), (width, 0)]),
     }
     std = 1 if arch.init_by_fan_in else arch.init_std

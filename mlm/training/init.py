@@ -160,10 +160,11 @@ def first_weights(
 ) -> Weights:
     """Pretrained weights where there are any, else the objective's head start, else random ones."""
     given, shapes = head_start | pretrained, model_def.shapes
-    # A weakly typed head start would change its type in the first step, which would then compile again.
-    known = {name: given[name].astype(np.float32, copy=False) for name in shapes if name in given}
+    known = {name: given[name] for name in shapes if name in given}
     if lacking := {name: mesh.sharding(name, shape) for name, shape in shapes.items() if name not in known}:
         known |= model_def.initialise(jax.random.key(seed), lacking)
+    # A weakly typed weight would change its type in the first step, which would then compile again.
+    known = {name: x.astype(np.float32, copy=False) for name, x in known.items()}
     weights = mesh.place(known)
     for table, leader in followed_tables(shapes).items():
         if leader not in pretrained:

@@ -48,6 +48,10 @@ class CustomBlockTest(parameterized.TestCase):
         resumed = mlm.train(toy_run.config(changes), copy)
         np.testing.assert_equal(*jax.device_get([resumed.loaded.weights, model.loaded.weights]))
 
+    def test_no_first_weight_is_weakly_typed_so_the_step_compiles_once(self):
+        weights = mlm.Experiment.of(toy_run.config(BRIEF)).first_weights()
+        self.assertEmpty([name for name, array in weights.items() if array.weak_type])
+
     def test_its_own_weights_learn_and_its_attention_starts_local_and_can_be_read(self):
         model = trained()[0]
         self.assertNotEqual(model.loaded.weights["encoder.blocks.0.gain"], 0.5)
