@@ -50,7 +50,7 @@ class StackedTest(parameterized.TestCase):
     @parameterized.parameters("bert", "deberta_v3", "t5")
     def test_decay_shrinks_stacked_matrices_and_moves_no_stacked_bias_or_norm(self, name):
         setup = recipes.new_setup(name, SCANNED)
-        setup.config.optimizer.weight_decay = 0.5
+        setup.config.optimizer.weight_decay, setup.config.start.gain = 0.5, 1.0
         optimizer, model_def = make_optimizer(setup.config, 4, 1.0), setup.model_def
         ones = {name: np.ones((len(members(name)), 2), np.float32) for name in model_def.stacked_shapes}
         updates, _ = optimizer.update(jax.tree.map(np.zeros_like, ones), optimizer.init(ones), ones)

@@ -64,12 +64,12 @@ class MinutesTest(absltest.TestCase):
             clock.now += each
             return update(state)
 
-        def compile_once(*arguments, real=TrainStep.compile):
+        def compile_once(*arguments, real=TrainStep._await_compiler):
             clock.now += pending.pop() if pending else 0
             return real(*arguments)
 
         self.enter_context(toy_run.on_each_step(tick))
-        self.enter_context(mock.patch.object(TrainStep, "compile", compile_once))
+        self.enter_context(mock.patch.object(TrainStep, "_await_compiler", compile_once))
         return clock
 
     def test_minutes_become_a_saved_number_of_steps_and_timing_leaves_no_trace(self):

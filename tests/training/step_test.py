@@ -75,9 +75,8 @@ class StepTest(absltest.TestCase):
 class UsersOptimizerTest(absltest.TestCase):
     @slow
     def test_with_scan_microbatches_a_skip_and_a_restore_it_moves_weights_as_a_plain_optax_loop_does(self):
-        setup = recipes.new_setup(
-            "bert", {"optimizer.kind": AWKWARD, "compute.scan": True, "model.layers": 4}
-        )
+        changes = {"optimizer.kind": AWKWARD, "compute.scan": True, "model.layers": 4}
+        setup = recipes.new_setup("bert", changes | {"start.random": True})  # A plain loop has no gain.
         step, directory = setup.step(), toy_run.scratch()
         state = step.start(setup.first_weights())
         self.assertIn("encoder.blocks.1:3:1.ffn.up.kernel", state.weights)
