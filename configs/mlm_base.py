@@ -27,9 +27,8 @@ def get_config(size: str = "") -> mlm.Config:
     config.model.attention_bias = None  # On where `local_attention` needs it.
 
     # Initialisation. docs/results/speedrun.md says what each of these is worth.
-    config.start.token_vectors = True  # Embeddings from co-occurrence counts.
-    config.start.gain = 3.0
-    config.start.local_attention = True  # Attention begins on the neighbouring tokens.
+    # Embeddings come from co-occurrence counts, and attention begins on the neighbouring tokens.
+    config.start.update(mlm.INFORMED_START)
 
     # Optimiser, with a warmup-stable-decay (WSD) schedule.
     config.optimizer.kind = "auto"  # Muon, or AdamW with `init`.

@@ -50,7 +50,7 @@ class TrainStep:
     ) -> None:
         self._config, self._objective, self._model_def, self._mesh = config, objective, model_def, mesh
         self._microbatches = microbatches
-        self._compiling: list[Future] = []
+        self._compiling: Future | None = None
         # A user's optimiser may decay, or take norms over, the rows that have no gradient.
         self._subset = subset if config.optimizer.kind in SHIPPED["optimizer.kind"] else WHOLE_TABLE
         weights: Any = {n: jax.ShapeDtypeStruct(x, jnp.float32) for n, x in model_def.stacked_shapes.items()}
@@ -157,12 +157,12 @@ class TrainStep:
 
         pool = ThreadPoolExecutor(1)
         with self._mesh.active():
-            self._compiling.append(pool.submit(compile, self.trace(rows).lower()))
+            self._compiling = pool.submit(compile, self.trace(rows).lower())
         pool.shutdown(wait=False)
 
     def _await_compiler(self) -> None:
-        while self._compiling:
-            self._compiling.pop().result()
+        if self._compiling:
+            self._compiling.result()
 
     def trace(self, rows: Mapping[str, Any]) -> jax.stages.Traced:
         """Traces the update as far as the jaxpr. The mesh must be `active`."""
