@@ -52,7 +52,8 @@ def run_ours(trial: Trial, steps: int, seed: int) -> Result:
         cold = {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/compiled"}
         _, seconds = python(str(ROOT / "main.py"), *flags, f"--workdir={scratch}/run", **cold)
         lines = list(map(json.loads, Path(scratch, "run/metrics.jsonl").read_text().splitlines()))
-    return Result(lines[-1]["valid_loss"], seconds, statistics.median(line["tokens_per_s"] for line in lines))
+    speed = statistics.median(line["tokens_per_s"] for line in lines)
+    return Result(lines[-1]["valid_masked_loss"], seconds, speed)
 
 
 def run_peer(trial: Trial, asked: argparse.Namespace, seed: int) -> Result:

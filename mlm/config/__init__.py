@@ -4,6 +4,7 @@ from mlm.config.defaults import (
     BERT_BLOCK,
     BUDGETS,
     DEBERTA_BLOCK,
+    FURTHER_LOSSES,
     INFORMED_START,
     T5_BLOCK,
     TASK_LENGTHS,

@@ -3,7 +3,7 @@
 import importlib.util
 import math
 
-from mlm.config.defaults import BUDGETS, Config, flatten
+from mlm.config.defaults import BUDGETS, FURTHER_LOSSES, Config, flatten
 from mlm.errors import UserError, suggest
 from mlm.models.architecture import CHOICES
 from mlm.plugins import SHIPPED, find_plugin
@@ -16,7 +16,7 @@ _LARGEST = 2**31 - 1  # Seeds, steps and row numbers travel as 32-bit integers.
 _RANGES = {
     (0, 1): (
         *(f"masking.{x}" for x in ("rate", "final_rate", "valid_rate", "span_stop")),
-        *("masking.mask_share", "masking.random_share"),
+        *("masking.mask_share", "masking.random_share", "data.sentences", "data.final_share"),
         *(f"distil.{x}" for x in ("final_share", "depth_share", "width_share", "swap_rate")),
         *(f"train.{x}" for x in ("layer_decay", "long_share", "warmup", "decay")),
         *("generator.width_share", "generator.depth_share"),
@@ -25,7 +25,7 @@ _RANGES = {
     (0, 10): ("data.alpha", "optimizer.weight_decay"),
     (0, 1_000): ("model.decoder_layers", "log.profile"),
     (0, 1_000_000): (
-        *(f"loss.{x}" for x in ("next_sentence", "span_boundary", "detection", "z")),
+        *(f"loss.{x}" for x in (*FURTHER_LOSSES, "detection", "z")),
         *(f"distil.{x}" for x in ("soft", "hard", "prediction", "cosine", "hidden", "attention")),
     ),
     (0, _LARGEST): ("seed", "hosts.index"),
@@ -91,6 +91,11 @@ def check(config: Config) -> None:
         raise UserError(
             f"masking.mask_share={masked} and masking.random_share={random} add up to more than 1; lower one."
         )
+    if config.data.sentences and (config.loss.next_sentence or config.objective == "span_corruption"):
+        other = "loss.next_sentence" if config.loss.next_sentence else "objective=span_corruption"
+        raise UserError(f"{other} frames its rows in a way of its own; set data.sentences=0.")
+    if config.loss.duplicates and config.heads.mask_decoder:
+        raise UserError("loss.duplicates does not combine with heads.mask_decoder; set loss.duplicates=0.")
     if config.init and config.tokenizer.path:
         raise UserError(
             f"init={config.init} brings the tokenizer that its weights were trained with; drop "

@@ -12,6 +12,8 @@ from mlm.models.architecture import Architecture
 Config: TypeAlias = ConfigDict
 
 BUDGETS = ("steps", "tokens", "minutes", "epochs")
+FURTHER_LOSSES = ("next_sentence", "span_boundary", "duplicates")
+"""Those that `masked_lm` can add to its own."""
 TEACHERS_OBJECTIVE = "teacher"
 """As `objective`, it stands for the task that the teacher was fine-tuned on, or else for `masked_lm`."""
 TASK_LENGTHS = {
@@ -91,8 +93,11 @@ def default_config(size: str = "") -> Config:
             "documents": "auto",
             "encoding": "utf-8",
             "length": placeholder(int),
+            "sentences": 0.0,
             "alpha": placeholder(float),
             "weights": "",
+            "final_weights": "",
+            "final_share": 0.2,
             "version": 2,
         },
         "tokenizer": {
@@ -115,7 +120,7 @@ def default_config(size: str = "") -> Config:
             "longest_span": 10,
             "mean_span": 3.0,
         },
-        "loss": {"next_sentence": 0.0, "span_boundary": 0.0, "detection": 50.0, "z": 1e-4},
+        "loss": dict.fromkeys(FURTHER_LOSSES, 0.0) | {"detection": 50.0, "z": 1e-4},
         "distil": {
             "soft": 1.0,
             "hard": 1.0,

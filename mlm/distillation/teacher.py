@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from mlm.config import (
     BUDGETS,
+    FURTHER_LOSSES,
     TEACHERS_OBJECTIVE,
     Config,
     check_lengths,
@@ -56,7 +57,7 @@ def load_teacher(config: Config) -> "Teacher | None":
         config.objective = task_of(loaded) or "masked_lm"
     if config.objective not in TAUGHT:
         raise UserError(f"objective={config.objective} cannot learn from a teacher; {', '.join(TAUGHT)} can.")
-    for term in ("next_sentence", "span_boundary"):
+    for term in FURTHER_LOSSES:
         if config.loss[term]:
             raise UserError(f"loss.{term} does not combine with a teacher; set loss.{term}=0.")
     if config.task.sizes:

@@ -7,7 +7,7 @@ from mlm.errors import UserError
 from mlm.hub.families import FAMILIES
 from mlm.hub.family import Family, numbered_labels
 from mlm.hub.loaded_model import LoadedModel
-from mlm.hub.settings import Config, write_options
+from mlm.hub.settings import Config, Setting, write_options
 from mlm.models.architecture import USAGE, Architecture, HeadSpec
 
 Described = Architecture | HeadSpec
@@ -50,6 +50,10 @@ def _fit(loaded: LoadedModel, family: Family) -> Fit:
     if inherited.get("model_type") != family.model_type:
         inherited = {}
     base = inherited | _token_ids(loaded)
+    pooling = family.heads["classify"].options["pooling"] if "classify" in family.heads else None
+    if "duplicates" in loaded.heads and isinstance(pooling, Setting):
+        # Each token knows whether it has a copy, and [CLS] has not learnt to gather that.
+        base = {**pooling.write("mean", architecture), **base}
     written = {"model_type": family.model_type, "dtype": "float32", **family.constants}
     written |= write_options(family.options, architecture, architecture)
     try:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import scipy.special
 
-from mlm.config import default_config, override
+from mlm.config import FURTHER_LOSSES, default_config, override
 from mlm.config.checks import check
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
@@ -33,7 +33,7 @@ _OBJECTIVE_OF_HEAD = {"masked_lm": "masked_lm", "generator": "replaced_tokens", 
 def evaluate(loaded: LoadedModel, corpus: Corpus, length: int | None) -> dict[str, float]:
     """Measures on all of `corpus` in float32, with the model's own masking if it was trained here.
 
-    The next-sentence and boundary losses are left out, so that masked language models can be compared.
+    A masked language model's further losses are left out, so that such models can be compared.
     """
     heads = [head for head in (*loaded.current_heads, *loaded.heads) if head in _OBJECTIVE_OF_HEAD]
     if not heads:
@@ -46,7 +46,7 @@ def evaluate(loaded: LoadedModel, corpus: Corpus, length: int | None) -> dict[st
     config.objective = _OBJECTIVE_OF_HEAD[heads[0]]
     loaded.warn_if_stale(heads[0])
     override(config, run.settings if run else {})
-    config.loss.next_sentence = config.loss.span_boundary = 0.0
+    config.loss.update(dict.fromkeys(FURTHER_LOSSES, 0.0))
     config.data.length = length
     check(config)
     loaded.architecture.check_length(length, "length")

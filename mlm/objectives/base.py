@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from mlm.config import Config
+from mlm.config import FURTHER_LOSSES, Config
 from mlm.config.sizes import continuing_rate, longest_row
 from mlm.console import log
 from mlm.errors import UserError
@@ -22,6 +22,7 @@ from mlm.objectives.evaluation import Evaluation, Measure
 from mlm.objectives.terms import BASELINE, Batch, Term
 from mlm.objectives.text_data import MadeUpTexts, Texts
 from mlm.pipeline.packing import PackedRows
+from mlm.pipeline.sentences import SentenceRows
 from mlm.runtime.mesh import Mesh
 from mlm.text.store.token_store import TokenStore
 from mlm.text.tokenizers import Tokenizer
@@ -54,6 +55,8 @@ class Objective(abc.ABC):
 
     def rows(self, store: TokenStore, length: int, source: str) -> PackedRows:
         """The rows that `corrupt` takes. `source` names the text in messages."""
+        if share := self.config.data.sentences:
+            return SentenceRows(store, length, self.tokenizer, share)
         return PackedRows(store, length, self.tokenizer.special)
 
     @abc.abstractmethod
@@ -215,8 +218,8 @@ def _check_heads(config: Config, wanted: dict[str, HeadSpec], heads: dict[str, H
 
 
 def refuse_further_losses(config: Config, reason: str) -> None:
-    """Refuses the next-sentence and span-boundary losses, which only masked LM has."""
-    for term in ("next_sentence", "span_boundary"):
+    """Refuses the losses that only masked LM has."""
+    for term in FURTHER_LOSSES:
         if config.loss[term]:
             raise UserError(
                 f"loss.{term} belongs to objective=masked_lm. With objective={config.objective} {reason}; "

@@ -1,4 +1,4 @@
-"""What a new encoder knows before its first step: which tokens are alike, and to look at its neighbours."""
+"""What a new encoder knows before its first step: which tokens are alike, and where to look."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from mlm.config import Config
 from mlm.console import log
 from mlm.models.architecture import Architecture, HeadSpec
 from mlm.models.model import TOKEN_TABLE
+from mlm.objectives.duplicates import code_width, duplicate_token_head, stem_codes
 from mlm.objectives.local_attention import local_attention_biases, position_width, sinusoid_weights
 from mlm.objectives.packed_text import PackedText
 
@@ -23,7 +24,8 @@ def informed_weights(
     arch, weights, rng = stacks[0], {}, np.random.default_rng(config.seed)
     is_rotary = arch.relative_positions == "rotary"
     taken = position_width(stacks) if config.start.local_attention and not is_rotary else 0
-    shape = arch.vocab_size, arch.embedding_width - taken
+    coded = code_width(arch) if config.start.local_attention and is_rotary and "duplicates" in heads else 0
+    shape = arch.vocab_size, arch.embedding_width - taken - coded
     if config.start.token_vectors:
         log.info("Counting the tokens' neighbours, for their first vectors.")
         # Hosts with other processors would round differently, and their copies must be the same.
@@ -32,8 +34,11 @@ def informed_weights(
         # One that really was would hardly move in fine-tuning.
         gains = np.full(arch.embedding_width, config.start.gain, np.float32)
         weights |= {f"heads.{n}.norm.scale": gains.copy() for n, h in heads.items() if h.tied and h.norm}
-    elif taken:
+    elif taken or coded:
         weights[TOKEN_TABLE] = rng.standard_normal(shape, np.float32)
+    if coded:
+        codes = stem_codes(data.objective.tokenizer, (arch.vocab_size, coded), rng)
+        weights[TOKEN_TABLE] = np.hstack([codes, weights[TOKEN_TABLE]])
     if weights:
         std = 1 if arch.init_by_fan_in else arch.init_std
         weights[TOKEN_TABLE] = np.pad(std * weights[TOKEN_TABLE], [(0, 0), (taken, 0)])
@@ -41,6 +46,9 @@ def informed_weights(
         for prefix, stack in zip(("", "heads.generator."), stacks, strict=False):
             own = sinusoid_weights(stack, taken, rng) if taken else local_attention_biases(stack)
             weights |= {prefix + name: array for name, array in own.items()}
+    if coded:
+        cls = weights[TOKEN_TABLE][data.objective.tokenizer.special.start]
+        weights |= duplicate_token_head(arch, weights, cls, rng)
     return weights
 
 

@@ -1,4 +1,4 @@
-"""The masked language model (Devlin et al. 2019), with the further losses of BERT and SpanBERT."""
+"""The masked language model (Devlin et al. 2019), with BERT's and SpanBERT's further losses, and ours."""
 
 import dataclasses
 import math
@@ -6,15 +6,18 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from mlm import masking
-from mlm.config import Config
+from mlm.config import FURTHER_LOSSES, Config
 from mlm.errors import UserError
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec, masked_lm_head
+from mlm.models.layers import select
 from mlm.models.model import Model, Weights
 from mlm.objectives.base import Objective
+from mlm.objectives.duplicates import find_duplicates, stems_of
 from mlm.objectives.terms import Batch, Term, cross_entropy
 from mlm.pipeline.packing import FRAME, PackedRows
 from mlm.pipeline.pairs import NO_PAIR, PairedRows
@@ -83,12 +86,13 @@ class MaskingObjective(Objective):
 
 
 class MaskedLM(MaskingObjective):
-    """Predicts the chosen tokens, and if asked the next sentence and each span from its boundaries."""
+    """Predicts the chosen tokens, and if asked the next sentence, spans from their edges, and duplicates."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         self._pairs, self._boundaries = config.loss.next_sentence, config.loss.span_boundary
-        further = {"next_sentence_loss": self._pairs, "span_boundary_loss": self._boundaries}
+        self._stems = stems_of(tokenizer) if config.loss.duplicates else None
+        further = {f"{name}_loss": config.loss[name] for name in FURTHER_LOSSES}
         self._masked = "masked_loss" if any(further.values()) else "loss"
         self.loss_weights = {self._masked: 1.0} | {name: weight for name, weight in further.items() if weight}
 
@@ -112,6 +116,8 @@ class MaskedLM(MaskingObjective):
             heads["next_sentence"] = HeadSpec(
                 outputs=2, pooling="first", dense_width=architecture.width, activation="tanh"
             )
+        if self._stems is not None:
+            heads["duplicates"] = HeadSpec(outputs=1)
         return heads
 
     def rows(self, store: TokenStore, length: int, source: str) -> PackedRows:
@@ -123,6 +129,8 @@ class MaskedLM(MaskingObjective):
 
     def corrupt(self, key: Array, row: Batch, rate: Rate) -> Batch:
         row = super().corrupt(key, row, rate)
+        if self._stems is not None:
+            row |= find_duplicates(row, self._stems, self.tokenizer.is_text)
         return row | self._find_boundaries(row) if self._boundaries else row
 
     def _find_boundaries(self, row: Batch) -> Batch:
@@ -141,9 +149,12 @@ class MaskedLM(MaskingObjective):
         if self._pairs:
             wanted["pair"] = batch["pair_at"][:, None]
         at = jnp.hstack(list(wanted.values()))
-        hidden = model.at_masks(
-            batch["inputs"], batch["segments"], at, types=batch.get("types"), dropout_keys=dropout_keys
-        )
+        options = {"types": batch.get("types"), "dropout_keys": dropout_keys}
+        if self._stems is None:
+            hidden = model.at_masks(batch["inputs"], batch["segments"], at, **options)
+        else:
+            everywhere = model.encoder(batch["inputs"], batch["segments"], **options)
+            hidden = select(everywhere, at)
         slots = batch["at"].shape[1]
         states = {name: hidden[:, slots * n : slots * (n + 1)] for n, name in enumerate(wanted)}
 
@@ -161,6 +172,10 @@ class MaskedLM(MaskingObjective):
             losses, right = cross_entropy(model.logits("next_sentence", states["pair"]), labels * paired)
             terms["next_sentence_loss"] = Term.of(losses, paired)
             terms["next_sentence_accuracy"] = Term.of(right, paired)
+        if self._stems is not None:
+            scores = model.logits("duplicates", everywhere)[..., 0]
+            losses = optax.sigmoid_binary_cross_entropy(scores, batch["duplicated"])
+            terms["duplicates_loss"] = Term.of(losses, batch["shown"])
         return terms
 
     def baselines(self, batch: Batch, log_frequencies: Array) -> dict[str, Term]:
@@ -170,6 +185,8 @@ class MaskedLM(MaskingObjective):
             baselines["span_boundary_loss"] = Term.of(surprise, batch["bounded"])
         if self._pairs:
             baselines["next_sentence_loss"] = Term.of(math.log(2), batch["pair_label"] != NO_PAIR)
+        if self._stems is not None:
+            baselines["duplicates_loss"] = Term.of(math.log(2), batch["shown"])
         return baselines
 
     def head_start(self) -> Weights:

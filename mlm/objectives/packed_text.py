@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
@@ -24,7 +24,7 @@ _SAMPLED_AT_A_TIME = 1 << 21  # Tokens.
 class PackedText(Dataset):
     """Batches of `train.batch` full rows, and perhaps a last phase of fewer and longer ones.
 
-    Each source is drawn by its share, without what it holds out.
+    Each source is drawn by its share, and at the end by any `final_shares`, without what it holds out.
     """
 
     unit, uses_best = "rows", False
@@ -37,9 +37,10 @@ class PackedText(Dataset):
         vocab_size: int,
         ways: int,
         caveat: str = "",
+        final_shares: Sequence[float] = (),
     ) -> None:
         self.objective, self.config, self.caveat = objective, objective.config, caveat
-        self.sources, self.shares, self._ways = sources, shares, ways
+        self.sources, self.shares, self._final_shares, self._ways = sources, shares, final_shares, ways
         train, length, longest = self.config.train, self.config.data.length, longest_row(self.config)
         long_share = train.long_share if longest > length else 0
         self.phases = [self._phase(1 - long_share, length)]
@@ -115,9 +116,20 @@ class PackedText(Dataset):
         return "\n".join(lines)
 
     def batches_over(self, steps: int) -> Batches:
+        def before_last(share: float) -> int:
+            return steps - math.ceil(round(share * steps, 6))
+
+        def remixed(phase: Phase, begins: int) -> Batches:
+            if not (self._final_shares and self.config.data.final_share):
+                return phase.batches
+            own, switch = cast(TrainingBatches, phase.batches), before_last(self.config.data.final_share)
+            own_steps = max(0, switch - begins)
+            return TwoPhases(own, own_steps, own.after(own_steps, self._final_shares))
+
         first, last = self.phases[0], self.phases[-1]
-        switch = steps - math.ceil(round(last.share * steps, 6))
-        return first.batches if first is last else TwoPhases(first.batches, switch, last.batches)
+        if first is last:
+            return remixed(first, 0)
+        return TwoPhases(remixed(first, 0), begins := before_last(last.share), remixed(last, begins))
 
     def usual_steps(self) -> float:
         by_size = scale_of(self.config).tokens / self.tokens_per_step

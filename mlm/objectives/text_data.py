@@ -98,7 +98,8 @@ class Texts(DataSource):
             caveat = TRAINED_ON
         sizes = {source.name: len(source.rows.store.tokens) for source in sources}
         shares = list(mixture.shares(sizes).values()) if mixture else [1.0]
-        return PackedText(objective, sources, shares, vocab_size, ways, caveat)
+        final = list(mixture.shares(sizes, final=True).values()) if mixture and mixture.final_weights else []
+        return PackedText(objective, sources, shares, vocab_size, ways, caveat, final)
 
     def fingerprints(self) -> dict[str, str]:
         """In a mixture, they also cover which source each file belongs to."""
@@ -134,14 +135,15 @@ class MadeUpTexts(Texts):
 def _mixture_of(config: Config, corpus: Corpus) -> Mixture | None:
     """The sources of `corpus`, if the config asks for them to be weighed and there is more than one."""
     data = config.data
-    if data.alpha is None and not data.weights:
+    if data.alpha is None and not (data.weights or data.final_weights):
         return None
     sources = split_sources(corpus)
     weights = read_weights(data.weights, list(sources))
+    final = read_weights(data.final_weights, [*sources], "data.final_weights") if data.final_weights else None
     if len(sources) == 1:
         log.warning(f"all of data.train is the one source {min(sources)}, so there is nothing to weigh.")
         return None
-    return Mixture(sources, 1.0 if data.alpha is None else data.alpha, weights)
+    return Mixture(sources, 1.0 if data.alpha is None else data.alpha, weights, final)
 
 
 def choose_tokenizer(config: Config, text: Any) -> Tokenizer:

@@ -1,7 +1,9 @@
 """Which rows make up each batch."""
 
 import contextlib
+import copy
 import dataclasses
+import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
@@ -72,11 +74,21 @@ class TrainingBatches(Batches):
         seeds = np.random.SeedSequence(seed).generate_state(len(sources)).tolist()
         if version == 1:
             seeds = [seed + number for number in range(len(sources))]
-        orders = [
+        self._orders = [
             grain.MapDataset.range(first, first + len(source)).shuffle(seed=own).repeat()
             for first, source, own in zip(self._firsts.tolist(), sources, seeds, strict=False)
         ]
-        self._order = grain.MapDataset.mix(orders, [source.share for source in sources])
+        self._order = grain.MapDataset.mix(self._orders, [source.share for source in sources])
+
+    def after(self, steps: int, shares: Sequence[float]) -> "TrainingBatches":
+        """Batches of other `shares`, in which each source goes on from where so many `steps` leave it."""
+        import grain
+
+        later, rows = copy.copy(self), steps * self._batch
+        drawn = [math.ceil(source.share * rows) for source in self.sources]
+        rests = [order[count:] for order, count in zip(self._orders, drawn, strict=True)]
+        later._order = grain.MapDataset.mix(rests, list(shares))
+        return later
 
     def indices(self, step: int, places: np.ndarray | slice = slice(None)) -> dict[int, np.ndarray]:
         """The step's rows, by the number of each source that has some in it."""

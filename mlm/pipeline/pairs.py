@@ -9,14 +9,12 @@ import numpy as np
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.pipeline.packing import PackedRows, Part, Rows
+from mlm.pipeline.sentences import SentenceSplitter
 from mlm.text.store.token_store import TokenStore
 from mlm.text.tokenizers import Tokenizer
 
 NO_PAIR, FOLLOWS, RANDOM = -1, 0, 1  # The last two are BERT's labels.
 
-_STOPS = ".!?\u0964\u061f\u06d4\u1362"  # With those of Devanagari, Arabic, Urdu and Ethiopic.
-_WIDE_STOPS = "\u3002\uff01\uff1f"  # Chinese and Japanese put no space after theirs.
-_CLOSERS = "\"')]\u201d\u2019\u00bb\u300d \n"
 _TRIES = 20
 _ROWS_TO_CHECK = 200
 
@@ -32,15 +30,7 @@ class PairedRows(PackedRows):
 
     def __init__(self, store: TokenStore, length: int, tokenizer: Tokenizer) -> None:
         super().__init__(store, length, tokenizer.special)
-        surfaces = [tokenizer.surface(token) for token in range(tokenizer.size)]
-        last = [surface.rstrip(_CLOSERS)[-1:] or " " for surface in surfaces]
-        self._stops, self._wide_stops = np.isin(last, list(_STOPS)), np.isin(last, list(_WIDE_STOPS))
-        # A stop before a digit or a small letter belongs to a number or an abbreviation.
-        cased = any(surface != surface.lower() for surface in np.array(surfaces)[tokenizer.is_text])
-        first = [surface.lstrip()[:1] for surface in surfaces]
-        self._opens = np.array([surface[:1].isspace() for surface in surfaces]) & np.array(
-            [not (letter.isdigit() or (cased and letter.islower())) for letter in first]
-        )
+        self._splitter = SentenceSplitter(tokenizer)
         self._only: np.ndarray | None = None
         self._never: frozenset[int] = frozenset()
 
@@ -56,7 +46,7 @@ class PairedRows(PackedRows):
         if paired >= 0.5:
             return
         documents = self._documents
-        sentences = max(documents, int(self.store.counts[self._stops | self._wide_stops].sum()))
+        sentences = max(documents, int(self.store.counts[self._splitter.may_end].sum()))
         facts = (
             f"next-sentence prediction needs several documents of several sentences, but {source} has "
             f"{documents:,} document{'s' * (documents != 1)} and about {sentences:,} sentences, and "
@@ -100,10 +90,7 @@ class PairedRows(PackedRows):
 
     def _sentence_starts(self, start: int, stop: int) -> np.ndarray:
         """Where sentences begin in the store, after `start` and before `stop`."""
-        tokens = self._tokens[start:stop]
-        before, after = tokens[:-1], tokens[1:]
-        begins = (self._stops[before] & self._opens[after]) | self._wide_stops[before]
-        return start + 1 + np.flatnonzero(begins)
+        return start + self._splitter.starts(self._tokens[start:stop])
 
     def _stranger(self, document: int, wanted: int, rng: np.random.Generator) -> np.ndarray:
         """Up to `wanted` tokens from the start of a sentence in another document."""

@@ -51,7 +51,7 @@ def _name_files(files: list[Path]) -> dict[Path, str]:
     }
 
 
-def read_weights(setting: str, names: list[str]) -> dict[str, float]:
+def read_weights(setting: str, names: list[str], key: str = "data.weights") -> dict[str, float]:
     """A weight for every source, from `NAME=NUMBER` between commas.
 
     >>> read_weights("sw=2.5", ["de", "sw"])
@@ -61,13 +61,13 @@ def read_weights(setting: str, names: list[str]) -> dict[str, float]:
     for entry in filter(str.strip, setting.split(",")):
         name, _, number = (part.strip() for part in entry.partition("="))
         if name not in weights:
-            raise UserError(f"data.weights names {name!r}, which is no source; {suggest(name, names)}")
+            raise UserError(f"{key} names {name!r}, which is no source; {suggest(name, names)}")
         try:
             weights[name] = float(number)
         except ValueError:
             weights[name] = math.nan
         if not 1e-6 <= weights[name] <= 1e6:
-            raise UserError(f"data.weights: {entry} must be NAME=NUMBER, with a number from 1e-6 to 1e6.")
+            raise UserError(f"{key}: {entry} must be NAME=NUMBER, with a number from 1e-6 to 1e6.")
     return weights
 
 
@@ -76,14 +76,16 @@ class Mixture:
     sources: Mapping[str, Corpus]
     alpha: float
     weights: Mapping[str, float]
+    final_weights: Mapping[str, float] | None = None  # For a last phase of the run.
 
-    def shares(self, sizes: Mapping[str, int]) -> dict[str, float]:
+    def shares(self, sizes: Mapping[str, int], *, final: bool = False) -> dict[str, float]:
         """Each source's size to the power `alpha`, times its weight, as a share of them all.
 
         >>> Mixture({}, 0.5, {"de": 1, "sw": 1}).shares({"de": 900, "sw": 100})
         {'de': 0.75, 'sw': 0.25}
         """
-        raised = {name: self.weights[name] * size**self.alpha for name, size in sizes.items()}
+        weights = (final and self.final_weights) or self.weights
+        raised = {name: weights[name] * size**self.alpha for name, size in sizes.items()}
         return {name: value / sum(raised.values()) for name, value in raised.items()}
 
     @property

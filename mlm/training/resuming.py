@@ -1,10 +1,9 @@
 """Decides whether a command continues the run in a work directory, and picks that run up."""
 
-import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from mlm.training.step import TrainState, TrainStep
 from mlm.workdir.checkpoints import restore
 from mlm.workdir.checksums import DamagedCheckpoint, verify
 from mlm.workdir.directory import Record, Workdir
+from mlm.workdir.migrations import with_earlier_defaults
 
 # These change neither the data nor, beyond rounding, the updates. The text is compared by content instead.
 FREE = (
@@ -118,21 +118,13 @@ def init_differences(record: Record, config: Config) -> list[str]:
 
 
 def as_it_began(config: Config, workdir: Workdir) -> Config:
-    """A run that an earlier release saved goes on under that release's rules for its data and its start."""
+    """A run that an earlier release saved goes on under that release's rules and defaults."""
     if not (workdir.has_run() and workdir.saved_steps()):
         return config
     recorded = flatten(workdir.record().config)
-    config = with_earlier_start(config, recorded)
+    config = with_earlier_defaults(config, recorded)
     if recorded.get("data.version") == 1:
         config.data.version = 1
-    return config
-
-
-def with_earlier_start(config: Config, recorded: Mapping[str, Any]) -> Config:
-    """A copy of `config`. Before `start.random` was a setting, recipes with learned positions began so."""
-    config = copy.deepcopy(config)
-    if "start.random" not in recorded and recorded.get("model.learned_positions"):
-        config.update_from_flattened_dict({k: x for k, x in recorded.items() if k.startswith("start.")})
     return config
 
 

@@ -1,6 +1,10 @@
 """Brings the records of earlier formats up to date, in memory. The files stay as they are."""
 
+import copy
+from collections.abc import Mapping
 from typing import Any
+
+from mlm.config import Config
 
 _HEADS_OF_TASKS = {"text_to_text": "generate", "clip_text": "embed"} | {
     name: name for name in ("classify", "tag", "answer", "embed")
@@ -20,3 +24,20 @@ def from_format_1(run: dict[str, Any], config: dict[str, Any]) -> None:
             (key, data[key]) for key in _READING if data[key] and (key, data[key]) != ("label_kind", "auto")
         ]
         run["heads"][head]["reading"] = chosen
+
+
+def with_earlier_defaults(config: Config, recorded: Mapping[str, Any]) -> Config:
+    """A copy of `config`, without what its recipe has gained since the flat settings were `recorded`.
+
+    Each gain came with a new setting, which the older records lack.
+    """
+    config = copy.deepcopy(config)
+    if "start.random" not in recorded and recorded.get("model.learned_positions"):
+        start = {key: value for key, value in recorded.items() if key.startswith("start.")}
+        config.update_from_flattened_dict(start | {"start.random": False})
+    # These are `mlm_fast`'s, whatever a config that builds on it is called.
+    if recorded and "loss.duplicates" not in recorded and config.loss.duplicates and config.data.sentences:
+        config.loss.duplicates = config.data.sentences = 0.0
+        if config.masking.final_rate == 0.2:
+            config.masking.final_rate = recorded["masking.final_rate"]
+    return config

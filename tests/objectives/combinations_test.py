@@ -48,6 +48,11 @@ class CombinationsTest(parameterized.TestCase):
         ("t5", {"data.length": 2048}, "114 spans, and the tokenizer has 100"),
         ("deberta", {"model.window": 8}, "does not combine with disentangled"),
         ("bert", {"model.max_length": 64, "train.long_share": 0.1}, "train.long_factor=384 is beyond"),
+        ("bert", {"data.sentences": 0.5}, "set data.sentences=0"),
+        ("t5", {"data.sentences": 0.5}, "set data.sentences=0"),
+        ("mlm_fast", {"objective": "replaced_tokens"}, "set loss.duplicates=0"),
+        ("deberta", {"loss.duplicates": 1}, "set loss.duplicates=0"),
+        ("mlm_base", {"data.final_weights": "smal=2"}, "data.final_weights names 'smal'"),
         ("multilingual", {"data.weights": "smal=2"}, "did you mean small"),
     )
     def test_what_cannot_work_is_refused_with_the_reason(self, name, changes, reason):

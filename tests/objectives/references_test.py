@@ -14,6 +14,7 @@ from absl.testing import absltest, parameterized
 
 import mlm
 from mlm.pipeline.pairs import NO_PAIR
+from mlm.tasks.heads import task_head
 from tests import recipes, toy_run
 from tests.hub.peer import IGNORED, load_strictly
 from tests.marks import slow
@@ -111,6 +112,22 @@ class ReferencesTest(parameterized.TestCase):
         self.assertClose(
             case.means["loss"], model(**case.inputs(case.batch["inputs"]), labels=case.labels).loss
         )
+
+    @slow
+    def test_mlm_fast(self):
+        case = case_of("mlm_fast")
+        model, batch = case.export(transformers.AutoModelForMaskedLM), case.batch
+        self.assertEqual(
+            (type(model).__name__, model.config.classifier_pooling), ("ModernBertForMaskedLM", "mean")
+        )
+        inputs, shown = case.inputs(batch["inputs"]), case.unpacked(batch["shown"]).bool()
+        self.assertClose(case.means["masked_loss"], model(**inputs, labels=case.labels).loss)
+        head = (torch.tensor(case.weights[f"heads.duplicates.{x}"]) for x in ("output.embedding", "bias"))
+        scores = torch.nn.functional.linear(model.model(**inputs).last_hidden_state[shown], *head)[:, 0]
+        labels = case.unpacked(batch["duplicated"])[shown].float()
+        theirs = torch.nn.functional.binary_cross_entropy_with_logits(scores, labels)
+        self.assertClose(case.means["duplicates_loss"], theirs)
+        self.assertEqual(task_head(case.ours.loaded, "classify", ("a", "b"))[0].pooling, "mean")
 
     def test_bert(self):
         case = case_of("bert")

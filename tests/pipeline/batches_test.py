@@ -51,6 +51,15 @@ class BatchesTest(absltest.TestCase):
         self.assertLen(set(large), len(large))
         self.assertLessEqual(np.ptp(np.bincount(small)), 1)
 
+    def test_under_new_shares_each_source_goes_on_with_rows_that_it_has_not_given(self):
+        sources = [TrainingRows(rows_of(200), share=0.7), TrainingRows(rows_of(200), share=0.3)]
+        first = TrainingBatches(sources, batch=10, seed=0)
+        drawn = [each.indices(step) for each in (first, first.after(13, [0.2, 0.8])) for step in range(13)]
+        for owner, expected in enumerate([117, 143]):
+            rows = np.concatenate([step[owner] for step in drawn])
+            self.assertAlmostEqual(len(rows), expected, delta=1)
+            self.assertLen(set(rows), len(rows))
+
     def test_any_part_of_a_batch_is_those_rows_of_the_whole(self):
         rng = np.random.default_rng(0)
         one = TrainingBatches([TrainingRows(rows_of(50))], batch=8, seed=0)

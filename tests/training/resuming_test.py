@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from absl.testing import absltest, parameterized
 
+import mlm
 from mlm.config import resolve
 from mlm.objectives import packed_text
 from mlm.objectives.text_data import Texts
@@ -191,6 +192,19 @@ class ChangeTest(parameterized.TestCase):
         del config["start"]["random"]
         (workdir / "config.json").write_text(json.dumps(config))
         self.assertIn("after step 3 of 24", toy_run.train(workdir, changes).err)
+        self.assertIn("has finished", toy_run.train(workdir, changes | {"start.random": True}).err)
+
+    def test_a_run_of_mlm_fast_from_before_it_had_duplicates_and_sentences_goes_on_without(self):
+        fast, workdir = mlm.load_config("mlm_fast"), toy_run.copy(up_to=16)
+        changes = {key: fast[key] for key in ("loss.duplicates", "data.sentences", "masking.final_rate")}
+        self.assertRegex(toy_run.train(workdir, changes).err, "error: .*data.sentences was")
+        config = json.loads((workdir / "config.json").read_text())
+        del config["loss"]["duplicates"], config["data"]["sentences"]
+        (workdir / "config.json").write_text(json.dumps(config))
+        other = toy_run.train(workdir, changes | {"masking.final_rate": 0.1})
+        self.assertRegex(other.err, "error: .*masking.final_rate was")
+        self.assertEqual(toy_run.train(workdir, changes).status, 0)
+        self.assertTrue(toy_run.weight_bytes(workdir) == toy_run.weight_bytes(toy_run.unbroken()[0]))
 
     def test_a_run_that_saved_nothing_gives_way_to_other_settings(self):
         workdir = toy_run.copy(up_to=0)

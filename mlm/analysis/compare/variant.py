@@ -23,9 +23,10 @@ from mlm.training.budget import MAX_STEPS, seconds_per_step
 from mlm.training.costs.flops import Utilisation
 from mlm.training.costs.footprint import explain_out_of_memory, fit_to_memory
 from mlm.training.experiment import Experiment
-from mlm.training.resuming import is_free, with_earlier_start
+from mlm.training.resuming import is_free
 from mlm.training.run import run
 from mlm.workdir.directory import Workdir
+from mlm.workdir.migrations import with_earlier_defaults
 
 COSTS = ("tokens", "flops", "minutes")
 _DIVERGED, _SETTINGS = "diverged", "settings.json"
@@ -80,7 +81,7 @@ class Variant:
     ) -> None:
         self.name, self.directory = name, root / directory_name(name)
         self._saved = stored.read(self.directory / _SETTINGS, settings=dict, steps=int, length=int)
-        self._config, self._budget = with_earlier_start(config, self._saved.get("settings", {})), budget
+        self._config, self._budget = with_earlier_defaults(config, self._saved.get("settings", {})), budget
         self._config.train.update(dict.fromkeys(BUDGETS))
         plain = flatten(default_config().tokenizer)  # The shared tokenizer takes the place of its own.
         self._config.tokenizer.update(plain | {"add_words": config.tokenizer.add_words})
