@@ -27,8 +27,7 @@ from mlm.training.costs.footprint import compiled_memory, estimated_memory, fit_
 from mlm.training.costs.memory import Memory, resized
 from mlm.training.experiment import Experiment, find_maker
 from mlm.training.init import adapt, added_words, starting_model
-
-UTILISATION = 0.4
+from mlm.training.sizing import UTILISATION, with_size
 
 
 class NamedMesh(Mesh):
@@ -105,7 +104,7 @@ def dry_run(config: Config, mesh: Mesh) -> Experiment:
     if config.teacher:
         config, start, _ = starting_model(config, maker, source, mesh)
     else:
-        config, start = _weightless(config, source)
+        config, start = _weightless(with_size(config, source, mesh), source)
     return Experiment.build(config, maker, source, start, mesh, Hosts())
 
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import jax
 
-from mlm.analysis.plan import UTILISATION, NamedMesh, Plan, make_plan
+from mlm.analysis.plan import NamedMesh, Plan, make_plan
 from mlm.cli.arguments import Parser
 from mlm.cli.terminal import as_json
 from mlm.errors import UserError
 from mlm.runtime.devices import ACCELERATORS, GIB, find_accelerator
 from mlm.runtime.mesh import Mesh
 from mlm.training.costs.footprint import remedies
+from mlm.training.sizing import UTILISATION
 
 MAX_DEVICES = 65_536
 

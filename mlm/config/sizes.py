@@ -35,6 +35,17 @@ SIZES = {
     "base": Size(12, 768, vocabulary=32_768, length=512, batch=64, learning_rate=3e-4, tokens=3 * 10**10),
     "large": Size(24, 1024, vocabulary=32_768, length=512, batch=256, learning_rate=3e-4, tokens=10**11),
 }
+AUTO = "auto"
+AUTO_SIZES = (  # What it chooses among. It has a budget and finds the batch, so it uses neither of those.
+    SIZES["tiny"],
+    dataclasses.replace(SIZES["mini"], layers=3, width=192, vocabulary=8_192),
+    dataclasses.replace(SIZES["mini"], vocabulary=8_192),
+    dataclasses.replace(SIZES["mini"], layers=6, width=320, vocabulary=8_192),
+    dataclasses.replace(SIZES["small"], layers=8, width=384, vocabulary=16_384),
+    dataclasses.replace(SIZES["small"], layers=10, width=512, vocabulary=16_384),
+    SIZES["base"],
+    SIZES["large"],
+)
 DEMONSTRATION = dataclasses.replace(SIZES["tiny"], vocabulary=2_048, length=32, batch=32, tokens=4_500_000)
 
 
@@ -44,7 +55,13 @@ def is_demonstration(config: Config) -> bool:
 
 def scale_of(config: Config) -> Size:
     """Where a resolved config's vocabulary, rows and budget come from unless they are set."""
-    return DEMONSTRATION if is_demonstration(config) else SIZES[config.size or "base"]
+    return DEMONSTRATION if is_demonstration(config) else _size_of(config)
+
+
+def _size_of(config: Config) -> Size:
+    if config.size != AUTO:
+        return SIZES[config.size or "base"]
+    return [AUTO_SIZES[0], *(size for size in AUTO_SIZES if size.width <= (config.model.width or 0))][-1]
 
 
 def longest_row(config: Config) -> int:
@@ -68,7 +85,7 @@ def resolve(config: Config, pretrained: Architecture | None = None, pretraining_
         return config
 
     config.size = config.size or ("tiny" if is_demonstration(config) else "base")
-    size = SIZES[config.size]
+    size = _size_of(config)
     fill(config, {"model.layers": size.layers, "model.width": size.width})
     rate = round(size.learning_rate / _fragility(config.model), 6)
     is_relative = config.optimizer.kind == "adafactor"
@@ -98,8 +115,10 @@ def _fragility(model: Config | Architecture) -> int:
 
 
 def check_size(config: Config) -> None:
-    if config.size and config.size not in SIZES:
-        raise UserError(f"the size {config.size!r} is not known; {suggest(config.size, SIZES)}")
+    if config.size and config.size not in (known := [*SIZES, AUTO]):
+        raise UserError(f"the size {config.size!r} is not known; {suggest(config.size, known)}")
+    if config.size == AUTO and inherits_shape(config):
+        raise UserError("the size auto is for a new model without a teacher; drop it.")
 
 
 def _choose_start(config: Config) -> None:

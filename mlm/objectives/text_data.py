@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from mlm.objectives.base import Objective
 
 _MADE_UP_DOCUMENTS = 8
+_BYTES_PER_TOKEN = 4
+_MOST_BYTES_COUNTED = 200_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +63,14 @@ class Texts(DataSource):
 
     def tokenizer(self, config: Config) -> Tokenizer:
         return choose_tokenizer(config, self.mixture or self.train)
+
+    def rough_tokens(self) -> float:
+        """Without a tokenizer. Beyond some seconds of reading, it goes by the size of the files."""
+        counted = 0
+        for document in self.train.documents():
+            if (counted := counted + len(document.encode())) > _MOST_BYTES_COUNTED:
+                return max(counted, self.train.size) / _BYTES_PER_TOKEN
+        return counted / _BYTES_PER_TOKEN
 
     def check_batch(self, config: Config, mesh: Mesh) -> None:
         batch, micro_batch = config.train.batch, config.train.micro_batch
@@ -117,6 +127,9 @@ class MadeUpTexts(Texts):
 
     def __init__(self) -> None:
         pass
+
+    def rough_tokens(self) -> float:
+        return math.inf
 
     def dataset(self, objective: "Objective", vocab_size: int, ways: int = 1) -> PackedText:
         sentence = objective.tokenizer.encode("A.").ids  # Some objectives look for sentences.

@@ -30,6 +30,7 @@ from mlm.runtime.mesh import Mesh
 from mlm.text.digests import digest_of
 from mlm.text.tokenizers import Tokenizer
 from mlm.text.tokenizers.word_list import read_words
+from mlm.training.sizing import with_size
 
 if TYPE_CHECKING:
     from mlm.training.experiment import Maker
@@ -51,7 +52,7 @@ def starting_model(config: Config, maker: "Maker", source: DataSource, mesh: Mes
         init = _identify(config, loaded) if config.init else {}
         config.seed = init.get("seed", config.seed)
         return Start(config, adapt(loaded, config), init)
-    config = resolve(config)
+    config = resolve(with_size(config, source, mesh))
     source.check_batch(config, mesh)  # Before a tokenizer takes minutes to train.
     words = added_words(config)
     tokenizer = find_objective(config.objective).fit_tokenizer(source.tokenizer(config))

@@ -17,6 +17,7 @@ from mlm.objectives.dataset import DataSource
 from mlm.runtime.hosts import Hosts
 from mlm.training.experiment import Maker
 from mlm.training.init import Start
+from mlm.training.sizing import as_recorded
 from mlm.training.step import TrainState, TrainStep
 from mlm.workdir.checkpoints import restore
 from mlm.workdir.checksums import DamagedCheckpoint, verify
@@ -130,7 +131,8 @@ def as_it_began(config: Config, workdir: Workdir) -> Config:
 
 def resolve_again(config: Config, record: Record) -> Config:
     """With the open settings filled in as they were when the recorded run began."""
-    return resolve(config, record.architecture if inherits_shape(config) else None, record.tokens_before)
+    pretrained = record.architecture if inherits_shape(config) else None
+    return resolve(config if pretrained else as_recorded(config, record), pretrained, record.tokens_before)
 
 
 def has_finished(hosts: Hosts, workdir: Workdir, record: Record) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from mlm.config import Config, flatten, inherits_shape, is_demonstration
 from mlm.config.checks import check, check_plugins
+from mlm.config.sizes import AUTO
 from mlm.config.trust import trusts_its_configs
 from mlm.console import log
 from mlm.distillation.teacher import needs_small_teacher, small_teacher
@@ -24,7 +25,7 @@ from mlm.runtime.devices import check_accelerator
 from mlm.runtime.hosts import Hosts, joined
 from mlm.runtime.mesh import Mesh
 from mlm.tasks.held_out import MIN_HELD_OUT
-from mlm.training import budget, resuming
+from mlm.training import budget, resuming, sizing
 from mlm.training.costs.footprint import explain_out_of_memory, fit_to_memory
 from mlm.training.experiment import Experiment, Maker, find_maker, kernel_conditions
 from mlm.training.init import describe_start, starting_model
@@ -74,6 +75,11 @@ def _train(
         return
 
     # The model, the objective and the data.
+    if record:
+        config = sizing.as_recorded(config, record)
+    else:
+        config = sizing.with_size(config, source, Mesh(), hosts.agreed)
+        sizing.warn_of_weeks(config, source, Mesh())
     with hosts.filling(cache_root()):
         if record and done:
             config, start, init = resuming.recorded_start(workdir, record, config)
@@ -177,7 +183,11 @@ def default_workdir(config: Config) -> Path:
     """Where a run is kept if `--workdir` does not say."""
     if inherits_shape(config):
         return Path("runs", f"{config.name}-from-{short_name(config.teacher or config.init)}")
-    label = "-".join(filter(None, ["demo" if is_demonstration(config) else "", config.size])) or "base"
+    label = "-".join(filter(None, ["demo" if is_demonstration(config) else "", config.size]))
+    if not label:  # Minutes imply `auto`, unless a run of `base` was begun with them.
+        began = Workdir(Path("runs", f"{config.name}-base"))
+        is_base = not config.train.minutes or (began.has_run() and began.record().config["train"]["minutes"])
+        label = "base" if is_base else AUTO
     return Path("runs", f"{config.name}-{label}")
 
 

@@ -32,17 +32,17 @@ class DuplicatesTest(parameterized.TestCase):
         shape = {"model.width": 256, "model.heads": 4, "model.init_std": None}
         setup = recipes.new_setup("mlm_fast", shape | changes)
         tokenizer = setup.start.tokenizer
-        distinct = np.unique(stems_of(tokenizer), return_index=True)[1]
-        words = np.random.default_rng(0).permutation(distinct[tokenizer.is_text[distinct]])[:30]
-        tokens = np.array([[tokenizer.special.start, *words, *words[:10]]])
+        seen = np.flatnonzero(setup.data.rows.store.counts > 5)
+        words = seen[np.unique(stems_of(tokenizer)[seen], return_index=True)[1]][:12]
+        tokens = np.array([[tokenizer.special.start, *words, *words[:6]]])
 
         @jax.jit
         def favourites(weights):
             return setup.model_def.bind(weights).encoder.trace(tokens).scores(0)[0][0].argmax(axis=-1)
 
-        heads, expected = favourites(setup.first_weights()), [*range(31, 41), *[0] * 20, *range(1, 11)]
+        heads, expected = favourites(setup.first_weights()), [*range(13, 19), *[0] * 6, *range(1, 7)]
         self.assertGreater(np.mean(heads[-1, 1:] == np.array(expected)), 0.9)
-        self.assertEqual(np.median(heads[0] - np.arange(41)), 1)
+        self.assertEqual(np.median(heads[0] - np.arange(19)), 1)
 
     @parameterized.parameters(
         {"model.heads": 1},

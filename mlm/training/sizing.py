@@ -1,0 +1,138 @@
+"""Fits a new model to its budget: the size `auto`, and a warning for a run that would take weeks.
+
+Both come before a tokenizer is trained, so they go by rough counts of FLOPs and of tokens.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+
+from mlm.config import Config, inherits_shape, is_demonstration, resolve, scale_of
+from mlm.config.sizes import AUTO, AUTO_SIZES, fill
+from mlm.console import log
+from mlm.errors import UserError
+from mlm.objectives.dataset import MAX_EPOCHS_BY_DEFAULT, DataSource
+from mlm.objectives.text_data import Texts
+from mlm.runtime.choices import choose_precision
+from mlm.runtime.devices import measure_flops, peak_flops
+from mlm.runtime.mesh import Mesh
+from mlm.workdir.directory import Record
+
+UTILISATION = 0.4  # Of a device's peak.
+CHOSEN = ("model.layers", "model.width", "train.batch")  # The rest follows the width.
+_CPU_UTILISATION = 0.65  # Of one large product's speed.
+_START_UP_SECONDS = 15
+_WEIGHTS_PER_TOKEN_OF_TEXT = 1.5  # BabyLM's best entries have about so many.
+_FEWEST_ROWS = 16
+_TOKENS_PER_ACCELERATOR = 8_192  # In a batch.
+_DAY, _TOO_MANY_DAYS = 86_400, 10
+_SURELY_SOON = 1e15  # FLOPs.
+
+
+def with_size(
+    config: Config, source: DataSource, mesh: Mesh, agreed: Callable[[float], float] = float
+) -> Config:
+    """Fills in the shape and batch of `auto`, which a budget of minutes with no size stands for.
+
+    Several hosts measure other speeds, so one is `agreed`.
+    """
+    is_new_on_text = isinstance(source, Texts) and not inherits_shape(config)
+    is_implied = not config.size and config.train.minutes and is_new_on_text and not is_demonstration(config)
+    if not is_implied and (config.size != AUTO or all(config[key] for key in CHOSEN)):
+        return config
+    if not (is_new_on_text and (config.train.minutes or config.train.tokens)):
+        raise UserError(
+            "the size auto fits pretraining to train.minutes or train.tokens; set one, or name a size."
+        )
+    assert isinstance(source, Texts)
+    config, text = copy.deepcopy(config), source.rough_tokens()
+    config.size, seconds = AUTO, 60 * (config.train.minutes or 0)
+    flops = seconds and max(seconds - _START_UP_SECONDS, seconds / 2) * agreed(_speed(config, mesh))
+
+    def shaped(layers: int, width: int) -> tuple[Config, float]:
+        """The config with that shape where it has none, and the tokens that its budget then buys."""
+        fill(own := copy.deepcopy(config), {"model.layers": layers, "model.width": width})
+        return own, config.train.tokens or flops / _flops_per_token(own)
+
+    def suits(own: Config, tokens: float) -> bool:
+        return (
+            tokens >= fewest_tokens(weights := _weights(own)) and weights <= _WEIGHTS_PER_TOKEN_OF_TEXT * text
+        )
+
+    smallest, *larger = (shaped(size.layers, size.width) for size in AUTO_SIZES)
+    config, tokens = [smallest, *(each for each in larger if suits(*each))][-1]
+    fill(config, {"train.batch": _batch(config, tokens, mesh)})
+    log.info(
+        f"The size auto is {config.model.layers} x {config.model.width}, for about {tokens:,.0f} tokens."
+    )
+    return config
+
+
+def as_recorded(config: Config, record: Record) -> Config:
+    """Speed varies, so a run keeps what `auto` chose when it began."""
+    if record.config["size"] != AUTO or config.size not in ("", AUTO):
+        return config
+    config, recorded = copy.deepcopy(config), Config(record.config)
+    config.size = AUTO
+    fill(config, {key: recorded[key] for key in CHOSEN})
+    return config
+
+
+def fewest_tokens(weights: float) -> float:
+    """Below these, the next smaller model does better.
+
+    A small model needs few for each weight, since the informed start gives it much of what it can hold. A
+    large one nears half of Chinchilla's 20 (Hoffmann et al. 2022), and so has about those in its range.
+
+    >>> round(fewest_tokens(3.1e6) / 3.1e6), round(fewest_tokens(300e6) / 300e6)
+    (1, 10)
+    """
+    return weights * min(10, math.sqrt(weights / 3e6))
+
+
+def warn_of_weeks(config: Config, source: DataSource, mesh: Mesh) -> None:
+    """Says so if a new model's budget is far beyond the devices."""
+    if not isinstance(source, Texts) or inherits_shape(config) or config.train.minutes:
+        return
+    train = (config := resolve(config)).train
+    stated = train.tokens or (train.steps or 0) * train.batch * config.data.length
+    most, each = stated or (math.inf if train.epochs else scale_of(config).tokens), _flops_per_token(config)
+    if most * each < _SURELY_SOON:
+        return
+    daily = _DAY * _speed(config, mesh) / each
+    if most < _TOO_MANY_DAYS * daily:
+        return
+    tokens = stated or min(most, (train.epochs or MAX_EPOCHS_BY_DEFAULT) * source.rough_tokens())
+    if tokens >= _TOO_MANY_DAYS * daily:
+        log.warning(
+            f"this run would take about {tokens / daily:,.0f} days on {mesh.describe()}. To fit the model to "
+            "your time, write :auto after the config's name and add --config.train.minutes=60."
+        )
+
+
+def _weights(config: Config) -> int:
+    """Those of the blocks."""
+    return 12 * config.model.layers * config.model.width**2 * (1 + config.model.decoder)
+
+
+def _flops_per_token(config: Config) -> float:
+    model, scale = config.model, scale_of(config)
+    attention = 2 * model.layers * model.width * (config.data.length or scale.length)
+    logits = config.masking.rate * (config.tokenizer.size or scale.vocabulary) * model.width
+    return 6 * (_weights(config) + attention + logits)
+
+
+def _speed(config: Config, mesh: Mesh) -> float:
+    """The FLOP/s that training gets from all devices."""
+    device, compute = mesh.device, choose_precision(config.compute.precision, mesh.device)
+    peak = peak_flops(device, compute.dtype) or measure_flops(device, compute)
+    return peak * (_CPU_UTILISATION if device.platform == "cpu" else UTILISATION * len(mesh.devices))
+
+
+def _batch(config: Config, tokens: float, mesh: Mesh) -> int:
+    """About as many tokens in a batch as there are steps, or as many as keep accelerators busy."""
+    length, devices = config.data.length or scale_of(config).length, len(mesh.devices)
+    busy = 0 if mesh.device.platform == "cpu" else devices * _TOKENS_PER_ACCELERATOR / length
+    rows = max(2 ** round(math.log2(math.sqrt(tokens) / length)), _FEWEST_ROWS, busy)
+    unit = math.lcm(devices, config.train.micro_batch or 1)
+    return unit * math.ceil(rows / unit)
