@@ -91,11 +91,6 @@ def check(config: Config) -> None:
         raise UserError(
             f"masking.mask_share={masked} and masking.random_share={random} add up to more than 1; lower one."
         )
-    if config.data.sentences and (config.loss.next_sentence or config.objective == "span_corruption"):
-        other = "loss.next_sentence" if config.loss.next_sentence else "objective=span_corruption"
-        raise UserError(f"{other} frames its rows in a way of its own; set data.sentences=0.")
-    if config.loss.duplicates and config.heads.mask_decoder:
-        raise UserError("loss.duplicates does not combine with heads.mask_decoder; set loss.duplicates=0.")
     if config.init and config.tokenizer.path:
         raise UserError(
             f"init={config.init} brings the tokenizer that its weights were trained with; drop "

@@ -70,7 +70,7 @@ INFORMED_START = {"token_vectors": True, "gain": 3.0, "local_attention": True}
 
 
 def default_config(size: str = "") -> Config:
-    """A locked config, so that a mistyped key is an error. With no `size`, it is `base` on real text."""
+    """A locked config, so that a mistyped key is an error. With no `size`, it is `base` or `auto`."""
     settings = {
         "name": "mlm",
         "size": size,

@@ -33,6 +33,7 @@ _RECIPE = (
 _PRETRAINING = (
     _OBJECTIVE,
     ("Share of tokens masked", "config.masking.rate", ".0%"),
+    ("Share masked by the last step", "config.masking.final_rate", ".0%"),
     ("Tokens in a row", "config.data.length", ","),
     ("Rows in a batch", "config.train.batch", ","),
     *_RECIPE,
@@ -42,6 +43,8 @@ _PRETRAINING = (
     ("Held-out loss", "metrics.valid_loss", ".3f"),
     ("Held-out accuracy", "metrics.valid_accuracy", ".1%"),
     ("Loss of guessing by frequency", "metrics.baseline_loss", ".3f"),
+    ("Masked tokens' part of the held-out loss", "metrics.valid_masked_loss", ".3f"),
+    ("Their part of the loss of guessing", "metrics.baseline_masked_loss", ".3f"),
 )
 _FINE_TUNING = (
     _OBJECTIVE,

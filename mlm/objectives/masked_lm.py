@@ -12,6 +12,7 @@ from jax import Array
 from mlm import masking
 from mlm.config import FURTHER_LOSSES, Config
 from mlm.errors import UserError
+from mlm.hub.loaded_model import LoadedModel
 from mlm.masking import Rate
 from mlm.models.architecture import Architecture, HeadSpec, masked_lm_head
 from mlm.models.layers import select
@@ -92,6 +93,8 @@ class MaskedLM(MaskingObjective):
         super().__init__(config, tokenizer)
         self._pairs, self._boundaries = config.loss.next_sentence, config.loss.span_boundary
         self._stems = stems_of(tokenizer) if config.loss.duplicates else None
+        if self._pairs and config.data.sentences:
+            raise UserError("loss.next_sentence makes pairs of its own; set data.sentences=0.")
         further = {f"{name}_loss": config.loss[name] for name in FURTHER_LOSSES}
         self._masked = "masked_loss" if any(further.values()) else "loss"
         self.loss_weights = {self._masked: 1.0} | {name: weight for name, weight in further.items() if weight}
@@ -118,6 +121,12 @@ class MaskedLM(MaskingObjective):
             )
         if self._stems is not None:
             heads["duplicates"] = HeadSpec(outputs=1)
+        return heads
+
+    def adopt_heads(self, start: LoadedModel) -> dict[str, HeadSpec]:
+        heads = super().adopt_heads(start)
+        if {"duplicates", "mask_decoder"} <= heads.keys():
+            raise UserError("loss.duplicates does not combine with a mask decoder; set loss.duplicates=0.")
         return heads
 
     def rows(self, store: TokenStore, length: int, source: str) -> PackedRows:

@@ -25,6 +25,8 @@ class SpanCorruption(Objective):
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         refuse_further_losses(config, "its encoder never sees a mask")
+        if config.data.sentences:
+            raise UserError("objective=span_corruption needs rows of its own; set data.sentences=0.")
         self._check_masking()
         self.loss_weights = {"target_loss": 1.0, "z_loss": config.loss.z}
         self._plans = {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlm.config import Config, flatten, inherits_shape, is_demonstration
+from mlm.config import TASK_LENGTHS, Config, flatten, inherits_shape, is_demonstration
 from mlm.config.checks import check, check_plugins
 from mlm.config.sizes import AUTO
 from mlm.config.trust import trusts_its_configs
@@ -43,7 +43,7 @@ def run(config: Config, workdir: str | os.PathLike[str] | None = None, *, extend
     """Trains to the end of the budget and returns the work directory, by default one under `runs/`."""
     check(config)
     check_plugins(config)
-    directory = Workdir(_named_workdir(workdir) if workdir else default_workdir(config))
+    directory = Workdir(_named_workdir(workdir) if workdir else default_workdir(config, extend))
     if needs_small_teacher(config):
         teacher, config = small_teacher(config)
         config.teacher = str(run(teacher, directory.path.parent / f"{directory.path.name}-teacher"))
@@ -75,9 +75,9 @@ def _train(
         return
 
     # The model, the objective and the data.
-    if record:
-        config = sizing.as_recorded(config, record)
-    else:
+    if not done and sizing.is_auto(config, source):
+        record = None  # Its steps may be those of another size.
+    if not record:
         config = sizing.with_size(config, source, Mesh(), hosts.agreed)
         sizing.warn_of_weeks(config, source, Mesh())
     with hosts.filling(cache_root()):
@@ -179,16 +179,20 @@ def _named_workdir(typed: str | os.PathLike[str]) -> Path:
     return user_path(typed)
 
 
-def default_workdir(config: Config) -> Path:
+def default_workdir(config: Config, extend: bool = False) -> Path:
     """Where a run is kept if `--workdir` does not say."""
     if inherits_shape(config):
         return Path("runs", f"{config.name}-from-{short_name(config.teacher or config.init)}")
     label = "-".join(filter(None, ["demo" if is_demonstration(config) else "", config.size]))
-    if not label:  # Minutes imply `auto`, unless a run of `base` was begun with them.
-        began = Workdir(Path("runs", f"{config.name}-base"))
-        is_base = not config.train.minutes or (began.has_run() and began.record().config["train"]["minutes"])
-        label = "base" if is_base else AUTO
-    return Path("runs", f"{config.name}-{label}")
+    if label:
+        return Path("runs", f"{config.name}-{label}")
+    # Minutes imply `auto`. But a run of `base` may have begun with them, and `extend` may change the budget.
+    auto, base = (Workdir(Path("runs", f"{config.name}-{size}")) for size in (AUTO, "base"))
+    by_minutes = config.train.minutes and config.objective not in TASK_LENGTHS
+    if (by_minutes or extend) and auto.has_run():
+        return auto.path
+    goes_on = by_minutes and base.saved_steps() and (extend or base.record().config["train"]["minutes"])
+    return auto.path if by_minutes and not goes_on else base.path
 
 
 def _check_room(workdir: Workdir, experiment: Experiment) -> None:

@@ -5,10 +5,10 @@ Both come before a tokenizer is trained, so they go by rough counts of FLOPs and
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from mlm.config import Config, inherits_shape, is_demonstration, resolve, scale_of
-from mlm.config.sizes import AUTO, AUTO_SIZES, fill
+from mlm.config.sizes import AUTO, AUTO_SIZES, HEAD_WIDTH, Size, fill
 from mlm.console import log
 from mlm.errors import UserError
 from mlm.objectives.dataset import MAX_EPOCHS_BY_DEFAULT, DataSource
@@ -29,22 +29,26 @@ _DAY, _TOO_MANY_DAYS = 86_400, 10
 _SURELY_SOON = 1e15  # FLOPs.
 
 
+def is_auto(config: Config, source: DataSource) -> bool:
+    """Whether `auto` has something to choose. A budget of minutes with no size stands for it."""
+    if config.size:
+        return config.size == AUTO and not all(config[key] for key in CHOSEN)
+    is_new = isinstance(source, Texts) and not inherits_shape(config) and not is_demonstration(config)
+    return is_new and bool(config.train.minutes)
+
+
 def with_size(
     config: Config, source: DataSource, mesh: Mesh, agreed: Callable[[float], float] = float
 ) -> Config:
-    """Fills in the shape and batch of `auto`, which a budget of minutes with no size stands for.
-
-    Several hosts measure other speeds, so one is `agreed`.
-    """
-    is_new_on_text = isinstance(source, Texts) and not inherits_shape(config)
-    is_implied = not config.size and config.train.minutes and is_new_on_text and not is_demonstration(config)
-    if not is_implied and (config.size != AUTO or all(config[key] for key in CHOSEN)):
+    """Fills in the shape and batch of `auto`. Several hosts measure other speeds, so one is `agreed`."""
+    if not is_auto(config, source):
         return config
-    if not (is_new_on_text and (config.train.minutes or config.train.tokens)):
+    if inherits_shape(config) or not (
+        isinstance(source, Texts) and (config.train.minutes or config.train.tokens)
+    ):
         raise UserError(
             "the size auto fits pretraining to train.minutes or train.tokens; set one, or name a size."
         )
-    assert isinstance(source, Texts)
     config, text = copy.deepcopy(config), source.rough_tokens()
     config.size, seconds = AUTO, 60 * (config.train.minutes or 0)
     flops = seconds and max(seconds - _START_UP_SECONDS, seconds / 2) * agreed(_speed(config, mesh))
@@ -59,7 +63,7 @@ def with_size(
             tokens >= fewest_tokens(weights := _weights(own)) and weights <= _WEIGHTS_PER_TOKEN_OF_TEXT * text
         )
 
-    smallest, *larger = (shaped(size.layers, size.width) for size in AUTO_SIZES)
+    smallest, *larger = (shaped(size.layers, size.width) for size in _sizes_for(config))
     config, tokens = [smallest, *(each for each in larger if suits(*each))][-1]
     fill(config, {"train.batch": _batch(config, tokens, mesh)})
     log.info(
@@ -106,8 +110,21 @@ def warn_of_weeks(config: Config, source: DataSource, mesh: Mesh) -> None:
     if tokens >= _TOO_MANY_DAYS * daily:
         log.warning(
             f"this run would take about {tokens / daily:,.0f} days on {mesh.describe()}. To fit the model to "
-            "your time, write :auto after the config's name and add --config.train.minutes=60."
+            "your time, write :auto after the config's name and make train.minutes its budget."
         )
+
+
+def _sizes_for(config: Config) -> Sequence[Size]:
+    """Those that go with any width, heads and tensor parallelism that are set."""
+    model = config.model
+
+    def divides(width: int) -> bool:
+        heads = model.heads or width // HEAD_WIDTH
+        return not (heads % (config.mesh.tensor or 1) or (width % heads and not model.head_width))
+
+    if model.width:
+        return [scale_of(config)]
+    return [size for size in AUTO_SIZES if divides(size.width)] or AUTO_SIZES
 
 
 def _weights(config: Config) -> int:

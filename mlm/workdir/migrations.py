@@ -9,6 +9,7 @@ from mlm.config import Config
 _HEADS_OF_TASKS = {"text_to_text": "generate", "clip_text": "embed"} | {
     name: name for name in ("classify", "tag", "answer", "embed")
 }
+_OF_MLM_FAST = {"loss.duplicates": 1.0, "data.sentences": 0.6, "masking.final_rate": 0.2}
 _READING = ("column", "pair_column", "label_column", "negative_column", "label_kind", "labels")
 
 
@@ -35,9 +36,8 @@ def with_earlier_defaults(config: Config, recorded: Mapping[str, Any]) -> Config
     if "start.random" not in recorded and recorded.get("model.learned_positions"):
         start = {key: value for key, value in recorded.items() if key.startswith("start.")}
         config.update_from_flattened_dict(start | {"start.random": False})
-    # These are `mlm_fast`'s, whatever a config that builds on it is called.
-    if recorded and "loss.duplicates" not in recorded and config.loss.duplicates and config.data.sentences:
-        config.loss.duplicates = config.data.sentences = 0.0
-        if config.masking.final_rate == 0.2:
-            config.masking.final_rate = recorded["masking.final_rate"]
+    if recorded and "loss.duplicates" not in recorded:
+        # By value, since a config that builds on `mlm_fast` may have any name, and only some of these.
+        then = {key: recorded.get(key, 0.0) for key, value in _OF_MLM_FAST.items() if config[key] == value}
+        config.update_from_flattened_dict(then)
     return config

@@ -95,7 +95,9 @@ def _sum_up_pretraining(workdir: Workdir, measured: list[dict[str, Any]], caveat
         if metric not in (name, "loss") and (terms or metric != "accuracy"):
             beside = f" (baseline {baseline:.3f})" if (baseline := last.get(f"baseline_{metric}")) else ""
             log.info(f"  {metric} {value:.3f}{beside}")
-    if gain < 0.1 and not terms:
+    if "masked_loss" in terms:  # A further loss may be easy, and would hide this one.
+        gain = last["baseline_masked_loss"] - last["valid_masked_loss"]
+    if gain < 0.1 and (not terms or "masked_loss" in terms):
         log.warning("the model does little better than word frequencies; it needs more steps or more text.")
     best = min(measured, key=lambda line: line["valid_loss"])
     if not caveat and best is not last and best["step"] in workdir.saved_steps():

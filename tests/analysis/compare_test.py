@@ -19,6 +19,7 @@ from mlm.cli.compare import described
 from mlm.config import flatten, resolve
 from mlm.objectives.text_data import Texts
 from mlm.training.experiment import Experiment
+from mlm.workdir.migrations import with_earlier_defaults
 from tests import recipes, toy_run
 from tests.marks import slow
 
@@ -176,6 +177,12 @@ class BudgetTest(absltest.TestCase):
         (root / "toy/settings.json").write_text(json.dumps({"settings": then, "steps": 77, "length": 8}))
         (stored := variant.Variant("toy", config, texts, **shared)).settle()
         self.assertEqual(stored.steps, 77)
+
+    def test_a_variant_of_mlm_fast_with_another_objective_keeps_its_earlier_whole_rows(self):
+        config = with_objective(mlm.load_config("mlm_fast"), "electra")
+        self.assertEqual(with_earlier_defaults(config, {}).data.sentences, 0.6)
+        self.assertEqual(with_earlier_defaults(config, {"masking.final_rate": None}).data.sentences, 0)
+        self.assertEqual(with_objective(mlm.load_config("mlm_fast"), "bert").data.sentences, 0)
 
     def test_the_flops_that_a_run_logged_buy_its_steps(self):
         spent = Run(toy_run.unbroken()[0]).latest("flops")

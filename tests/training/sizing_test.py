@@ -1,4 +1,6 @@
+import contextlib
 import json
+import shutil
 import signal
 from unittest import mock
 
@@ -78,8 +80,26 @@ class AutoTest(parameterized.TestCase):
         saved = json.loads((workdir / "config.json").read_text())
         self.assertEqual((saved["size"], saved["train"]["batch"]), ("auto", 16))
 
-    def test_the_default_work_directory_is_named_for_it(self):
-        self.assertEqual(run.default_workdir(config_of("bert", {"train.minutes": "1"})).name, "bert-auto")
+    @parameterized.parameters(
+        ({"model.heads": "12"}, (3, 192)),
+        ({"model.width": "768"}, (12, 768)),
+        ({"mesh.tensor": "3"}, (3, 192)),
+    )
+    def test_the_shape_goes_with_what_is_set(self, typed, shape):
+        model = sized(typed | {"train.minutes": "10"}).model
+        self.assertEqual((model.layers, model.width), shape)
+
+    def test_the_default_work_directory_is_named_for_it_unless_a_run_goes_on(self):
+        def named(budget, extend=False, name="bert"):
+            return run.default_workdir(config_of(name, {f"train.{budget}": "1"}), extend).name
+
+        finished = toy_run.unbroken()[0]  # With a budget of steps.
+        with contextlib.chdir(toy_run.scratch()):
+            self.assertEqual(named("minutes", name="classify"), "classify-base")
+            shutil.copytree(finished, "runs/bert-base")
+            self.assertEqual([named("minutes"), named("minutes", True)], ["bert-auto", "bert-base"])
+            shutil.copytree(finished, "runs/bert-auto")
+            self.assertEqual([named("steps"), named("steps", True)], ["bert-base", "bert-auto"])
 
 
 class WeeksTest(parameterized.TestCase):

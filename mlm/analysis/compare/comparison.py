@@ -19,6 +19,7 @@ from mlm.config import SIZES, Config, default_config, flatten, is_demonstration,
 from mlm.config.checks import check
 from mlm.config.defaults import TEACHERS_OBJECTIVE
 from mlm.config.loading import split_size
+from mlm.config.sizes import AUTO
 from mlm.config.trust import trusts_its_configs
 from mlm.console import log
 from mlm.errors import UserError
@@ -103,7 +104,7 @@ def with_objective(config: Config, name: str) -> Config:
     `name` is a value of `objective`, or a config such as `spanbert` to take the `OBJECTIVE_SETTINGS` from.
     """
     source, size = split_size(name)
-    if name in SHIPPED["objective"] or (size and size not in SIZES):
+    if name in SHIPPED["objective"] or (size and size not in (*SIZES, AUTO)):
         paper = default_config()
         paper.objective = name
     else:
@@ -112,6 +113,8 @@ def with_objective(config: Config, name: str) -> Config:
         raise UserError(f"{name} distils, and so has a model of its own; compare it as a whole config.")
     config = copy.deepcopy(config)
     config.update_from_flattened_dict(flatten({key: paper[key] for key in OBJECTIVE_SETTINGS}))
+    if config.loss.next_sentence or config.objective == "span_corruption":  # They make rows of their own.
+        config.data.sentences = 0.0
     return config
 
 
@@ -141,6 +144,8 @@ def _check(configs: Mapping[str, Config], seeds: int) -> None:
         with _naming(name):
             check(config)
             check_pretrains(config)
+            if config.size == AUTO:
+                raise UserError("the size auto follows a run's own budget; name a fixed size.")
             if config.hosts.count or config.hosts.detect:
                 raise UserError("a comparison runs on one host; leave the hosts settings out.")
             if not (config.data.valid or is_demonstration(config)):

@@ -116,7 +116,7 @@ def _of_loss(run: Run, objective: Objective | None) -> Iterator[str]:
     metrics = held_out(last, baselines=True)
     signs = objective.warnings(metrics) if objective else []
     yield from (sign[0].upper() + sign[1:] if sign.startswith("the ") else sign for sign in signs)
-    name = "loss" if "baseline_loss" in metrics else "masked_loss"  # A student has a baseline for no other.
+    name = "masked_loss" if "baseline_masked_loss" in metrics else "loss"  # A further loss may be easy.
     baseline = metrics.get(f"baseline_{name}")
     if not signs and baseline is not None and baseline - metrics[name] < LEAST_GAIN:
         yield (
