@@ -158,7 +158,7 @@ class MaskedLM(MaskingObjective):
         if self._pairs:
             wanted["pair"] = batch["pair_at"][:, None]
         at = jnp.hstack(list(wanted.values()))
-        options = {"types": batch.get("types"), "dropout_keys": dropout_keys}
+        options: dict = {"types": batch.get("types"), "dropout_keys": dropout_keys}
         if self._stems is None:
             hidden = model.at_masks(batch["inputs"], batch["segments"], at, **options)
         else:
