@@ -2,7 +2,7 @@
 
     python main.py --config=configs/mlm_fast.py:mini --config.data.train='text/*.txt'
 
-docs/results/speedrun.md has the model that it makes in an hour, and what each setting is worth.
+docs/results/speedrun.md has the model that it makes on two cores, and what each setting is worth.
 """
 
 import mlm

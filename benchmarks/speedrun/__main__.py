@@ -19,6 +19,7 @@ from typing import NamedTuple
 from benchmarks.speedrun.trial import LENGTH, Trial
 
 CURVES = Path(__file__).with_name("curves.jsonl")
+MASKED_ALONE = {"loss.duplicates": 0, "data.sentences": 0, "masking.final_rate": 0.4}
 ROOT = Path(__file__).parents[2]
 
 
@@ -47,13 +48,14 @@ def python(*arguments: str, **environment: str) -> tuple[str, float]:
 
 def run_ours(trial: Trial, steps: int, seed: int) -> Result:
     settings = {**trial.settings, "train.steps": steps, "checkpoint.every": steps, "seed": seed}
+    settings |= MASKED_ALONE
     flags = [f"--config=mlm_fast:{trial.size}", *(f"--config.{key}={x}" for key, x in settings.items())]
     with tempfile.TemporaryDirectory() as scratch:
         cold = {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/compiled"}
         _, seconds = python(str(ROOT / "main.py"), *flags, f"--workdir={scratch}/run", **cold)
         lines = list(map(json.loads, Path(scratch, "run/metrics.jsonl").read_text().splitlines()))
     speed = statistics.median(line["tokens_per_s"] for line in lines)
-    return Result(lines[-1]["valid_masked_loss"], seconds, speed)
+    return Result(lines[-1]["valid_loss"], seconds, speed)
 
 
 def run_peer(trial: Trial, asked: argparse.Namespace, seed: int) -> Result:
