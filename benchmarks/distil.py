@@ -8,10 +8,10 @@ Runs are kept under --workdir, so the same command goes on where it stopped.
 """
 
 import argparse
-import statistics
 from pathlib import Path
 
 import mlm
+from benchmarks.finetune import spread
 from mlm.config import override
 from mlm.runtime import process
 
@@ -72,9 +72,8 @@ def main() -> None:
         for seed in arguments.seeds:
             metrics = train("distilbert", root / f"{name}-{seed}", settings | {"seed": seed})
             scores.append(100 * metrics["valid_accuracy"])
-        spread = f" ± {statistics.stdev(scores):.1f}" if scores[1:] else ""
         print(
-            f"| {on_text} | {losses[on_text]:.3f} | {on_task} | {statistics.fmean(scores):.1f}{spread} "
+            f"| {on_text} | {losses[on_text]:.3f} | {on_task} | {spread(scores)} "
             f"| {', '.join(f'{score:.1f}' for score in scores)} |"
         )
 

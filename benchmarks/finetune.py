@@ -165,12 +165,12 @@ def _timed(module_and_flags: list[str], scratch: Path) -> float:
     return time.perf_counter() - began
 
 
-def print_tables(runs: dict[str, Any], tasks: list[str], seeds: list[int], sides: list[str]) -> None:
-    def spread(values: list[float]) -> str:
-        return f"{statistics.fmean(values):.1f}" + (
-            f" ± {statistics.stdev(values):.1f}" if values[1:] else ""
-        )
+def spread(values: list[float]) -> str:
+    """The mean, and the standard deviation if there are several."""
+    return f"{statistics.fmean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if values[1:] else "")
 
+
+def print_tables(runs: dict[str, Any], tasks: list[str], seeds: list[int], sides: list[str]) -> None:
     print(f"CPU: {cpu_name()}\nMeans and standard deviations over the seeds {seeds}.\n")
     print("| Task | Steps | Trainer | Dev scores | Seconds |\n|---|---|---|---|---|")
     totals = dict.fromkeys(sides, 0.0)

@@ -13,11 +13,11 @@ import statistics
 from pathlib import Path
 
 import mlm
-from benchmarks.finetune import TASKS, Task
+from benchmarks.finetune import TASKS, Task, spread
 from mlm.analysis.compare.variant import directory_name
+from mlm.analysis.runs import Run
 from mlm.inference.minimal_pairs import MinimalPair
 from mlm.runtime import process
-from mlm.workdir.directory import Workdir
 
 SEARCHED = 40  # The first pairs of each paradigm, on which settings were chosen.
 
@@ -40,13 +40,9 @@ def fine_tuned(model: str, task: Task, seed: int, data: Path, workdir: Path) -> 
     config.init, config.seed = model, seed
     config.data.train, config.data.valid = str(data / task.train), str(data / task.dev)
     mlm.train(config, workdir)
-    lines, key = Workdir(workdir).metrics_until(Workdir(workdir).record().steps), f"valid_{task.best_by}"
-    curve = [100 * line[key] for line in lines if key in line and line["step"]]
+    key = f"valid_{task.best_by}"
+    curve = [100 * line[key] for line in Run(workdir).lines if key in line and line["step"]]
     return max(curve), curve[-1]
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.fmean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if values[1:] else "")
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Duplicate tokens: which tokens count as the same, and a head that starts out finding them.
 
-Tasks on pairs of texts rest on matching a word with its copy. Masked tokens teach that only after billions of
-tokens, and in a short run they undo a head that begins with it. A loss of its own keeps the head.
+Tasks on pairs of texts rest on matching a word with its copy. In a short run masked tokens do not teach that,
+and they undo a head that begins with it. A loss of its own keeps the head.
 """
 
 import jax.numpy as jnp
