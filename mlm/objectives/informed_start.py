@@ -1,6 +1,6 @@
 """What a new encoder knows before its first step: which tokens are alike, and where to look."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,15 @@ NOISE = 0.25  # In a token vector, so that no two are the same.
 
 
 def informed_weights(
-    config: Config, stacks: Sequence[Architecture], heads: Mapping[str, HeadSpec], data: Any
+    config: Config, arch: Architecture, heads: Mapping[str, HeadSpec], data: Any
 ) -> dict[str, Any]:
-    """`stacks` are the model's architecture, and then any generator's, which shares the token table."""
-    arch, weights, rng = stacks[0], {}, np.random.default_rng(config.seed)
+    """A generator shares the tables, but its attention starts at random.
+
+    With local attention its samples fit their neighbours at once, and the detector has nothing easy to learn.
+    """
+    weights, rng = {}, np.random.default_rng(config.seed)
     is_rotary = arch.relative_positions == "rotary"
-    taken = position_width(stacks) if config.start.local_attention and not is_rotary else 0
+    taken = position_width(arch) if config.start.local_attention and not is_rotary else 0
     coded = code_width(arch) if config.start.local_attention and is_rotary and "duplicates" in heads else 0
     shape = arch.vocab_size, arch.embedding_width - taken - coded
     if config.start.token_vectors:
@@ -43,9 +46,7 @@ def informed_weights(
         std = 1 if arch.init_by_fan_in else arch.init_std
         weights[TOKEN_TABLE] = np.pad(std * weights[TOKEN_TABLE], [(0, 0), (taken, 0)])
     if taken or (config.start.local_attention and is_rotary):
-        for prefix, stack in zip(("", "heads.generator."), stacks, strict=False):
-            own = sinusoid_weights(stack, taken, rng) if taken else local_attention_biases(stack)
-            weights |= {prefix + name: array for name, array in own.items()}
+        weights |= sinusoid_weights(arch, taken, rng) if taken else local_attention_biases(arch)
     if coded:
         cls = weights[TOKEN_TABLE][data.objective.tokenizer.special.start]
         weights |= duplicate_token_head(arch, weights, cls, rng)

@@ -4,8 +4,6 @@ A query that is turned by some distance matches best the key that far away. Rota
 themselves. Learned ones start as sinusoids in the embeddings' first dimensions, which the heads then read.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from mlm.models.architecture import Architecture
@@ -30,10 +28,10 @@ def local_attention_biases(architecture: Architecture) -> dict[str, np.ndarray]:
     return biases
 
 
-def position_width(stacks: Sequence[Architecture]) -> int:
-    """The dimensions that learned positions have to themselves: at most a quarter of any stack's."""
-    layers = (layer for each in stacks for layer in ModelDef.of(each, {}).attention_layers.values())
-    shapes = [*stacks, *(layer.architecture for layer in layers)]  # A user's block may have other heads.
+def position_width(architecture: Architecture) -> int:
+    """The dimensions that learned positions have to themselves: at most a quarter."""
+    layers = ModelDef.of(architecture, {}).attention_layers.values()
+    shapes = [architecture, *(layer.architecture for layer in layers)]  # A user's block may have other heads.
     sizes = (min(each.width // 8, each.embedding_width // 8, each.head_width // 2) for each in shapes)
     return 2 * min(len(_SPEEDS), *sizes)
 

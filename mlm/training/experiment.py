@@ -119,7 +119,7 @@ class Experiment:
 
     def first_weights(self) -> Weights:
         """A flat dict of arrays by name: those of `init`, and new ones for the rest."""
-        informed = informed_weights(self.config, self.stacks, self.heads, self.data)
+        informed = informed_weights(self.config, self.start.architecture, self.heads, self.data)
         head_start = self.objective.head_start() | informed
         return first_weights(self.model_def, self.config.seed, head_start, self.start.weights, self.mesh)
 

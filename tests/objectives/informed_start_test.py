@@ -121,22 +121,21 @@ class LocalAttentionTest(parameterized.TestCase):
 
         @jax.jit
         def favourites(weights):
-            model = setup.model_def.bind(weights)
-            encoder = model.heads["generator"].encoder if name == "electra" else model.encoder
+            encoder = setup.model_def.bind(weights).encoder
             return [encoder.trace(tokens).scores(layer)[0][0].argmax(axis=-1) for layer in (0, 1)]
 
         distances = np.median(np.array(favourites(setup.first_weights())) - np.arange(48), axis=-1)
-        np.testing.assert_array_equal(distances, [[1], [-1]] if name == "electra" else [[1, -1, 2, -2]] * 2)
+        np.testing.assert_array_equal(distances, [[1, -1, 2, -2]] * 2)
 
     def test_one_setting_gives_the_papers_random_start(self):
         setup = recipes.new_setup("bert", {"start.random": True})
-        self.assertEmpty(informed_weights(setup.config, setup.stacks, setup.heads, setup.data))
+        self.assertEmpty(informed_weights(setup.config, setup.start.architecture, setup.heads, setup.data))
         self.assertEqual(set(rate_factors(setup.model_def.shapes, 1, setup.config).values()), {1})
 
-    def test_a_generator_starts_with_it_too(self):
+    def test_a_generators_attention_starts_at_random_so_that_the_detector_can_learn(self):
         weights = recipes.new_setup("mlm_base", {"objective": "replaced_tokens"}).first_weights()
         name = "encoder.blocks.0.attention.query.bias"
-        np.testing.assert_array_equal(weights[f"heads.generator.{name}"], weights[name][:8])
+        self.assertFalse(weights[f"heads.generator.{name}"].any())
         self.assertTrue(weights[name].any())
 
 
