@@ -34,7 +34,6 @@ def main() -> None:
         "--task-teacher", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     )
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--soft-everywhere", action="store_true", help="and not only at the chosen tokens")
     parser.add_argument("--text-steps", type=int, default=200)
     parser.add_argument("--task-steps", type=int, default=200)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
@@ -56,10 +55,9 @@ def main() -> None:
         "train.batch": 8,
     }
     text |= {"train.steps": arguments.text_steps, "train.learning_rate": 2e-4}
-    taught = {"distil.soft_everywhere": arguments.soft_everywhere}
     students = {ALONE: root / "alone", TAUGHT: root / "taught"}
     losses = {
-        arm: train("distilbert", workdir, text | (UNTAUGHT if arm == ALONE else taught))["valid_masked_loss"]
+        arm: train("distilbert", workdir, text | (UNTAUGHT if arm == ALONE else {}))["valid_masked_loss"]
         for arm, workdir in students.items()
     }
 

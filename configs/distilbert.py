@@ -19,6 +19,7 @@ def get_config(size: str = "") -> mlm.Config:
 
     # Objective: the triple loss.
     config.distil.soft = 5.0  # Soft targets: the teacher's distribution.
+    config.distil.soft_everywhere = False  # At the masked tokens alone. The paper has them at every token.
     config.distil.temperature = 2.0
     config.distil.hard = 2.0  # The masked-LM loss, or a task's own.
     config.distil.cosine = 1.0  # Between the last hidden states.

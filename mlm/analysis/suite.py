@@ -135,7 +135,8 @@ def _check(config: Config, seeds: int) -> None:
 
 def _bears_on_metrics(key: str) -> bool:
     """Those that may not change when a run resumes, and those that say which checkpoint is the best."""
-    return key in ("checkpoint.every", "checkpoint.keep_best") or not (is_free(key) or key == "seed")
+    is_aside = is_free(key) or key in ("seed", "distil.soft_everywhere")  # That is for text.
+    return key in ("checkpoint.every", "checkpoint.keep_best") or not is_aside
 
 
 def _contents(task: Task) -> dict[str, str]:

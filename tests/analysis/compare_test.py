@@ -181,7 +181,7 @@ class BudgetTest(absltest.TestCase):
     def test_a_variant_of_mlm_fast_with_another_objective_keeps_its_earlier_whole_rows(self):
         config = with_objective(mlm.load_config("mlm_fast"), "electra")
         self.assertEqual(with_earlier_defaults(config, {}).data.sentences, 0.6)
-        self.assertEqual(with_earlier_defaults(config, {"masking.final_rate": None}).data.sentences, 0)
+        self.assertEqual(with_earlier_defaults(config, {"name": "mlm_fast"}).data.sentences, 0)
         self.assertEqual(with_objective(mlm.load_config("mlm_fast"), "bert").data.sentences, 0)
 
     def test_the_flops_that_a_run_logged_buy_its_steps(self):

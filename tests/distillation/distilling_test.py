@@ -10,6 +10,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import mlm
+from mlm.config import flatten
 from mlm.distillation.student import student_shape
 from mlm.errors import UserError
 from mlm.hub.exporting import export_hf
@@ -17,6 +18,7 @@ from mlm.hub.load import load_model
 from mlm.models.compute import Compute
 from mlm.models.model import TOKEN_TABLE, ModelDef
 from mlm.training.costs.flops import model_flops
+from mlm.workdir.migrations import with_earlier_defaults
 from tests import teachers, toy_run
 from tests.hub.references import VARIANTS, auto_class, torch
 from tests.marks import slow
@@ -197,6 +199,13 @@ class RunTest(absltest.TestCase):
         record["data"]["teacher"]["fingerprint"] = "0"
         (workdir / "run.json").write_text(json.dumps(record))
         self.assertIn("the teacher's weights are not what they were", train(workdir, directory).err)
+
+    def test_a_run_from_when_soft_targets_were_everywhere_keeps_them(self):
+        config = mlm.load_config("distilbert")
+        now = flatten(config) | {"teacher": "bert", "distil.soft_everywhere": True}
+        then = {key: value for key, value in now.items() if key != "loss.duplicates"}
+        self.assertFalse(with_earlier_defaults(config, now).distil.soft_everywhere)
+        self.assertTrue(with_earlier_defaults(config, then).distil.soft_everywhere)
 
 
 @slow

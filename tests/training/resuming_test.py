@@ -201,9 +201,13 @@ class ChangeTest(parameterized.TestCase):
         config = json.loads((workdir / "config.json").read_text())
         del config["loss"]["duplicates"], config["data"]["sentences"]
         (workdir / "config.json").write_text(json.dumps(config))
+        self.assertRegex(
+            toy_run.train(workdir, changes).err, "error: .*data.sentences was"
+        )
+        (workdir / "config.json").write_text(json.dumps(config | {"name": "mlm_fast"}))
         other = toy_run.train(workdir, changes | {"masking.final_rate": 0.1})
         self.assertRegex(other.err, "error: .*masking.final_rate was")
-        self.assertEqual(toy_run.train(workdir, changes).status, 0)
+        self.assertIn("keeps loss.duplicates=0.0, data.sentences=0.0", toy_run.train(workdir, changes).err)
         self.assertTrue(toy_run.weight_bytes(workdir) == toy_run.weight_bytes(toy_run.unbroken()[0]))
 
     def test_a_run_that_saved_nothing_gives_way_to_other_settings(self):
