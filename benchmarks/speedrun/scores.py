@@ -34,10 +34,13 @@ def blimp(model: str, file: Path) -> tuple[float, float]:
     return 100 * results.accuracy, 100 * results.phenomena["unseen"].accuracy
 
 
-def fine_tuned(model: str, task: Task, seed: int, data: Path, workdir: Path) -> tuple[float, float]:
-    """The dev set's figure at the best checkpoint, and at the last."""
+def fine_tuned(
+    model: str, task: Task, seed: int, data: Path, workdir: Path, steps: int | None = None
+) -> tuple[float, float]:
+    """The dev set's figure at the best checkpoint, and at the last. So many `steps` have only the last."""
     config = mlm.load_config("tag" if task.kind == "tags" else "classify")
     config.init, config.seed = model, seed
+    config.train.steps = config.checkpoint.every = steps
     config.data.train, config.data.valid = str(data / task.train), str(data / task.dev)
     mlm.train(config, workdir)
     key = f"valid_{task.best_by}"

@@ -86,12 +86,12 @@ def fewest_tokens(weights: float) -> float:
     """Below these, the next smaller model does better.
 
     A small model needs few for each weight, since the informed start gives it much of what it can hold. A
-    large one nears half of Chinchilla's 20 (Hoffmann et al. 2022), and so has about those in its range.
+    large one needs half of Chinchilla's 20 (Hoffmann et al. 2022), and so has about those in its range.
 
-    >>> round(fewest_tokens(3.1e6) / 3.1e6), round(fewest_tokens(300e6) / 300e6)
-    (1, 10)
+    >>> [round(fewest_tokens(weights) / weights) for weights in (1.3e6, 3.1e6, 300e6)]
+    [1, 7, 10]
     """
-    return weights * min(10, math.sqrt(weights / 3e6))
+    return weights * min(10, (weights / 1.2e6) ** 2)
 
 
 def warn_of_weeks(config: Config, source: DataSource, mesh: Mesh) -> None:

@@ -201,9 +201,7 @@ class ChangeTest(parameterized.TestCase):
         config = json.loads((workdir / "config.json").read_text())
         del config["loss"]["duplicates"], config["data"]["sentences"]
         (workdir / "config.json").write_text(json.dumps(config))
-        self.assertRegex(
-            toy_run.train(workdir, changes).err, "error: .*data.sentences was"
-        )
+        self.assertRegex(toy_run.train(workdir, changes).err, "error: .*data.sentences was")
         (workdir / "config.json").write_text(json.dumps(config | {"name": "mlm_fast"}))
         other = toy_run.train(workdir, changes | {"masking.final_rate": 0.1})
         self.assertRegex(other.err, "error: .*masking.final_rate was")

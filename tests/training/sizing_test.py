@@ -47,7 +47,13 @@ class AutoTest(parameterized.TestCase):
 
     def test_ten_minutes_on_a_laptop_with_no_size_build_a_small_model(self):
         config = sized({"train.minutes": "10"})
-        self.assertEqual((config.size, config.model.layers, config.model.width), ("auto", 4, 256))
+        self.assertEqual((config.size, config.model.layers, config.model.width), ("auto", 3, 192))
+
+    @parameterized.parameters(("2", 128), ("20", 192))
+    def test_it_takes_the_shape_that_measured_best_on_two_slow_cores(self, minutes, width):
+        with at_speed(1.6e11):
+            config = sizing.with_size(config_of("mlm_fast", {"train.minutes": minutes}), text_of(2e7), Mesh())
+        self.assertEqual(config.model.width, width)
 
     def test_little_text_keeps_the_model_small(self):
         self.assertEqual(sized({"train.minutes": "1e4"}, text=3e6).model.width, 256)
