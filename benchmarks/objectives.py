@@ -47,15 +47,15 @@ def main() -> None:
 
     config, root = mlm.load_config(asked.config), asked.workdir / "pretrained"
     config.data.train, config.data.valid = str(asked.data / "text/train-*"), str(asked.data / "text/valid*")
-    print(
-        mlm.compare(config, root, objectives=list(OBJECTIVES), flops=asked.flops, seeds=asked.seeds).table()
-    )
+    compared = mlm.compare(config, root, objectives=list(OBJECTIVES), flops=asked.flops, seeds=asked.seeds)
 
-    print(f"\n| Objective | Steps | Its own held-out figures (baseline) | {' | '.join(PROBES)} |")
+    print(
+        f"| Objective | Steps | Loss on single masks | Its own held-out figures (baseline) | {' | '.join(PROBES)} |"
+    )
     for name, terms in OBJECTIVES.items():
         models = [root / directory_name(name) / f"seed-{seed}" for seed in range(asked.seeds)]
         runs = [Run(model) for model in models]
-        cells = [name, f"{runs[0].latest('step'):,}", own_terms(runs, terms)]
+        cells = [name, f"{runs[0].latest('step'):,}", compared.table()[name]["loss"], own_terms(runs, terms)]
         for probe in PROBES:
             place, task = asked.workdir / probe / name, TASKS[probe]
             scores = [
