@@ -49,9 +49,7 @@ def main() -> None:
     config.data.train, config.data.valid = str(asked.data / "text/train-*"), str(asked.data / "text/valid*")
     compared = mlm.compare(config, root, objectives=list(OBJECTIVES), flops=asked.flops, seeds=asked.seeds)
 
-    print(
-        f"| Objective | Steps | Loss on single masks | Its own held-out figures (baseline) | {' | '.join(PROBES)} |"
-    )
+    print(f"| Objective | Steps | Loss on single masks | Own figures (baseline) | {' | '.join(PROBES)} |")
     for name, terms in OBJECTIVES.items():
         models = [root / directory_name(name) / f"seed-{seed}" for seed in range(asked.seeds)]
         runs = [Run(model) for model in models]
