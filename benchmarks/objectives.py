@@ -1,11 +1,12 @@
 """Pretrains MLM, SpanBERT's and ELECTRA's objective at equal FLOPs, and probes each on SST-2 and CoNLL.
 
-    python -m benchmarks.objectives --data=FOLDER --flops=1.5e13
+    python -m benchmarks.objectives --data=FOLDER --flops=1.2e13
 
 The folder has text/, sst2/ and conll2003/. Finished runs are not repeated.
 """
 
 import argparse
+import statistics
 from pathlib import Path
 
 import mlm
@@ -26,7 +27,7 @@ PROBES = ("conll", "sst2")
 
 def own_terms(runs: list[Run], names: tuple[str, ...]) -> str:
     def mean(key: str) -> float:
-        return sum(run.latest(key) for run in runs) / len(runs)
+        return statistics.fmean(run.latest(key) for run in runs)
 
     return ", ".join(
         f"`{name}` {mean(f'valid_{name}'):.2f} ({mean(f'baseline_{name}'):.2f})" for name in names

@@ -113,6 +113,7 @@ class LocalAttentionTest(parameterized.TestCase):
         ("roberta", {"start.token_vectors": False, "model.norm_place": "pre"}),
         ("bert", {"model.embedding_width": 128}),
         ("electra", {}),
+        ("bert", {"model.width": 64, "model.heads": 1}),
     )
     def test_with_learned_positions_most_tokens_attend_to_each_heads_neighbour(self, name, changes):
         shape = {"model.width": 256, "model.heads": 4, "model.layers": 2, "model.init_std": None}
@@ -125,7 +126,8 @@ class LocalAttentionTest(parameterized.TestCase):
             return [encoder.trace(tokens).scores(layer)[0][0].argmax(axis=-1) for layer in (0, 1)]
 
         distances = np.median(np.array(favourites(setup.first_weights())) - np.arange(48), axis=-1)
-        np.testing.assert_array_equal(distances, [[1, -1, 2, -2]] * 2)
+        is_single = setup.config.model.heads == 1
+        np.testing.assert_array_equal(distances, [[1], [-1]] if is_single else [[1, -1, 2, -2]] * 2)
 
     def test_one_setting_gives_the_papers_random_start(self):
         setup = recipes.new_setup("bert", {"start.random": True})
