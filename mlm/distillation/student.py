@@ -114,6 +114,8 @@ def new_student(teacher: LoadedModel, config: Config, heads: dict[str, HeadSpec]
 
 def describe_inheritance(student: LoadedModel, teacher: LoadedModel) -> str:
     ours, theirs = student.architecture, teacher.architecture
+    if copies_layers(ours, theirs) and ours.shared_layers:
+        return f"The student runs the teacher's shared layer {ours.layers} times in place of {theirs.layers}."
     if copies_layers(ours, theirs):
         layers = ", ".join(map(str, _source_layers(ours, theirs)))
         return f"Of the teacher's {theirs.layers} layers, the student starts from {layers}."

@@ -42,6 +42,7 @@ class Architecture:
     max_length: int  # A hard limit with learned positions; otherwise the length that the model has met.
     decoder_layers: int = 0
     block: str = "transformer"  # Or the `module:Class` of a user's own.
+    shared_layers: bool = False  # Every layer has the first one's weights (Lan et al. 2020).
 
     learned_positions: bool = False
     position_offset: int = 0  # Rows of the position table that come before the first token's.
@@ -93,6 +94,10 @@ class Architecture:
         for name in ("dropout", "attention_dropout"):
             if getattr(self, name) >= 1:
                 raise UserError(f"model.{name}={getattr(self, name)} must be below 1.")
+        if self.shared_layers and self.window:
+            raise UserError(
+                f"model.window={self.window} needs layers that differ; unset model.shared_layers."
+            )
         self._check_positions()
         if self.decoder_layers:
             self._check_decoder()
@@ -129,6 +134,11 @@ class Architecture:
     def has_custom_block(self) -> bool:
         """Whether the encoder's block is a user's code."""
         return self.block != Architecture.block
+
+    @property
+    def distinct_layers(self) -> int:
+        """The layers that have weights of their own."""
+        return 1 if self.shared_layers else self.layers
 
     def window_of(self, layer: int) -> int:
         """The keys that `layer` sees on each side, or 0 if it is global."""

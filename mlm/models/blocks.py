@@ -5,6 +5,7 @@ stack is named by a slice: `encoder.blocks.1:6:2.ffn.up.kernel` holds those of l
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -26,9 +27,14 @@ _SLICE = re.compile(r"(\d+):(\d+):(\d+)")
 
 
 class Blocks(nnx.Module):
-    def __init__(self, blocks: Sequence[nnx.Module], compute: Compute, alike: range, period: int = 1) -> None:
-        """With `compute.scan`, the blocks `alike` loop, in the least `period` at which they repeat."""
-        self._remat = compute.remat
+    def __init__(
+        self, blocks: Sequence[nnx.Module], compute: Compute, alike: range, period: int = 1, passes: int = 1
+    ) -> None:
+        """With `compute.scan`, the blocks `alike` loop, in the least `period` at which they repeat.
+
+        Several `passes` through the same blocks count as further layers.
+        """
+        self._remat, self._distinct, self._passes = compute.remat, len(blocks), passes
         forms = [form_of(blocks[n]) for n in alike] if compute.scan else []
         while forms[period:] != forms[:-period]:
             period += 1
@@ -45,10 +51,10 @@ class Blocks(nnx.Module):
             setattr(self, label(layers), stacked)
 
     def __len__(self) -> int:
-        return sum(map(len, self._groups()))
+        return self._passes * self._distinct
 
     def __getitem__(self, index: int) -> Any:
-        index = range(len(self))[index]
+        index = range(len(self))[index] % self._distinct
         layers = next(layers for layers in self._groups() if index in layers)
         block = getattr(self, label(layers))
         return jax.tree.map(lambda x: x[layers.index(index)], block) if len(layers) > 1 else block
@@ -67,10 +73,12 @@ class Blocks(nnx.Module):
             x, dropout.uses = carry
             return by_row(layer(index, jax.tree.map_with_path(_gathered, block), by_row(x))), dropout.uses
 
-        def run(stage: tuple[range, ...], carry: _Carry, blocks: list[nnx.Module]) -> tuple[_Carry, Any]:
+        def run(
+            before: int, stage: tuple[range, ...], carry: _Carry, blocks: list[nnx.Module]
+        ) -> tuple[_Carry, Any]:
             outputs = []
             for layers, block in zip(stage, blocks, strict=True):
-                once = functools.partial(apply, layers.start)
+                once = functools.partial(apply, before + layers.start)
                 # A loop already keeps the compiler from merging the two computations.
                 again = jax.checkpoint(once, prevent_cse=len(layers) == 1)
                 carry = (again if self._remat else once)(block, carry)
@@ -79,8 +87,9 @@ class Blocks(nnx.Module):
 
         carry: _Carry = x, dropout.uses
         kept: list[Array] = []
-        for stage in self._stages:
-            turn, blocks = functools.partial(run, stage), [getattr(self, label(layers)) for layers in stage]
+        for before, stage in itertools.product(range(0, len(self), self._distinct), self._stages):
+            turn = functools.partial(run, before, stage)
+            blocks = [getattr(self, label(layers)) for layers in stage]
             if len(stage[0]) > 1:
                 carry, stacks = jax.lax.scan(turn, carry, blocks)
                 kept += [stack[n] for n in range(len(stage[0])) for stack in stacks]

@@ -47,7 +47,7 @@ class Block(nnx.Module):
     def __init__(self, factory: LayerFactory, index: int) -> None:
         arch = self.architecture = factory.architecture
         just_normalised = index == 0 and arch.norm_place == "pre" and arch.embedding_norm
-        self.attention_norm = None if just_normalised else factory.norm(arch.width)
+        self.attention_norm = None if just_normalised and not arch.shared_layers else factory.norm(arch.width)
         self.attention = SelfAttention(factory, index)
         self.ffn_norm = factory.norm(arch.width)
         self.ffn = FeedForward(factory)
@@ -103,10 +103,10 @@ class Encoder(nnx.Module):
         self.embeddings = Embeddings(factory)
         self.relative = relative(factory) if relative else None
         block = block_class(arch)
-        blocks = [block(factory, index) for index in range(arch.layers)]
+        blocks = [block(factory, index) for index in range(arch.distinct_layers)]
         # The first may lack a norm or have a convolution, and the last may skip positions.
-        period = arch.global_every if arch.window else 1
-        self.blocks = Blocks(blocks, factory.compute, range(1, arch.layers - 1), period)
+        alike, period = range(1, len(blocks) - 1), arch.global_every if arch.window else 1
+        self.blocks = Blocks(blocks, factory.compute, alike, period, arch.layers // len(blocks))
         self.convolution = Convolution(factory) if arch.convolution_width else None
         self.final_norm = factory.norm(arch.width) if arch.norm_place == "pre" else None
 

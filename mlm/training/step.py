@@ -172,7 +172,7 @@ class TrainStep:
         return self.program.trace(self.abstract_state, self._objective.frozen, batch, *scalars)
 
     def _optimizer(self, learning_rate: Array | float) -> Any:
-        layers, compute = self._model_def.architecture.layers, self._model_def.compute
+        layers, compute = self._model_def.architecture.distinct_layers, self._model_def.compute
         return make_optimizer(self._config, layers, learning_rate, compute)
 
     def _init(self, weights: Weights) -> Any:

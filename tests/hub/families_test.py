@@ -20,7 +20,7 @@ TOLERANCE = 1e-4
 PRETRAINED = [(variant, "generate" if "t5" in variant else "masked_lm") for variant in VARIANTS]
 FINE_TUNED = [
     (variant, head)
-    for variant in ("bert", "roberta", "distilbert", "electra", "deberta", "deberta_v3", "modernbert")
+    for variant in "bert roberta mpnet distilbert electra albert deberta deberta_v3 modernbert".split()
     for head in ("classify", "tag", "answer")
 ]
 

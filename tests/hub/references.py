@@ -65,6 +65,8 @@ VARIANTS = {
     "xlm_roberta": ("xlm-roberta", _BERT | {"pad_token_id": 1, "type_vocab_size": 1, "hidden_act": "relu"}),
     "distilbert": ("distilbert", {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24}),
     "electra": ("electra", _BERT | {"embedding_size": 8}),
+    "mpnet": ("mpnet", _BERT | {"pad_token_id": 1}),
+    "albert": ("albert", _BERT | {"embedding_size": 8, "num_hidden_layers": 3}),
     "deberta": ("deberta", _DEBERTA | {"max_relative_positions": 12}),
     "deberta_v2": (
         "deberta-v2",

@@ -1,7 +1,8 @@
-"""BERT and the families that keep its block: RoBERTa, XLM-R, ELECTRA and DistilBERT."""
+"""BERT and the families that keep its block: RoBERTa, XLM-R, MPNet, ELECTRA, ALBERT and DistilBERT."""
 
 import dataclasses
 
+from mlm.errors import UserError
 from mlm.hub.family import ANSWERING, CLASSIFYING, LABELLED, OVER_VOCABULARY, Family, HeadLayout, within
 from mlm.hub.settings import ACTIVATIONS, Config, Setting, demand, entry
 
@@ -133,6 +134,40 @@ ROBERTA = Family(
 
 XLM_ROBERTA = dataclasses.replace(ROBERTA, model_type="xlm-roberta", name="XLMRoberta")
 
+_MPNET_BLOCK = BLOCK | {
+    "attention.query": "attention.attn.q",
+    "attention.key": "attention.attn.k",
+    "attention.value": "attention.attn.v",
+    "attention.output": "attention.attn.o",
+    "attention_norm": "attention.LayerNorm",
+}
+_MPNET_OFFSET, _MPNET_BUCKETS = 2, 32  # Transformers uses these whatever the config says.
+
+MPNET = Family(
+    model_type="mpnet",
+    name="MPNet",
+    prefix="mpnet.",
+    options={
+        **OPTIONS,
+        "position_offset": Setting(lambda _: _MPNET_OFFSET, lambda *_: {"pad_token_id": _MPNET_OFFSET - 1}),
+        "max_length": Setting(
+            lambda config: config.get("max_position_embeddings", 512) - _MPNET_OFFSET,
+            lambda length, _: {"max_position_embeddings": length + _MPNET_OFFSET},
+        ),
+        "token_types": 0,
+        "relative_positions": "buckets",
+        "relative_buckets": _MPNET_BUCKETS,
+        "relative_distance": 128,
+    },
+    check=lambda config: demand(config, relative_attention_num_buckets=_MPNET_BUCKETS),
+    modules=modules("mpnet.", _MPNET_BLOCK)
+    | {"encoder.relative.table": "mpnet.encoder.relative_attention_bias"},
+    heads={
+        **ROBERTA.heads,
+        "pooler": HeadLayout("Model", _POOLED | {"outputs": 0}, dense="mpnet.pooler.dense"),
+    },
+)
+
 _EMBEDDING_WIDTH = entry("embedding_size", 128)
 
 ELECTRA = Family(
@@ -157,6 +192,55 @@ ELECTRA = Family(
             dense="discriminator_predictions.dense",
             output="discriminator_predictions.dense_prediction",
         ),
+    },
+)
+
+_ALBERT_ACTIVATION = entry("hidden_act", "gelu_new", ACTIVATIONS)
+_ALBERT_BLOCK = {
+    "attention.query": "attention.query",
+    "attention.key": "attention.key",
+    "attention.value": "attention.value",
+    "attention.output": "attention.dense",
+    "attention_norm": "attention.LayerNorm",
+    "ffn.up": "ffn",
+    "ffn.down": "ffn_output",
+    "ffn_norm": "full_layer_layer_norm",
+}
+
+
+def _check_albert(config: Config) -> None:
+    demand(config, position_embedding_type="absolute", num_hidden_groups=1, inner_group_num=1)
+    if _EMBEDDING_WIDTH.read(config) == config["hidden_size"]:  # It would still project, and we would not.
+        raise UserError("ALBERT is supported only where embedding_size differs from hidden_size.")
+
+
+ALBERT = Family(
+    model_type="albert",
+    name="Albert",
+    prefix="albert.",
+    options={
+        **OPTIONS,
+        "shared_layers": True,
+        "embedding_width": _EMBEDDING_WIDTH,
+        "activation": _ALBERT_ACTIVATION,
+        "dropout": entry("hidden_dropout_prob", 0.0),
+        "attention_dropout": entry("attention_probs_dropout_prob", 0.0),
+    },
+    check=_check_albert,
+    modules=modules("albert.", _ALBERT_BLOCK, "encoder.albert_layer_groups.0.albert_layers.{}.")
+    | {"encoder.embeddings.projection": "albert.encoder.embedding_hidden_mapping_in"},
+    heads={
+        "masked_lm": masked_lm(
+            "predictions.dense",
+            "predictions.LayerNorm",
+            "predictions.decoder",
+            "predictions.bias",
+            dense_width=_EMBEDDING_WIDTH,
+            activation=_ALBERT_ACTIVATION,
+        ),
+        "classify": classifier("tanh", "albert.pooler"),
+        **PER_TOKEN_HEADS,
+        "pooler": HeadLayout("Model", _POOLED | {"outputs": 0}, dense="albert.pooler"),
     },
 )
 

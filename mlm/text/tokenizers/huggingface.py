@@ -90,6 +90,14 @@ def _xlm_roberta(spec: Spec, settings: Settings) -> Spec:
     return _unigram(spec, _table(spec), [pre_tokenizers.WhitespaceSplit()], scheme)
 
 
+def _albert(spec: Spec, settings: Settings) -> Spec:
+    rules: list[Any] = [normalizers.Replace(quotes, '"') for quotes in ("``", "''")]
+    rules += [] if settings.get("keep_accents") else [normalizers.NFKD(), normalizers.StripAccents()]
+    rules += [normalizers.Lowercase()] if settings.get("do_lower_case", True) else []
+    scheme = "always" if settings.get("add_prefix_space", True) else "never"
+    return _unigram(spec, rules + _table(spec), [pre_tokenizers.WhitespaceSplit()], scheme)
+
+
 def _deberta_v2(spec: Spec, settings: Settings) -> Spec:
     rules: list[Any] = [normalizers.Lowercase()] if settings.get("do_lower_case") else []
     strip = normalizers.Strip(left=False)
@@ -127,6 +135,7 @@ class _Family:
 
 
 _T5_ROLES = {role: _ANGLED[role] for role in ("pad", "unknown", "end")}
+_ALBERT_ROLES = CONTROL_TOKENS | {role: _ANGLED[role] for role in ("pad", "unknown")}
 _FAMILIES = (
     _Family(("bert", "distilbert", "electra"), "vocab.txt", "WordPiece", _wordpiece, CONTROL_TOKENS),
     _Family(("roberta",), "vocab.json", "BPE", _byte_level, _ANGLED, 2),
@@ -134,6 +143,8 @@ _FAMILIES = (
     _Family(("deberta-v2",), "spm.model", "Unigram", _deberta_v2, CONTROL_TOKENS),
     _Family(("xlm-roberta",), "sentencepiece.bpe.model", "Unigram", _xlm_roberta, _ANGLED, 2, _fairseq_order),
     _Family(("t5",), "spiece.model", "Unigram", _t5, _T5_ROLES, 1, _with_sentinels),
+    _Family(("mpnet",), "vocab.txt", "WordPiece", _wordpiece, _ANGLED | {"unknown": "[UNK]"}, 2),
+    _Family(("albert",), "spiece.model", "Unigram", _albert, _ALBERT_ROLES),
 )
 VOCABULARY_FILES = tuple(dict.fromkeys(family.file for family in _FAMILIES))
 

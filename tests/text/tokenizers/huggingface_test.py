@@ -26,6 +26,7 @@ HUB_MODELS = (
     "FacebookAI/xlm-roberta-base",
     "distilbert/distilbert-base-uncased",
     "google/bert_uncased_L-2_H-128_A-2",
+    "albert/albert-base-v2",
     "answerdotai/ModernBERT-base",
     "google-t5/t5-small",
     "google/flan-t5-small",
@@ -117,7 +118,7 @@ class HubModelsTest(parameterized.TestCase):
         needs_hub_model(name)
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(TOKENIZER_FILES)))
 
-    @parameterized.parameters(*HUB_MODELS)
+    @parameterized.parameters(*HUB_MODELS, "sentence-transformers/all-mpnet-base-v2")
     def test_ids_match_transformers_from_every_format(self, name):
         directory = self.download(name)
         tokenizer, theirs = load_tokenizer(directory), reference(directory)
