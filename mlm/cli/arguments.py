@@ -27,6 +27,7 @@ _USE = {
     "length": (int, "tokens that are read at once; by default as in training"),
     "stride": (int, "tokens from the start of one window on a long input to the next"),
     "prefix": (str, "text to put before each input, or each query"),
+    "document_prefix": (str, "text to put before each document, when embedding"),
     "max_tokens": (int, "the longest answer or written text"),
     "beams": (int, "candidates to keep while writing a text"),
     "size": (int, "values of each vector to use"),
@@ -75,6 +76,20 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(*_spellings(name), type=kind, help=purpose)
         self.add_argument("--abstains", action=argparse.BooleanOptionalAction, help="allow no answer")
         self.add_precision()
+
+    def add_prefixes(self) -> None:
+        """Adds `--prefix` and `--document_prefix`, for a verb that only embeds."""
+        for name, kind in {"prefix": "query", "document_prefix": "document"}.items():
+            self.add_argument(
+                *_spellings(name), help=f"text to put before each {kind}, in place of the model's"
+            )
+
+    def add_method(self, passages: str) -> None:
+        """Adds `--method`, and `--passages`, which is by default as `passages` says."""
+        purpose = "dense (the default) compares vectors, bm25 words, and hybrid both"
+        self.add_argument("--method", default="dense", choices=("dense", "bm25", "hybrid"), help=purpose)
+        purpose = f"embed all of a long document, and not only its start; by default {passages}"
+        self.add_argument("--passages", action=argparse.BooleanOptionalAction, help=purpose)
 
     def add_precision(self) -> None:
         """Adds `--precision`."""

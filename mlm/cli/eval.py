@@ -11,12 +11,14 @@ def add_arguments(parser: Parser) -> None:
     parser.add_model()
     parser.add_data()
     parser.add_task_options()
+    parser.add_method(passages="off, as in published scores")
     parser.add_json()
 
 
 def run(arguments: argparse.Namespace) -> None:
     model = mlm.load(arguments.model, precision=arguments.precision)
-    metrics = model.evaluate(arguments.data, **task_options(arguments))
+    search = {"method": arguments.method, "passages": bool(arguments.passages)}
+    metrics = model.evaluate(arguments.data, **task_options(arguments), **search)
     if arguments.json:
         print(as_json(metrics))
     else:

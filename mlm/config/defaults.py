@@ -146,6 +146,7 @@ def default_config(size: str = "") -> Config:
             "question_length": 64,
             "target_length": 128,
             "prefix": placeholder(str),
+            "document_prefix": placeholder(str),
             "pooling": "auto",
             "scale": 20.0,
             "sizes": "",

@@ -19,6 +19,7 @@ from mlm.hub import download
 from mlm.hub.families import FAMILIES
 from mlm.hub.family import Family, Link, belongs, links_of
 from mlm.hub.loaded_model import LastRun, LoadedModel, usage_of
+from mlm.hub.prefixes import with_known_prefixes
 from mlm.hub.sentence_modules import dense_links, read_cross_encoder, read_modules
 from mlm.hub.settings import Config, blaming, demand
 from mlm.hub.tensors import Tensors, open_tensors
@@ -60,6 +61,7 @@ def import_model(source: str, *, on_host: bool = False) -> LoadedModel:
     from_hub = download.is_hub_name(source)
     name = source.partition("@")[0] if from_hub else directory.resolve().name
     loaded = read_directory(directory, name, on_host=on_host)
+    loaded = with_known_prefixes(loaded, f"{source} {name}")
     if not is_whole:
         loaded = dataclasses.replace(loaded, partial_copy=directory)
     if from_hub:

@@ -67,6 +67,8 @@ class LoadedModel:
     """JSON about the run that made it: its `config`, `step`, `steps`, `data` sizes and last `metrics`."""
     last_run: LastRun | None = None
     """Unlike `history`, this survives an export."""
+    assumes_prefixes: bool = False
+    """Whether the `embed` head's are those of its family, and so no part of what is stored."""
     partial_copy: Path | None = None
     """Its place in the hub's cache, if that may lack its sentence modules and the hub was out of reach."""
 
@@ -82,7 +84,10 @@ class LoadedModel:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hex digest of all that the model's logits and vectors depend on, wherever it is stored."""
-        heads = [(name, _chosen(self.heads[name])) for name in sorted(self.heads)]
+        stored = dict(self.heads)
+        if self.assumes_prefixes and "embed" in stored:
+            stored["embed"] = dataclasses.replace(stored["embed"], prefix="", document_prefix="")
+        heads = [(name, _chosen(stored[name])) for name in sorted(stored)]
         digest = xxhash.xxh3_128(
             repr((_chosen(self.architecture), heads, self.tokenizer.fingerprint)).encode()
         )

@@ -18,6 +18,7 @@ from mlm.runtime.choices import choose_compute
 from mlm.runtime.mesh import Mesh
 from mlm.tasks.answer.predict import Answerer
 from mlm.tasks.base import Task
+from mlm.tasks.embed.keywords import check_method
 from mlm.tasks.embed.objective import MEAN_POOLED
 from mlm.tasks.embed.predict import Embedder
 from mlm.tasks.predictor import Predictor, Runner
@@ -34,10 +35,13 @@ class Use:
     length: int | None = None  # Tokens of an input that are read at once.
     stride: int | None = None  # Tokens from one window's start to the next's.
     prefix: str | None = None
+    document_prefix: str | None = None
     max_tokens: int | None = None  # Of an answer or a written text.
     abstains: bool | None = None  # Whether "no answer" is a choice.
     beams: int = 1
     size: int | None = None  # Values of each vector to use.
+    method: str = "dense"  # How documents are found...
+    passages: bool = False  # ...and whether by more than their start.
     templates: str = ""  # Prompts for zero-shot classes, as `task.templates`.
 
 
@@ -53,7 +57,8 @@ def open_predictor(loaded: LoadedModel, use: Use, reading: Reading, precision: s
     spec = head_for(loaded, name)
     if use.max_tokens is not None and not 0 < use.max_tokens <= 1_024:
         raise UserError(f"max_tokens={use.max_tokens} must be from 1 to 1,024.")
-    changes: dict[str, Any] = {"prefix": use.prefix, "output_length": use.max_tokens}
+    changes: dict[str, Any] = {"prefix": use.prefix, "document_prefix": use.document_prefix}
+    changes["output_length"] = use.max_tokens
     spec = dataclasses.replace(spec, **{key: value for key, value in changes.items() if value is not None})
 
     config = default_config()
@@ -75,7 +80,8 @@ def open_predictor(loaded: LoadedModel, use: Use, reading: Reading, precision: s
     if isinstance(predictor, Answerer):
         predictor.abstains = use.abstains
     if isinstance(predictor, Embedder):
-        predictor.size = use.size
+        check_method(use.method)
+        predictor.size, predictor.method, predictor.passages = use.size, use.method, use.passages
     return predictor
 
 

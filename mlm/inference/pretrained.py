@@ -25,6 +25,7 @@ from mlm.inference.score import PairResults, Score, Scorer
 from mlm.models.model import Model, ModelDef
 from mlm.runtime.choices import choose_precision
 from mlm.tasks.classify.data import read_rewrites
+from mlm.tasks.embed.objective import MEAN_POOLED
 from mlm.tasks.embed.predict import Embedder
 from mlm.tasks.embed.retrieval import is_collection, read_documents
 from mlm.tasks.predictor import CHUNK, Predictor
@@ -173,19 +174,30 @@ class Pretrained:
             task.read(os.fspath(data), task.reading, labelled=False, spec=task.spec), chunk
         )
 
-    def embed(self, texts: Iterable[str], *, size: int | None = None, query: bool = False) -> np.ndarray:
+    def embed(
+        self, texts: Iterable[str], *, size: int | None = None, query: bool = False, prefix: str | None = None
+    ) -> np.ndarray:
         """Returns one vector for each text, as [N, D] float32.
 
         A model that was not trained to embed gives the mean of its tokens' states, at unit length. `size`
-        keeps the first so many values. With `query`, texts get the model's prefix for queries.
+        keeps the first so many values. Texts get the model's prefix for documents, or for a `query`, unless
+        `prefix` gives another.
         """
-        blocks = list(self.embedder(_listed(texts, "embed"), size=size, query=query))
+        embedder = self.embedder_with(prefix if query else None, None if query else prefix)
+        blocks = list(embedder(_listed(texts, "embed"), size=size, query=query))
         return np.concatenate(blocks) if blocks else self.embed([""], size=size)[:0]
 
     @property
     def embedder(self) -> Embedder:
         """As `embed`, but calling it streams blocks of vectors."""
-        predictor = self._predictor(Use(task="embed"), Reading())
+        return self.embedder_with(None, None)
+
+    def embedder_with(self, prefix: str | None, document_prefix: str | None) -> Embedder:
+        """The `embedder`, with other prefixes for queries and for documents; None keeps the model's."""
+        own = self.loaded.heads.get("embed", MEAN_POOLED)
+        changes: dict[str, Any] = {"prefix": prefix, "document_prefix": document_prefix}
+        changes = {name: value for name, value in changes.items() if value != getattr(own, name)}
+        predictor = self._predictor(Use(task="embed", **changes), Reading())
         assert isinstance(predictor, Embedder)
         return predictor
 
@@ -194,21 +206,23 @@ class Pretrained:
         data: str | os.PathLike[str] | None = None,
         path: str | os.PathLike[str] | None = None,
         *,
-        size: int | None = None,
         column: str = "",
         encoding: str = "utf-8",
+        **options: Any,
     ) -> "Index":
-        """Embeds the documents in `data` once, and returns an index to `search(queries)`.
+        """Embeds the documents in `data` that it has not yet, and returns an index to `search(queries)`.
 
-        It is kept at `path`, or else in the cache. Without `data`, the index at `path` is opened.
+        It is kept at `path`, or else in the cache. Without `data`, the index at `path` is opened. `options`
+        are flags of `search`: `method`, `documents`, `size`, `prefix`, `document_prefix` and `passages`.
         """
-        from mlm.inference.search import Index  # Arrow is slow to import.
+        from mlm.inference.search import Index, Request  # Arrow is slow to import.
 
+        _check_known(options, vars(Request()).keys() - {"reading"})
         # Its queries must meet the weights that embedded its documents, whatever becomes of `model`.
         frozen = Pretrained(self.loaded, self.precision)
         frozen._parts = self._parts
-        reading = Reading(column=column, encoding=encoding)
-        return Index(frozen, os.fspath(data or ""), path, size, reading)
+        asked = Request(reading=Reading(column=column, encoding=encoding), **options)
+        return Index(frozen, os.fspath(data or ""), path, asked)
 
     @property
     def generator_model(self) -> "Pretrained":
@@ -237,6 +251,10 @@ class Pretrained:
             raise UserError(
                 "templates are prompts to compare with image vectors; add --task=clip_text if this model's "
                 "vectors lie among those, or leave --templates out."
+            )
+        if (use.method != "dense" or use.passages) and name != "embed":
+            raise UserError(
+                "--method and --passages are for finding documents; add --task=embed, or drop them."
             )
         if not name:
             from mlm.inference.evaluate import evaluate
@@ -342,10 +360,14 @@ def _listed(texts: Iterable[Any], method: str) -> Iterable[Any]:
     return texts
 
 
+def _check_known(options: dict[str, Any], known: set[str]) -> None:
+    if unknown := options.keys() - known:
+        raise UserError(f"there is no option {min(unknown)}; {suggest(min(unknown), sorted(known))}")
+
+
 def _split(options: dict[str, Any]) -> tuple[Use, Reading]:
     of_use, of_reading = set(vars(Use())), set(Reading().settings)
-    if unknown := options.keys() - (known := of_use | of_reading | {"documents"}):
-        raise UserError(f"there is no option {min(unknown)}; {suggest(min(unknown), sorted(known))}")
+    _check_known(options, of_use | of_reading | {"documents"})
     use, reading = ({key: options[key] for key in options.keys() & names} for names in (of_use, of_reading))
     return Use(**use), Reading(**reading)
 

@@ -1,26 +1,24 @@
-"""Exact search of a corpus by similarity, and reranking of the nearest documents by a pair model."""
+"""Exact search of a corpus by vectors, keywords or both, and reranking of the hits by a pair model."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
+import functools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mlm import files
-from mlm.console import log
 from mlm.errors import UserError
-from mlm.inference.index_file import IndexFile, Provenance, write_index
+from mlm.inference.filters import matching
+from mlm.inference.index_file import Entry, IndexFile, Provenance
+from mlm.inference.indexing import Request, local, up_to_date, with_prefixes
 from mlm.tasks.classify.metrics import positive_class
-from mlm.tasks.embed.retrieval import read_documents
-from mlm.tasks.embed.vectors import comparable, nearest, with_count
-from mlm.tasks.fingerprint import fingerprint
+from mlm.tasks.embed.keywords import FUSED, Keywords, check_method, fused
+from mlm.tasks.embed.vectors import Ranking, comparable, nearest_documents
 from mlm.tasks.predictor import chunks
 from mlm.text.cache import cached, discard
 from mlm.text.digests import digest_of
-from mlm.text.readers.examples import Document, Reading
-from mlm.text.readers.inputs import PIPE, not_empty
 
 if TYPE_CHECKING:
     from mlm.inference.pretrained import Pretrained
@@ -28,35 +26,37 @@ if TYPE_CHECKING:
 MAX_HITS = 10_000
 CANDIDATES = 50
 QUERIES_IN_A_BLOCK = 256  # They share one pass over the vectors.
+_TERMS_VERSION = 1  # Raise it when `terms_of` changes, so that cached BM25 indexes are made anew.
 
 
 @dataclasses.dataclass(frozen=True)
 class Hit:
     id: str
-    score: float  # The similarity, or the reranker's score if there is one.
-    text: str
+    score: float  # The method's, or the reranker's if there is one.
+    text: str  # The whole document.
+    passage: str  # The part of it that fits the query best...
+    start: int  # ...and the character at which that begins.
+    fields: dict[str, Any]  # The record's other columns.
 
 
 class Index:
     """A corpus, embedded once by one model."""
 
     def __init__(
-        self, model: "Pretrained", data: str, path: files.Place | None, size: int | None, reading: Reading
+        self, model: "Pretrained | None", data: str, path: files.Place | None, asked: Request
     ) -> None:
         """As `Pretrained.index`. The file holds the texts, so once it is made `data` is no longer needed."""
-        if data:
-            self._file = _up_to_date(model, data, path, size, reading)
-        elif path:
-            self._file = IndexFile(_local(path))
-        else:
+        check_method(asked.method)
+        if model is None and asked.method != "bm25":
+            raise UserError(f"--method={asked.method} needs a --model; --method=bm25 does without.")
+        if not (data or path):
             raise UserError("an index needs data, or the path of one that was made earlier.")
-        self.path, self.size, self._model = self._file.path, self._file.provenance.size, model
-        if self._file.provenance.model != model.loaded.fingerprint:
-            raise UserError(
-                f"{self.path} was made by another model; use that one, or add --data to make it anew."
-            )
-        if size not in (None, self.size):
-            raise UserError(f"{self.path} was not made with --size={size}; add --data to make it anew.")
+        self._file = up_to_date(model, data, path, asked) if data else IndexFile(local(path or ""))
+        self.path, self.size = self._file.path, self._file.provenance.size
+        self._model, self._asked = model, asked
+        self._allowed = functools.lru_cache(maxsize=1)(functools.partial(matching, self._file))
+        if asked.method != "bm25":
+            self._of_vectors()
 
     def __len__(self) -> int:
         return len(self._file)
@@ -66,28 +66,95 @@ class Index:
         queries: Iterable[str],
         top: int = 10,
         *,
+        method: str | None = None,
+        where: Mapping[str, Any] | None = None,
         reranker: "Pretrained | None" = None,
         candidates: int = CANDIDATES,
     ) -> Iterator[list[Hit]]:
         """For each query in turn, the `top` documents, best first.
 
-        A `reranker` reads the query with each of the nearest `candidates`, and its scores order them.
+        `method` is `dense`, `bm25` or `hybrid`; by default the one that the index was opened with. `where`
+        keeps the documents whose columns have these values, as in `{"year": 2024, "kind": ["memo", "mail"]}`.
+        A `reranker` reads the query with each of the first `candidates`, and its scores order them.
         """
         if isinstance(queries, str):
             raise UserError("search takes a list of queries; put a single one in brackets.")
         check_request(top, candidates, reranker)
+        check_method(method := method or self._asked.method)
+        if method != "bm25":
+            self._of_vectors()
+        allowed = self._allowed(json.dumps(where, default=_as_plain)) if where else None
         if reranker is None:
-            return (hits for _, hits in self._nearest(queries, top))
-        found = self._nearest(queries, max(top, candidates))
+            return (hits for _, hits in self._find(queries, top, method, allowed))
+        found = self._find(queries, max(top, candidates), method, allowed)
         return (_reranked(reranker, query, hits)[:top] for query, hits in found)
 
-    def _nearest(self, queries: Iterable[str], top: int) -> Iterator[tuple[str, list[Hit]]]:
+    def _of_vectors(self) -> tuple["Pretrained", Provenance]:
+        """The model and how it embeds queries, once it is known that they fit the vectors."""
+        model, made, asked = self._model, self._file.provenance, self._asked
+        if not made.model:
+            raise UserError(f"{self.path} was made for bm25, without vectors; add --data to embed it.")
+        if model is None or made.model != model.loaded.fingerprint:
+            raise UserError(
+                f"{self.path} was made by another model; use that one, or add --data to make it anew."
+            )
+        made = with_prefixes(made, model)
+        for name in ("size", "document_prefix", "passages"):
+            if (value := getattr(asked, name)) not in (None, getattr(made, name)):
+                raise UserError(
+                    f"{self.path} was not made with --{name}={value}; add --data to make it anew."
+                )
+        return model, made if asked.prefix is None else dataclasses.replace(made, prefix=asked.prefix)
+
+    @functools.cached_property
+    def _keywords(self) -> Keywords:
+        key = digest_of([self._file.provenance.corpus, len(self), _TERMS_VERSION])
+        directory = files.cache_root() / "keywords" / key
+
+        def build() -> Keywords:
+            discard(directory)
+            with files.atomically(directory) as draft:
+                Keywords.of(self._file.column("text")).save(draft)
+            return Keywords.load(directory)
+
+        return cached(directory, functools.partial(Keywords.load, directory), build)
+
+    def _find(
+        self, queries: Iterable[str], top: int, method: str, allowed: np.ndarray | None
+    ) -> Iterator[tuple[str, list[Hit]]]:
+        depth = max(top, FUSED) if method == "hybrid" else top
         for block in chunks(queries, QUERIES_IN_A_BLOCK):
-            vectors = self._model.embed(block, size=self.size, query=True)
-            vectors = comparable(vectors, self._file.provenance.similarity)
-            for query, scores, rows in zip(block, *nearest(vectors, self._file.blocks(), top), strict=True):
-                found = zip(map(self._file.document, rows), scores.tolist(), strict=True)
-                yield query, [Hit(document.id, score, document.text) for document, score in found]
+            vectors: Any = [None] * len(block)
+            sides = []
+            if method != "bm25":
+                model, made = self._of_vectors()
+                vectors = model.embed(block, size=self.size, query=True, prefix=made.prefix)
+                vectors = comparable(vectors, made.similarity)
+                sides.append(nearest_documents(vectors, self._file.blocks(), depth, allowed))
+            if method != "dense":
+                sides.append(self._keywords.best(block, depth, allowed))
+            for query, vector, *rankings in zip(block, vectors, *sides, strict=True):
+                scores, rows = fused(*rankings, top=top) if method == "hybrid" else rankings[0]
+                words = None if method == "dense" else query
+                found = zip(rows.tolist(), scores.tolist(), strict=True)
+                yield query, [_hit(self._file[row], score, vector, words) for row, score in found]
+
+
+def _as_plain(value: Any) -> Any:
+    return list(value) if isinstance(value, set | frozenset | range) else str(value)
+
+
+def _hit(entry: Entry, score: float, vector: np.ndarray | None, words: str | None) -> Hit:
+    """Its passages are ranked as documents are: by the query's `vector`, its `words`, or both."""
+    passages, best = [entry.text[start:end] for start, end in entry.spans.tolist()], 0
+    if (count := len(passages)) > 1:
+        sides = [] if vector is None else [Ranking(entry.vectors @ vector, np.arange(count))]
+        sides += [] if words is None else Keywords.of(passages).best([words], count)
+        scores, rows = fused(*sides, top=1) if len(sides) == 2 else sides[0]
+        best = rows[scores.argmax()] if len(rows) else 0
+    return Hit(
+        entry.id, score, entry.text, passages[best], int(entry.spans[best, 0]), json.loads(entry.fields)
+    )
 
 
 def check_request(top: int, candidates: int, reranker: "Pretrained | None") -> None:
@@ -105,66 +172,13 @@ def check_request(top: int, candidates: int, reranker: "Pretrained | None") -> N
 
 
 def _reranked(reranker: "Pretrained", query: str, hits: list[Hit]) -> list[Hit]:
+    """A reranker reads about two passages, so it begins at the best one unless the document is no longer."""
     labels = reranker.loaded.heads["classify"].labels
-    predictions = reranker.predict([(query, hit.text) for hit in hits], task="classify")
+    texts = (hit.text if len(hit.text) < 2 * len(hit.passage) else hit.text[hit.start :] for hit in hits)
+    predictions = reranker.predict([(query, text) for text in texts], task="classify")
     scores = (
         each.scores[labels[positive_class(labels)]] if len(labels) == 2 else each.score
         for each in predictions
     )
     scored = [dataclasses.replace(hit, score=score) for hit, score in zip(hits, scores, strict=True)]
     return sorted(scored, key=lambda hit: -hit.score)
-
-
-def _up_to_date(
-    model: "Pretrained", data: str, path: files.Place | None, size: int | None, reading: Reading
-) -> IndexFile:
-    """The index at `path`, or in the cache, made first unless it is of this corpus, model and size."""
-    if data == PIPE:
-        raise UserError("the corpus cannot come from standard input; save it to a file.")
-    corpus = fingerprint(data, reading)
-    wanted = Provenance(model.loaded.fingerprint, corpus, size, model.embedder.similarity)
-    # In the cache it goes by where the corpus is, so that an edited corpus replaces its old index.
-    key = digest_of([str(files.absolute(files.user_path(data))), wanted.model, size])
-    file = _local(path) if path else files.cache_root() / "indexes" / f"{key}.arrow"
-
-    def current() -> IndexFile:
-        if (index := IndexFile(file)).provenance != wanted:
-            raise UserError(f"{file} is out of date.")
-        return index
-
-    def update() -> IndexFile:
-        old = None
-        try:
-            old = IndexFile(file) if file.exists() else None
-        except UserError:
-            if path:  # The user's own file may be anything, or the last copy of its texts.
-                raise
-            discard(file)
-        if old is not None and old.provenance == wanted:
-            return old
-        log.info(f"Indexing {data} in {file}{_reason(old, wanted)}.")
-        write_index(file, wanted, _embedded(model, not_empty(read_documents(data, reading), data), size))
-        return IndexFile(file)
-
-    return update() if path else cached(file, current, update)
-
-
-def _embedded(
-    model: "Pretrained", documents: Iterable[Document], size: int | None
-) -> Iterator[tuple[list[Document], np.ndarray]]:
-    (ahead, behind), embedder = itertools.tee(documents), model.embedder
-    for vectors in with_count(embedder((document.text for document in ahead), size=size)):
-        yield list(itertools.islice(behind, len(vectors))), comparable(vectors, embedder.similarity)
-
-
-def _reason(old: IndexFile | None, wanted: Provenance) -> str:
-    if old is None:
-        return ""
-    changed = [name for name, value in vars(wanted).items() if getattr(old.provenance, name) != value]
-    return f" again, for another {' and '.join(changed)}"
-
-
-def _local(path: files.Place) -> Path:
-    if files.is_remote(path):
-        raise UserError(f"an index is mapped into memory, so {path} will not do; name a local file.")
-    return files.user_path(path)

@@ -66,6 +66,8 @@ def with_usage(spec: HeadSpec, usage: dict[str, Any], config: Config, reading: R
         usage["prefix"] = config.task.prefix
     elif spec.prefix:
         log.info(f"Keeping the model's prefix {spec.prefix!r}; --config.task.prefix= would drop it.")
+    if config.task.document_prefix is not None:
+        usage["document_prefix"] = config.task.document_prefix
     if spec.pooling and config.task.pooling not in ("auto", spec.pooling):
         if spec.labels:
             log.warning(

@@ -33,10 +33,11 @@ _DRAFT = re.compile(rf"\.({_KEY})\.partial")
 _DIRECTORIES = {
     "stores": r"(manifest|copies-\w+)\.json|(tokens(-\d+)?|offsets|counts)\.bin|checkpoint\.npz",
     "tokenizers": r"mlm_tokenizer\.json",
+    "keywords": r"[\w.]+\.index\.(npy|json)",
     "demo": r"(train|valid)\.txt|digests\.json",
 }
 _FILES = {
-    "indexes": (rf"{_KEY}\.arrow", b"mlm.index"),
+    "indexes": (rf"{_KEY}\.arrow|\.{_KEY}\.arrow\.resume", b"mlm.index"),
     "digests": (rf"{_KEY}\.json", b'"stamp"'),
     "compiled": (r".+-[0-9a-f]{64}-(cache|atime)", b""),
 }

@@ -106,7 +106,7 @@ class IndexTest(Case):
 
     def test_what_is_no_index_of_this_release_is_refused_and_left_alone(self):
         whole = model().index(self.corpus).path.read_bytes()
-        with mock.patch.object(index_file, "FORMAT_VERSION", 2):
+        with mock.patch.object(index_file, "FORMAT_VERSION", 3):
             later = model().index(self.corpus, self.path).path.read_bytes()
         for content, message in {
             later: "upgrade",

@@ -8,8 +8,10 @@ import numpy as np
 from mlm.errors import UserError
 from mlm.tasks.classify.metrics import correlation
 from mlm.tasks.classify.predict import Rating
+from mlm.tasks.embed.keywords import FUSED, Keywords, fused
 from mlm.tasks.embed.metrics import ranking
-from mlm.tasks.embed.vectors import comparable, nearest, normalised
+from mlm.tasks.embed.passages import passage_spans, token_offsets
+from mlm.tasks.embed.vectors import Passages, comparable, nearest_documents, normalised
 from mlm.tasks.predictor import CHUNK, Predictor, as_texts, chunks, with_progress
 from mlm.text.readers.examples import Collection, Document, Related
 
@@ -24,6 +26,9 @@ class Embedder(Predictor[Related, Rating]):
     judged_by: ClassVar[tuple[str, ...]] = ("spearman", "ndcg_at_10")
     size: int | None = None
     """If set, predictions and figures use only the first so many values of each vector."""
+    method: str = "dense"
+    passages: bool = False
+    """Whether a collection's documents are ranked by their best passage, and not by their start."""
 
     def __call__(
         self, texts: Iterable[str], *, size: int | None = None, query: bool = False, chunk: int = CHUNK
@@ -32,6 +37,21 @@ class Embedder(Predictor[Related, Rating]):
         for some in chunks(texts, chunk):
             yield self._vectors([as_texts(text, (1,), "one text")[0] for text in some], size, query)
         self.task.report()
+
+    def documents(
+        self, texts: Sequence[str], *, passages: bool, size: int | None
+    ) -> tuple[list[np.ndarray], Passages]:
+        """The spans of each text's `passages`, or of the whole, and their vectors for comparing."""
+        spans = [np.array([[0, len(text)]], np.int32) for text in texts]
+        if passages:
+            framer, prefix = self.task.framer, self.task.spec.document_prefix
+            if (room := framer.room() - len(framer.ids([prefix])[0])) < 1:
+                raise UserError(f"the document prefix leaves no room for text in {framer.length} tokens.")
+            offsets = token_offsets(self.task.tokenizer, texts)
+            spans = [passage_spans(own, len(text), room) for text, own in zip(texts, offsets, strict=True)]
+        parts = (text[a:b] for text, own in zip(texts, spans, strict=True) for a, b in own.tolist())
+        vectors = np.concatenate([self._vectors(some, size, query=False) for some in chunks(parts)])
+        return spans, Passages(comparable(vectors, self.similarity), np.cumsum([0, *map(len, spans[:-1])]))
 
     @property
     def similarity(self) -> str:
@@ -60,6 +80,8 @@ class Embedder(Predictor[Related, Rating]):
             return self._rank(examples, skip_own=True)
         if examples[0].score is None:
             return self._rank(_as_collection(examples), skip_own=False)
+        if self.method != "dense" or self.passages:
+            raise UserError("--method and --passages are for finding documents, and these pairs have scores.")
         found = [each.score for some in with_progress(examples) for each in self.predict_chunk(some)]
         return correlation(np.array([each.score for each in examples]), np.array(found))
 
@@ -87,14 +109,19 @@ class Embedder(Predictor[Related, Rating]):
 
         BEIR skips a query's own document: ArguAna's and Quora's queries are in the corpus.
         """
-
-        def blocks(parts: Iterable[Sequence[Document]], prefix: str) -> Iterator[np.ndarray]:
-            return (self._comparable([each.text for each in some], prefix) for some in parts)
-
-        spec, rankings = self.task.spec, {}
-        queries = np.concatenate(list(blocks(chunks(collection.queries), spec.prefix)))
-        best = nearest(queries, blocks(with_progress(collection.documents), spec.document_prefix), RANKED + 1)
-        for query, scores, rows in zip(collection.queries, *best, strict=True):
+        texts, sides, rankings = [query.text for query in collection.queries], [], {}
+        depth = FUSED if self.method == "hybrid" else RANKED + 1
+        if self.method != "bm25":
+            queries = np.concatenate(
+                [self._comparable(some, self.task.spec.prefix) for some in chunks(texts)]
+            )
+            parts = ([each.text for each in some] for some in with_progress(collection.documents))
+            blocks = (self.documents(some, passages=self.passages, size=self.size)[1] for some in parts)
+            sides.append(nearest_documents(queries, blocks, depth))
+        if self.method != "dense":
+            sides.append(Keywords.of(each.text for each in collection.documents).best(texts, depth))
+        for query, *found in zip(collection.queries, *sides, strict=True):
+            scores, rows = fused(*found, top=RANKED + 1) if self.method == "hybrid" else found[0]
             # Of equal scores, trec_eval puts the later id first.
             hits = sorted(zip(scores, (collection.documents[r] for r in rows), strict=True), reverse=True)
             rankings[query.id] = [

@@ -1,26 +1,65 @@
 """Documents to embed or search, and BEIR folders, which add queries and say what is relevant to each."""
 
+import io
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from mlm.console import log
 from mlm.errors import UserError, listed
 from mlm.files import absolute, user_path
+from mlm.text.digests import digest_of, file_digest
 from mlm.text.readers.cells import as_text, as_whole, text_in
 from mlm.text.readers.examples import Collection, Document, Reading
-from mlm.text.readers.streams import DECOMPRESSORS
+from mlm.text.readers.records import LINE_LIMIT, MAX_RECORD_CHARACTERS, Record
+from mlm.text.readers.sources import find_files, format_of
+from mlm.text.readers.streams import DECOMPRESSORS, ReadStats, check_encoding, read_lines
 from mlm.text.readers.tables import id_in, read_tables
 
 MAX_DOCUMENTS = 10_000_000
 """In a collection, which is held in memory."""
+_PROSE = (".md", ".markdown", ".rst")  # As whole documents, a folder's are read beside its .txt files.
 
 
 def read_documents(source: str, reading: Reading) -> Iterator[Document]:
     """Streams a document for each record or line, empty or not. Of a BEIR folder, it reads the corpus."""
-    folder = _folder_of(source)
-    found = _documents(str(_part(folder, "corpus.jsonl")) if folder else source, reading)
-    return (document for document, _ in found)
+    return (document for document, _, _ in _documents(_corpus_of(source), reading))
+
+
+def read_with_fields(source: str, reading: Reading) -> Iterator[tuple[Document, dict[str, Any]]]:
+    """As `read_documents`, each with its record's other columns."""
+    for document, record, used in _documents(_corpus_of(source), reading):
+        yield document, {name: record.fields[name] for name in record.fields if name not in used}
+
+
+def read_files(source: str, reading: Reading) -> Iterator[tuple[Document, dict[str, Any]]]:
+    """As `read_with_fields`, with a whole file for each document. Its name is its id."""
+    encoding = check_encoding(reading.encoding)
+    for path, name in zip(find_files(source, _PROSE), _file_names(source), strict=True):
+        if format_of(path) != "text":
+            raise UserError(
+                f"{path} holds records, so --documents=file does not apply; name only text files."
+            )
+        text = io.StringIO()
+        for _, line in read_lines(path, encoding, ReadStats(), limit=LINE_LIMIT):
+            if text.write(line) and text.tell() > MAX_RECORD_CHARACTERS:
+                raise UserError(f"{path} has over {MAX_RECORD_CHARACTERS:,} characters; split it.")
+        yield Document(name, text.getvalue()), {"folder": name.rpartition("/")[0]}
+
+
+def digest_of_files(source: str, reading: Reading) -> str:
+    """Of all that `read_files` gives."""
+    contents = [file_digest(path) for path in find_files(source, _PROSE)]
+    return digest_of([_file_names(source), contents, reading.encoding])
+
+
+def _file_names(source: str) -> list[str]:
+    """The paths of a source's text files, from the deepest folder that holds them all."""
+    paths = find_files(source, _PROSE)
+    levels = zip(*(path.parts[:-1] for path in paths), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return ["/".join(path.parts[shared:]) for path in paths]
 
 
 def is_collection(source: str) -> bool:
@@ -53,7 +92,12 @@ def collection_files(source: str) -> list[Path]:
     return [_part(folder, "corpus.jsonl"), _part(folder, "queries.jsonl"), *_splits(source, folder).values()]
 
 
-def _documents(source: str, reading: Reading) -> Iterator[tuple[Document, str]]:
+def _corpus_of(source: str) -> str:
+    return str(_part(folder, "corpus.jsonl")) if (folder := _folder_of(source)) else source
+
+
+def _documents(source: str, reading: Reading) -> Iterator[tuple[Document, Record, tuple[str | None, ...]]]:
+    """Each with its record, and the columns that it took."""
     numbers, reading = itertools.count(1), Reading(column=reading.column, encoding=reading.encoding)
     for table in read_tables(source, reading, needs_columns=False):
         (column,) = table.choose_texts(pair=False)
@@ -65,7 +109,7 @@ def _documents(source: str, reading: Reading) -> Iterator[tuple[Document, str]]:
             (text,) = table.texts(record, [column])
             if is_beir:
                 text = f"{as_text(record.fields.get('title'), 'title', record.place)} {text}".strip()
-            yield Document(id_in(record, id_column, next(numbers)), text), record.place
+            yield Document(id_in(record, id_column, next(numbers)), text), record, (column, id_column)
 
 
 def _folder_of(source: str) -> Path | None:
@@ -96,7 +140,8 @@ def _splits(source: str, folder: Path) -> dict[str, Path]:
 
 def _by_id(path: Path, encoding: str) -> dict[str, Document]:
     documents: dict[str, Document] = {}
-    for document, place in _documents(str(path), Reading(encoding=encoding)):
+    for document, record, _ in _documents(str(path), Reading(encoding=encoding)):
+        place = record.place
         if document.id in documents:
             raise UserError(f"{place}: the id {listed([document.id])} is used twice; change one.")
         if len(documents) == MAX_DOCUMENTS:

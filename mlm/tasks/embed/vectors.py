@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,16 @@ from mlm import files
 from mlm.console import SECONDS_BETWEEN_PLAIN_LINES, log
 
 VECTORS_START = rb"\x93NUMPY.{4}\{'descr': '<f4', 'fortran_order': False, 'shape': \(\d+, \d+\)"
+
+
+class Passages(NamedTuple):
+    vectors: np.ndarray  # [passages, D], of some documents in turn.
+    starts: np.ndarray  # [documents]: the row of each one's first passage.
+
+
+class Ranking(NamedTuple):
+    scores: np.ndarray
+    rows: np.ndarray  # The documents' numbers in the corpus.
 
 
 def normalised(vectors: np.ndarray) -> np.ndarray:
@@ -30,16 +41,37 @@ def nearest(queries: np.ndarray, blocks: Iterable[np.ndarray], top: int) -> tupl
     >>> nearest(np.array([[1.0]]), [np.array([[2.0], [5.0]]), np.array([[5.0], [3.0]])], top=3)
     (array([[5., 5., 3.]]), array([[1, 2, 3]]))
     """
-    scores, rows, seen = np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64), 0
+    return largest((queries @ block.T for block in blocks), top)
+
+
+def nearest_documents(
+    queries: np.ndarray, blocks: Iterable[Passages], top: int, allowed: np.ndarray | None = None
+) -> list[Ranking]:
+    """As `nearest`, by each document's best passage, and among those that a flag in `allowed` lets in."""
+
+    def scores() -> Iterator[np.ndarray]:
+        seen = 0
+        for vectors, starts in blocks:
+            products = queries @ vectors.T
+            best = products if len(starts) == len(vectors) else np.maximum.reduceat(products, starts, axis=1)
+            yield best if allowed is None else best[:, allowed[seen : seen + len(starts)]]
+            seen += len(starts)
+
+    found, rows = largest(scores(), top)
+    return list(map(Ranking, found, rows if allowed is None else np.flatnonzero(allowed)[rows]))
+
+
+def largest(blocks: Iterable[np.ndarray], top: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `top` largest in each row of one or more `blocks` that lie side by side, and their columns."""
+    scores, rows, seen = list[np.ndarray](), list[np.ndarray](), 0
     for block in blocks:
-        products = queries @ block.T
-        best = _largest(products, top)
-        scores = np.hstack([scores, np.take_along_axis(products, best, axis=1)])
-        rows = np.hstack([rows, seen + best])
-        order = np.argsort(-scores, axis=1, kind="stable")[:, :top]
-        scores, rows = np.take_along_axis(scores, order, axis=1), np.take_along_axis(rows, order, axis=1)
-        seen += len(block)
-    return scores, rows
+        best = _largest(block, top)
+        joined = np.hstack([*scores, np.take_along_axis(block, best, axis=1)])
+        order = np.argsort(-joined, axis=1, kind="stable")[:, :top]
+        scores = [np.take_along_axis(joined, order, axis=1)]
+        rows = [np.take_along_axis(np.hstack([*rows, seen + best]), order, axis=1)]
+        seen += block.shape[1]
+    return scores[0], rows[0]
 
 
 def _largest(products: np.ndarray, top: int) -> np.ndarray:
