@@ -93,6 +93,7 @@ class _Trial:
     def carry_out(self, config: Config, keep: bool) -> None:
         config = copy.deepcopy(config)
         config.seed, config.data.train, config.data.valid = self.seed, self.task.train, self.task.dev
+        config.task.few_shot = bool(config.task.few_shot)  # All models must be tuned alike.
         run(config, self.directory)
         workdir = Workdir(self.directory)
         best = workdir.metrics_at(workdir.step_to_use())

@@ -1,4 +1,4 @@
-"""Prints what a model finds for each input, a line each."""
+"""Prints what a model finds for each input, a line each, or writes it to a table."""
 
 import argparse
 import sys
@@ -10,8 +10,10 @@ from mlm.cli.arguments import Parser, task_options
 from mlm.cli.terminal import as_json, paint, printable
 from mlm.console import log
 from mlm.errors import UserError
+from mlm.files import user_path
 from mlm.inference.detect import Detection
 from mlm.inference.pretrained import Pretrained
+from mlm.inference.results import check_destination
 from mlm.tasks.answer.predict import Reply
 from mlm.tasks.classify.predict import Choice, Choices, Rating
 from mlm.tasks.predictor import CHUNK
@@ -27,6 +29,9 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("text", nargs="*", help="one input in place of --data: a text, or two for a pair")
     parser.add_data(required=False)
     parser.add_task_options()
+    parser.add_argument(
+        "--out", help="a .csv, .tsv, .jsonl, .parquet or .xlsx file, for the input with its results"
+    )
     parser.add_json()
 
 
@@ -34,9 +39,15 @@ def run(arguments: argparse.Namespace) -> None:
     # At a terminal, waiting for input that was not asked for would look like a hang.
     if bool(arguments.text) == bool(arguments.data) and (arguments.text or not _is_piped()):
         raise UserError("give either a text or --data; --data=- reads standard input.")
+    options, source = task_options(arguments), arguments.data or "-"
+    if arguments.out is not None:
+        if arguments.text or arguments.json:
+            raise UserError("--out takes its inputs from --data, and its format from its ending.")
+        check_destination(user_path(arguments.out), source)  # Before a model takes minutes to download.
     model = mlm.load(arguments.model, precision=arguments.precision)
-    options = task_options(arguments)
-    source = arguments.data or "-"
+    if arguments.out is not None:
+        model.write_predictions(source, arguments.out, **options)
+        return
     if arguments.text:
         predictions = model.predict([_one_input(model, arguments.text, arguments.task)], **options)
     else:

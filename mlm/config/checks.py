@@ -39,6 +39,7 @@ _RANGES = {
     (1, 1 << 20): ("task.stride", "task.question_length", "train.batch"),
     (1, 1 << 28): ("data.valid_tokens",),
     (1, _LARGEST): ("train.steps",),
+    (2, 20): ("task.folds",),
     (2, 1_024): ("task.target_length",),
     (8, 1 << 20): ("data.length",),
 }

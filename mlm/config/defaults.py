@@ -22,6 +22,7 @@ TASK_LENGTHS = {
     "answer": 384,
     "text_to_text": 512,
     "embed": 256,
+    "embed_adapt": 256,
     "clip_text": 64,
 }
 """The most tokens of an example that each shipped task reads at once by default."""
@@ -148,6 +149,8 @@ def default_config(size: str = "") -> Config:
             "prefix": placeholder(str),
             "document_prefix": placeholder(str),
             "pooling": "auto",
+            "few_shot": placeholder(bool),
+            "folds": 5,
             "scale": 20.0,
             "sizes": "",
             "templates": "",

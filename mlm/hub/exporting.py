@@ -19,6 +19,7 @@ from mlm.hub.family import Link, belongs, links_of
 from mlm.hub.fitting import FINE_TUNED, Fit, choose_family, differences, main_head
 from mlm.hub.importing import ASIDE, Contents, read_directory
 from mlm.hub.loaded_model import LoadedModel, usage_of
+from mlm.hub.pooled_head import with_family_head
 from mlm.hub.sentence_modules import with_activation, write_modules
 from mlm.hub.tensors import SAFETENSORS
 from mlm.text.tokenizers import Tokenizer
@@ -28,6 +29,7 @@ _PROBES = ("Plain words, CAPITALS and 3.14!", "  naïve cafe\u0301\tStraße\n", 
 
 def export_hf(loaded: LoadedModel, out: Path) -> None:
     """Writes weights, config, tokenizer and model card. `out` appears only once they have been read back."""
+    loaded = with_family_head(loaded)
     fit, architecture = choose_family(loaded), loaded.architecture
     config = with_activation(fit.config, loaded.heads["classify"] if "classify" in fit.heads else None)
     with new_directory(out) as draft:

@@ -15,6 +15,7 @@ from mlm.files import absolute, is_remote, on_disk, reading, user_path
 from mlm.hub.download import CONFIG, is_hub_name, locate
 from mlm.hub.importing import import_model, read_config
 from mlm.hub.loaded_model import ONNX_MANIFEST, LastRun, LoadedModel
+from mlm.hub.sentence_modules import has_pooling
 from mlm.models.architecture import Architecture
 from mlm.models.model import ModelDef, Weights
 from mlm.text.tokenizers import Tokenizer, load_tokenizer
@@ -58,6 +59,15 @@ def find_architecture(source: str) -> Architecture:
         return workdir.record().architecture
     directory = user_path(source) if is_remote(source) else locate(source, weights=False)
     return read_config(directory / CONFIG)[2]
+
+
+def embeds_sentences(source: str) -> bool:
+    """Whether a model was last trained to give a text a vector, without reading its weights."""
+    _refuse_onnx(source)
+    workdir, _ = _find_run(source)
+    if workdir is not None:
+        return workdir.record().trained == ["embed"]
+    return has_pooling(user_path(source) if is_remote(source) else locate(source))
 
 
 def find_tokenizer(source: str) -> Tokenizer:
@@ -148,7 +158,7 @@ def model_of_run(
         "unit": record.unit,
         "tokens_seen": tokens_seen,
         "data": {key: record.data[key] for key in ("documents", "tokens")},
-        "metrics": metrics if shortfall(metrics) is not None else {},
+        "metrics": metrics if shortfall(metrics) is not None or "cv_accuracy" in metrics else {},
         "caveat": record.caveat,
     }
     return LoadedModel(

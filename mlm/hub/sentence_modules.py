@@ -52,6 +52,11 @@ def module_files(directory: Path) -> Iterator[str]:
             yield f"{dense}/{TORCH_FILE}"
 
 
+def has_pooling(directory: Path) -> bool:
+    """Whether the model's modules make a vector of a text."""
+    return bool(_folders(directory))
+
+
 def read_modules(
     directory: Path, architecture: Architecture, tokenizer: Tokenizer
 ) -> tuple[HeadSpec, Tensors] | None:

@@ -5,7 +5,9 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, cast
 
+from mlm.config import default_config
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.hub.onnx.exporting import export_onnx
@@ -13,6 +15,7 @@ from mlm.hub.onnx.quantising import Inputs
 from mlm.inference.opening import head_for, refuse_skipped_prefix, task_of
 from mlm.models.model import ModelDef
 from mlm.tasks.answer.data import read_questions
+from mlm.tasks.answer.objective import Answering
 from mlm.tasks.classify.data import read_labelled
 from mlm.tasks.clip_text.data import read_captions
 from mlm.tasks.embed.data import read_pairs
@@ -20,6 +23,7 @@ from mlm.tasks.embed.objective import MEAN_POOLED
 from mlm.tasks.embed.retrieval import read_documents
 from mlm.tasks.shipped import TASKS
 from mlm.tasks.tag.data import read_tagged
+from mlm.tasks.tag.objective import Tagging
 from mlm.text.readers.examples import Reading
 from mlm.text.readers.inputs import PIPE, not_empty
 
@@ -59,7 +63,16 @@ def export_for_task(
     kind = "clip_text" if "temperature" in heads else outputs[0]
     reading = dataclasses.replace(reading, remembered=dict(heads[outputs[0]].reading))
     inputs = _read_inputs(data, reading, kind, heads[outputs[0]].pair) if data else ()
-    export_onnx(narrowed, outputs, out, int8=int8, inputs=inputs)
+    export_onnx(narrowed, outputs, out, _rules(narrowed, outputs[0]), int8=int8, inputs=inputs)
+
+
+def _rules(loaded: LoadedModel, head: str) -> dict[str, Any]:
+    """How the task decodes, where the export's runner cannot tell from the head."""
+    if head not in ("tag", "answer"):
+        return {}
+    config, spec = default_config(), loaded.heads[head]
+    config.data.length = loaded.usual_length(head, spec)
+    return cast(Tagging | Answering, TASKS[head](config, loaded.tokenizer, spec)).decoding()
 
 
 def _read_inputs(data: str, reading: Reading, kind: str, pair: bool | None) -> Inputs:

@@ -146,7 +146,7 @@ class Entries:
 
     def with_text(self, text: str) -> Entry | None:
         digests, rows = self._by_digest
-        place = min(digests.searchsorted(digest := np.uint64(_digest(text))), len(rows) - 1)
+        place = min(int(digests.searchsorted(digest := np.uint64(_digest(text)))), len(rows) - 1)
         return entry if digests[place] == digest and (entry := self[rows[place]]).text == text else None
 
     @functools.cached_property
@@ -176,7 +176,7 @@ class Journal:
         """The blocks that are whole and still apply. The file is cut off behind them."""
         if not self.path.is_file():
             return None
-        content, tables, end = _mapped(self.path), [], 0
+        content, tables, end = _mapped(self.path), list[pyarrow.Table](), 0
         with contextlib.suppress(UserError):
             while size := int.from_bytes(content[end : end + _SIZE_BYTES].to_pybytes(), "little"):
                 start = min(end + _SIZE_BYTES, len(content))
@@ -184,7 +184,8 @@ class Journal:
                 stop = start + size + -size % _SIZE_BYTES
                 if stop > len(content) or not provenance.embeds_as(self._provenance):
                     break
-                tables, end = [*tables, table], stop
+                tables.append(table)
+                end = stop
         with files.writing(self.path):
             os.truncate(self.path, end)
         return Entries(pyarrow.concat_tables(tables)) if tables else None

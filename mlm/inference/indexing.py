@@ -117,7 +117,8 @@ def _update(
     wanted = _wanted(model, corpus, old.provenance if old else None, asked)
     if old and old.provenance == wanted:
         return old
-    before = old and (with_prefixes(old.provenance, model) if model else old.provenance)
+    before = old.provenance if old else None
+    before = with_prefixes(before, model) if before and model else before
     log.info(f"Indexing {data} in {file}{_reason(before, wanted)}.")
     journal, known = Journal(file, wanted), list[Entries]()
     if old and before and before.embeds_as(wanted):

@@ -21,6 +21,7 @@ from mlm.inference.generate import Generator
 from mlm.inference.minimal_pairs import read_minimal_pairs
 from mlm.inference.module import changed_model
 from mlm.inference.opening import Use, open_predictor, task_of
+from mlm.inference.results import write_predictions
 from mlm.inference.score import PairResults, Score, Scorer
 from mlm.models.model import Model, ModelDef
 from mlm.runtime.choices import choose_precision
@@ -28,7 +29,7 @@ from mlm.tasks.classify.data import read_rewrites
 from mlm.tasks.embed.objective import MEAN_POOLED
 from mlm.tasks.embed.predict import Embedder
 from mlm.tasks.embed.retrieval import is_collection, read_documents
-from mlm.tasks.predictor import CHUNK, Predictor
+from mlm.tasks.predictor import CHUNK, Predictor, Review
 from mlm.text.corpus import Corpus
 from mlm.text.readers.examples import Collection, Reading
 
@@ -166,13 +167,22 @@ class Pretrained:
             if unit not in ("auto", "line"):
                 return self._part(Detector)(_corpus(data, options).documents())
             return self._part(Detector)(each.text for each in read_documents(os.fspath(data), reading))
-        if unit not in ("auto", "line"):
-            raise UserError(f"documents={unit} does not apply here, where each line or record is one input.")
+        _check_by_record(options)
         predictor = self._predictor(use, reading)
         task = predictor.task
         return predictor.predict(
             task.read(os.fspath(data), task.reading, labelled=False, spec=task.spec), chunk
         )
+
+    def write_predictions(
+        self, data: str | os.PathLike[str], out: str | os.PathLike[str], **options: Any
+    ) -> None:
+        """As `predict_file`, into a table: the input's columns, then `prediction` and `confidence`.
+
+        `out` ends in `.csv`, `.tsv`, `.jsonl`, `.parquet` or `.xlsx`. A tagger gives a row for each entity.
+        """
+        _check_by_record(options)
+        write_predictions(self._predictor(*_split(options)), os.fspath(data), user_path(out))
 
     def embed(
         self, texts: Iterable[str], *, size: int | None = None, query: bool = False, prefix: str | None = None
@@ -245,6 +255,10 @@ class Pretrained:
 
         `options` are the flags of the `eval` command, such as `label_column="stars"` or `length=128`.
         """
+        return self.review(data, **options).metrics
+
+    def review(self, data: str | os.PathLike[str], **options: Any) -> Review:
+        """As `evaluate`: its `metrics`, and for a classifier the `confusion` and the surest `mistakes`."""
         source, (use, reading) = os.fspath(data), _split(options)
         name = use.task or self._task_for(source, reading)
         if use.templates and name != "clip_text":
@@ -259,16 +273,16 @@ class Pretrained:
         if not name:
             from mlm.inference.evaluate import evaluate
 
-            return evaluate(self.loaded, _corpus(source, options), use.length)
+            return Review(evaluate(self.loaded, _corpus(source, options), use.length))
         predictor = self._predictor(dataclasses.replace(use, task=name), reading)
         task = predictor.task
         examples = task.read_held_out(source, reading, "test")
         examples = examples or list(task.read(source, task.reading, spec=task.spec))
         if not (count := len(examples.queries if isinstance(examples, Collection) else examples)):
             raise UserError(f"{source} holds no examples.")
-        metrics = predictor.measure(examples)
+        review = predictor.review(examples)
         predictor.task.report()
-        return {"examples": count} | metrics
+        return dataclasses.replace(review, metrics={"examples": count} | review.metrics)
 
     @trusting(any_code=True)  # It reads back what it writes, which names only this model's own code.
     def export(
@@ -358,6 +372,11 @@ def _listed(texts: Iterable[Any], method: str) -> Iterable[Any]:
     if isinstance(texts, str):
         raise UserError(f"{method} takes a list of strings; put a single text in brackets.")
     return texts
+
+
+def _check_by_record(options: dict[str, Any]) -> None:
+    if (unit := options.get("documents", "auto")) not in ("auto", "line"):
+        raise UserError(f"documents={unit} does not apply here, where each line or record is one input.")
 
 
 def _check_known(options: dict[str, Any], known: set[str]) -> None:

@@ -134,7 +134,7 @@ class Index:
             if method != "dense":
                 sides.append(self._keywords.best(block, depth, allowed))
             for query, vector, *rankings in zip(block, vectors, *sides, strict=True):
-                scores, rows = fused(*rankings, top=top) if method == "hybrid" else rankings[0]
+                scores, rows = fused(rankings, top)
                 words = None if method == "dense" else query
                 found = zip(rows.tolist(), scores.tolist(), strict=True)
                 yield query, [_hit(self._file[row], score, vector, words) for row, score in found]
@@ -150,7 +150,7 @@ def _hit(entry: Entry, score: float, vector: np.ndarray | None, words: str | Non
     if (count := len(passages)) > 1:
         sides = [] if vector is None else [Ranking(entry.vectors @ vector, np.arange(count))]
         sides += [] if words is None else Keywords.of(passages).best([words], count)
-        scores, rows = fused(*sides, top=1) if len(sides) == 2 else sides[0]
+        scores, rows = fused(sides, 1)
         best = rows[scores.argmax()] if len(rows) else 0
     return Hit(
         entry.id, score, entry.text, passages[best], int(entry.spans[best, 0]), json.loads(entry.fields)

@@ -164,11 +164,11 @@ class Architecture:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeadSpec:
-    """Every head of the family: [pooling] -> [dense -> activation -> [norm]] -> [output]."""
+    """Every head of the family: [pooling] -> [dense -> activation] -> [norm] -> [output]."""
 
     outputs: int  # 0 leaves the output layer out, as in a bare pooler.
     pooling: str = ""  # "first", "mean", "max", or "" for one output per token.
-    dense_width: int = 0  # 0 leaves the dense layer, its activation and its norm out.
+    dense_width: int = 0  # 0 leaves the dense layer and its activation out.
     dense_bias: bool = True
     activation: str = "gelu"
     norm: bool = False

@@ -2,7 +2,7 @@
 
 import abc
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -21,7 +21,7 @@ from mlm.models.model import WHOLE_TABLE, EmbeddingSubset, Model, ModelDef, Weig
 from mlm.objectives.evaluation import Evaluation, Measure
 from mlm.objectives.terms import BASELINE, Batch, Term
 from mlm.objectives.text_data import MadeUpTexts, Texts
-from mlm.pipeline.packing import PackedRows
+from mlm.pipeline.packing import PackedRows, Rows
 from mlm.pipeline.sentences import SentenceRows
 from mlm.runtime.mesh import Mesh
 from mlm.text.store.token_store import TokenStore
@@ -29,6 +29,9 @@ from mlm.text.tokenizers import Tokenizer
 from mlm.workdir.directory import Record
 
 _RASH_FACTOR = 20  # Times the default rate.
+
+Train = Callable[[Weights, Callable[[Rows], Rows]], Weights]
+"""Takes a copy of the weights through the run's steps, with each batch changed by the function."""
 
 
 class Objective(abc.ABC):
@@ -202,6 +205,18 @@ class Objective(abc.ABC):
     def facts(self, data: Any, model_def: ModelDef, weights: Weights, mesh: Mesh, batch: int) -> dict:
         """What else `run.json` keeps under `data`, measured before the first step."""
         return {}
+
+    def rehearse(
+        self, data: Any, model_def: ModelDef, mesh: Mesh, weights: Weights, train: Train
+    ) -> tuple[Weights, dict]:
+        """May `train` on trial, as cross-validation does. Returns the first weights, and more `facts`."""
+        return weights, {}
+
+    def finish(
+        self, data: Any, model_def: ModelDef, mesh: Mesh, weights: Weights, facts: dict
+    ) -> tuple[Weights, dict[str, float]]:
+        """The weights to save after the last step, and more metrics for that step."""
+        return weights, {}
 
 
 def _check_heads(config: Config, wanted: dict[str, HeadSpec], heads: dict[str, HeadSpec]) -> None:

@@ -57,6 +57,8 @@ class Dataset(abc.ABC):
     tokens_per_step: float  # As `train.tokens` counts them.
     valid_rows: int
     caveat: str  # Why the held-out metrics mean little, if they do.
+    margin_over_start: float | None = None  # If set, the start is saved too, and stays unless beaten by this.
+    folds = 0  # Of cross-validation, each of which trains for as long as the run itself.
     times_kernels = True  # Made-up documents would not tell which attention kernel is fastest.
 
     def batches_over(self, steps: int) -> Batches:

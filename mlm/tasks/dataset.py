@@ -67,6 +67,11 @@ class Examples(DataSource):
     @classmethod
     def of(cls, task: type["Task[Any]"], config: Config, read_train: Reader | None = None) -> Self:
         """Reads the examples and holds some out. `read_train` takes the place of the task's own reader."""
+        return cls.whole(task, config, read_train).split(config)
+
+    @classmethod
+    def whole(cls, task: type["Task[Any]"], config: Config, read_train: Reader | None = None) -> Self:
+        """The examples as the files have them."""
         reading = reading_of(config)
         sources = {part: config.data[part] for part in ("train", "valid")}
         if is_demonstration(config):
@@ -93,8 +98,12 @@ class Examples(DataSource):
         valid = (task.read_held_out(named, reading, "dev") or read(named)) if named else []
         digests = {"train": task.digest(sources["train"], reading, train)}
         digests["valid"] = task.digest(named, reading, valid) if named else ""
-        train, valid, caveat = _split(task, train, valid, config.data.version)
-        return cls(task, train, valid, digests, reading, caveat)
+        return cls(task, train, valid, digests, reading)
+
+    def split(self, config: Config) -> Self:
+        """With some held out, or if `data.valid` names them, without their copies."""
+        train, valid, caveat = _split(self.task, self.train, self.valid, config.data.version)
+        return dataclasses.replace(self, train=train, valid=valid, caveat=caveat)
 
     def with_every_label(self) -> list[Any]:
         """The examples that decide the head. Without `data.valid`, a rare label may be held out whole."""

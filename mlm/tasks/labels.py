@@ -55,6 +55,13 @@ class Labels:
             log.info(f"Each example has {KINDS[kind]}{names} (--config.data.label_kind={kind}).")
         return labels
 
+    @staticmethod
+    def are_classes(examples: Sequence[Labelled], reading: Reading) -> bool:
+        """Whether each example has exactly one class."""
+        given = _given_names(reading)
+        kind = _kind_of(examples, given) if reading.label_kind == "auto" else reading.label_kind
+        return kind == "single" and all(len(row) == 1 for row in _shares_of(examples, kind, given))
+
     @classmethod
     def of_tags(cls, examples: Sequence[Tagged], reading: Reading) -> Self:
         """The tags to learn. For entities: O, then B- and I- of each type, whether or not both occur."""

@@ -1,6 +1,7 @@
 """What it takes to use a fine-tuned model: to predict, and to measure."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -34,6 +35,17 @@ _TOKENS_A_SLOT = 8
 
 Run = Callable[[Sequence[Item]], list[np.ndarray]]
 """Gives a head's outputs for each item: a `Runner`, or the session of an ONNX export."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Review:
+    """How a model does on some examples. Only a classifier of single labels has more than `metrics`."""
+
+    metrics: dict[str, float]
+    confusion: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    """By the true label and then the predicted one, the counts that are not 0."""
+    mistakes: list[Any] = dataclasses.field(default_factory=list)
+    """The surest, each with its `texts`, `label`, `prediction`, `confidence` and `place`."""
 
 
 class Runner:
@@ -140,6 +152,10 @@ class Predictor(Generic[Example, Prediction]):
         found = (self.predict_chunk(list(map(self.example, some))) for some in with_progress(examples))
         metrics = self.task.metrics(examples, [each for some in found for each in some])
         return {name: float(value) for name, value in metrics.items()}
+
+    def review(self, examples: Sequence[Example]) -> Review:
+        """The metrics, with any further account of the errors."""
+        return Review(self.measure(examples))
 
     def predict(self, inputs: Iterable[Any], chunk: int = CHUNK) -> Iterator[Prediction]:
         """One prediction for each input, in order. Only a `chunk` of them is in memory at a time."""

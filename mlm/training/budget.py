@@ -26,7 +26,7 @@ def count_steps(config: Config, data: Dataset, by_the_clock: Callable[[float], i
     """
     train = config.train
     if train.steps or train.minutes:
-        steps = train.steps or by_the_clock(60 * train.minutes)
+        steps = train.steps or by_the_clock(60 * train.minutes / (1 + data.folds))
     elif train.tokens:
         steps = train.tokens / data.tokens_per_step
     else:

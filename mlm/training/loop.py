@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ import numpy as np
 
 from mlm.console import Progress, log
 from mlm.errors import Stopped, UserError
+from mlm.models.model import Weights
 from mlm.objectives import Objective
 from mlm.objectives.evaluation import Measure
 from mlm.objectives.terms import BASELINE
@@ -61,6 +64,18 @@ class Window:
         return means | speed | {"seconds": seconds, "gradient_norm": self.gradient_norm}
 
 
+def train_on_trial(
+    experiment: Experiment, step: TrainStep, steps: int, weights: Weights, change: Callable[[Rows], Rows]
+) -> Weights:
+    """The run's updates on a copy of `weights`, with nothing logged or saved."""
+    state, mesh = step.start(jax.tree.map(jnp.copy, weights)), experiment.mesh
+    for number in range(steps):
+        rows = mesh.split_local(change(experiment.data.batches.part(number, mesh.local_rows)))
+        state, outcome = step(state, rows, number, learning_rate(number, steps, experiment.config.train))
+        jax.block_until_ready(outcome)
+    return state.weights
+
+
 class Loop:
     """Every host runs it. They take the same turns, since none acts on a signal or a clock of its own."""
 
@@ -89,6 +104,10 @@ class Loop:
         keep, keep_best = config.checkpoint.keep, config.checkpoint.keep_best
         self.checkpoints = Checkpoints(workdir.checkpoints, keep=keep, keep_best=keep_best)
         self.metrics = Metrics(workdir, done, written=hosts.is_first)
+        self._margin = data.margin_over_start
+        self._finish = functools.partial(
+            self.objective.finish, data, experiment.model_def, self.mesh, facts=record.data
+        )
         self._window = Window()
         self._unread: collections.deque[tuple[Outcome, jax.Array, int]] = collections.deque()
         self._skipped, self._skipped_in_a_row = self.metrics.latest("skipped_steps", 0), 0
@@ -103,8 +122,13 @@ class Loop:
             self._callbacks.open(self.done)
             if self.done == 0 and self.config.init:
                 self._log(state, 0, self._evaluate(state, 0))
+                self._keep_start(state)
             self._compile(self.batches.part(self.done, self.mesh.local_rows))
             self._train(state, self.done)
+
+    def _keep_start(self, state: TrainState) -> None:
+        if self._margin is not None and (rank := shortfall(line := self.metrics.lines[-1])) is not None:
+            self.checkpoints.save(0, *self.step.to_save(state), rank - self._margin, line)
 
     def _train(self, state: TrainState, done: int) -> None:
         log_every = self.config.log.every or (1 if self.steps < 200 else 10 if self.steps < 20_000 else 100)
@@ -213,6 +237,9 @@ class Loop:
         self, state: TrainState, step: int, rate: float, *, evaluate: bool = False, stopping: bool = False
     ) -> None:
         metrics = self._train_metrics(rate)
+        if step == self.steps:
+            weights, more = self._finish(state.weights)
+            state, metrics = state._replace(weights=weights), metrics | more
         if evaluate or self._skipped_in_a_row:  # After a skip the weights are in doubt until measured.
             metrics |= self._evaluate(state, step)
         self.metrics.write(step, metrics if stopping else self._callbacks(step, metrics, state.weights))

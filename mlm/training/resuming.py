@@ -81,6 +81,7 @@ def same_run(
 def differences(record: Record, config: Config, source: DataSource) -> list[str]:
     """Names each thing that `config` and its text ask for and the recorded run did otherwise."""
     before, now = flatten(default_config()) | flatten(record.config), flatten(config)
+    before["task.few_shot"] = None if now["task.few_shot"] is None else bool(before["task.few_shot"])
     # A teacher's weights are compared, so a run can be pinned to the commit that it began with.
     if before["teacher"].partition("@")[0] == now["teacher"].partition("@")[0]:
         del now["teacher"]
@@ -124,6 +125,8 @@ def as_it_began(config: Config, workdir: Workdir) -> Config:
         return config
     recorded = flatten(workdir.record().config)
     config = with_earlier_defaults(config, recorded)
+    if config.task.few_shot is None:  # The choice needs `init`, which may be gone.
+        config.task.few_shot = bool(recorded.get("task.few_shot"))
     if recorded.get("data.version") == 1:
         config.data.version = 1
     return config

@@ -1,6 +1,7 @@
 """The whole job, from the top down: config, data, model, optimiser, loop."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -29,7 +30,7 @@ from mlm.training import budget, resuming, sizing
 from mlm.training.costs.footprint import explain_out_of_memory, fit_to_memory
 from mlm.training.experiment import Experiment, Maker, find_maker, kernel_conditions
 from mlm.training.init import describe_start, starting_model
-from mlm.training.loop import Loop
+from mlm.training.loop import Loop, train_on_trial
 from mlm.training.step import TrainState, TrainStep
 from mlm.workdir.directory import Record, Workdir
 from mlm.workdir.summary import sum_up
@@ -136,9 +137,13 @@ def _begin(
     if evaluate:
         evaluate(None)  # This compiles the held-out corruption, which a budget of minutes must count.
     own = experiment.objective.facts(data, experiment.model_def, state.weights, mesh, experiment.micro_batch)
+    steps = steps or budget.settle(experiment, step, state, hosts, spent)
+    train = functools.partial(train_on_trial, experiment, step, steps)
+    weights, rehearsed = experiment.objective.rehearse(data, experiment.model_def, mesh, state.weights, train)
+    state = state._replace(weights=weights)
     record = Record(
-        **facts | {"data": facts["data"] | data.sizes | own},
-        steps=steps or budget.settle(experiment, step, state, hosts, spent),
+        **facts | {"data": facts["data"] | data.sizes | own | rehearsed},
+        steps=steps,
         architecture=start.architecture,
         heads=start.heads | experiment.heads,
         trained=sorted(experiment.heads),
@@ -162,7 +167,7 @@ def _describe(experiment: Experiment) -> None:
     log.info(f"{data.describe()}\n{experiment.describe()}")
     which = "other or more data" if experiment.config.data.valid else "some"
     cure = f"name {which} in --config.data.valid=FILE"
-    if not data.valid_rows:
+    if not (data.valid_rows or data.folds):
         log.warning(
             f"data.train cannot spare {MIN_HELD_OUT} different examples, so all are trained on, no score is "
             f"given and the last checkpoint is used. For a score, {cure}."

@@ -44,6 +44,14 @@ def sum_up(workdir: Workdir) -> None:
     lines = {step: workdir.metrics_at(step) for step in workdir.saved_steps() if step not in lines} | lines
     measured = [line for _, line in sorted(lines.items()) if shortfall(line) is not None]
     by_step, step = {line["step"]: held_out(line) for line in measured}, workdir.step_to_use()
+    if found := record.data.get("cross_validation"):
+        log.info(
+            f"--model={workdir.path} has learnt from all {record.data['documents']:,} examples. Over "
+            f"{found['folds']} folds, cross-validated accuracy is {found['accuracy']:.3f} ± "
+            f"{found['accuracy_std']:.3f} and macro F1 {found['macro_f1']:.3f}."
+        )
+        if step not in by_step:
+            return
     if step not in by_step:
         log.info(f"--model={workdir.path} is step {step:,}, which has no held-out figures.")
     elif "score" in by_step[step]:
@@ -72,6 +80,13 @@ def _print_side_by_side(both: Mapping[str, Any], student: Mapping[str, float]) -
 
 
 def _sum_up_task(workdir: Workdir, by_step: dict[int, dict[str, float]], step: int, caveat: str) -> None:
+    if not step and len(by_step) > 1:
+        best = max((metrics for at, metrics in by_step.items() if at), key=lambda metrics: metrics["score"])
+        log.warning(
+            f"training did not clearly beat its start, with held-out {headline(best)} against "
+            f"{headline(by_step[0])}; so --model={workdir.path} is the start."
+        )
+        return
     after = headline(by_step[step]) + aside(caveat, by_step[step])
     before = f"; before training, {headline(by_step[0])}" if 0 in by_step else ""
     log.info(f"--model={workdir.path} is step {step:,}, with held-out {after}{before}.")

@@ -18,11 +18,18 @@ from tests.hub import peer  # isort: skip  Only after the check that PyTorch is 
 
 TOLERANCE = 1e-4
 PRETRAINED = [(variant, "generate" if "t5" in variant else "masked_lm") for variant in VARIANTS]
-FINE_TUNED = [
-    (variant, head)
-    for variant in "bert roberta mpnet distilbert electra albert deberta deberta_v3 modernbert".split()
-    for head in ("classify", "tag", "answer")
-]
+WITH_TASKS = (
+    "bert",
+    "roberta",
+    "mpnet",
+    "distilbert",
+    "electra",
+    "albert",
+    "deberta",
+    "deberta_v3",
+    "modernbert",
+)
+FINE_TUNED = [(variant, head) for variant in WITH_TASKS for head in ("classify", "tag", "answer")]
 
 
 def named(cases):

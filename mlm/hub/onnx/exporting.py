@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from mlm.hub.onnx.matrices import Matrices
 from mlm.hub.onnx.model import build_graph
 from mlm.hub.onnx.quantising import Inputs, Measure, built_in_text, describe, samples, search
 from mlm.hub.onnx.session import GRAPH, OnnxModel, Session, output_names, read_export
+from mlm.hub.onnx.standalone import write_runner
 from mlm.models.architecture import HeadSpec
 from mlm.models.heads import LOG_SCALE, scale_of
 from mlm.models.model import ModelDef, Weights
@@ -40,11 +41,18 @@ class Gap(NamedTuple):
 
 
 def export_onnx(
-    loaded: LoadedModel, heads: list[str], out: Path, *, int8: bool = False, inputs: Inputs = ()
+    loaded: LoadedModel,
+    heads: list[str],
+    out: Path,
+    rules: dict[str, Any],
+    *,
+    int8: bool = False,
+    inputs: Inputs = (),
 ) -> None:
     """Writes the graph of `heads`, the tokenizer and the labels. `out` appears only once they have been run.
 
-    The export is for the first head. Int8 must agree with float32 on `inputs`, or on built-in text.
+    The export is for the first head, whose task has these `rules` for the runner. Int8 must agree with
+    float32 on `inputs`, or on built-in text.
     """
     size = sum(weight.nbytes for name, weight in loaded.weights.items() if not name.startswith("decoder."))
     if size > MAX_BYTES:
@@ -61,7 +69,7 @@ def export_onnx(
             (draft / GRAPH).write_bytes(build_graph(model, heads, matrices))
             return read_export(draft, str(out))
 
-        _write_description(dataclasses.replace(loaded, heads=described), heads[0], draft, int8=int8)
+        _write_description(dataclasses.replace(loaded, heads=described), heads, rules, draft, int8=int8)
         exact = write(Matrices())
         gap = _checked(loaded, heads, exact, out)
         if int8:
@@ -85,11 +93,24 @@ def export_onnx(
         log.info(f"Held out, int8{describe(matrices)} keeps {kept}.")
 
 
-def _write_description(loaded: LoadedModel, head: str, directory: Path, *, int8: bool) -> None:
+def _write_description(
+    loaded: LoadedModel, heads: list[str], rules: dict[str, Any], directory: Path, *, int8: bool
+) -> None:
     """All but the graph. The first entries of the manifest are for programs that run it without mlm."""
+    head, tokenizer, special = heads[0], loaded.tokenizer, loaded.tokenizer.special
     arch, spec = loaded.architecture, loaded.heads.get(head, HeadSpec(outputs=0))
     length = loaded.usual_length(head, spec)
     loaded.tokenizer.export(directory, max_length=length, token_types=arch.token_types > 1)
+    write_runner(directory, head, [name for each in heads for name in output_names(each)], length)
+    framing = {
+        "opening": [] if special.start is None else [special.start],
+        "end": special.end,
+        "separators": tokenizer.separators,
+        "unknown": special.pad if special.unknown is None else special.unknown,
+        "cut_controls": tokenizer.control_cuts,
+        "pair": head == "answer" or (head == "classify" and spec.pair is not False),
+        "multi_label": spec.multi_label,
+    }
     manifest = {
         "format_version": session.FORMAT_VERSION,
         "head": head,
@@ -100,6 +121,7 @@ def _write_description(loaded: LoadedModel, head: str, directory: Path, *, int8:
         "score_activation": spec.score_activation,
         "int8": int8,
         "logit_scale": float(scale_of(loaded.weights[LOG_SCALE])) if LOG_SCALE in loaded.weights else None,
+        "runner": framing | rules,
         "architecture": dataclasses.asdict(arch),
         "heads": {name: dataclasses.asdict(each) for name, each in loaded.heads.items()},
         "last_run": loaded.last_run and dataclasses.asdict(loaded.last_run),

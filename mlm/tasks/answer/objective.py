@@ -99,6 +99,14 @@ class Answering(Task[Question]):
             raise UserError(f"no answer fits a window of {self.framer.length} tokens; raise data.length.")
         return [[item] for items in kept for item in items]
 
+    def decoding(self) -> dict[str, Any]:
+        """What a program without mlm needs to give the same answers."""
+        lengths = {
+            "question_length": self._questions.length,
+            "answer_length": self.spec.output_length or USUAL_ANSWER_LENGTH,
+        }
+        return lengths | {"stride": self._stride, "abstains": self.spec.abstains}
+
     def report(self) -> None:
         super().report()
         self._questions.report("questions")

@@ -67,6 +67,16 @@ def correlation(gold: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
     return {name: statistics.correlation(*pair.tolist()) for name, pair in pairs.items()}
 
 
+def calibration_error(confidences: np.ndarray, are_right: np.ndarray, bins: int = 10) -> float:
+    """The mean gap between confidence and accuracy, over bins of equal width (Guo et al. 2017).
+
+    >>> calibration_error(np.array([0.75, 0.75]), np.array([True, False]))
+    0.25
+    """
+    places = np.minimum((confidences * bins).astype(int), bins - 1)
+    return float(np.abs(np.bincount(places, confidences - are_right)).sum() / len(confidences))
+
+
 def positive_class(names: Sequence[str]) -> int:
     """Of two classes, the one whose name says so, or the greater number; failing that, the last.
 

@@ -1,5 +1,6 @@
 """Labels and numbers for texts and pairs."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
@@ -8,12 +9,20 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from mlm.tasks.classify.metrics import classification, correlation, multi_label, positive_class
-from mlm.tasks.predictor import Predictor, activate, softmax, with_progress
+from mlm.tasks.classify.metrics import (
+    calibration_error,
+    classification,
+    correlation,
+    multi_label,
+    positive_class,
+)
+from mlm.tasks.predictor import Predictor, Review, activate, softmax, with_progress
 from mlm.text.readers.examples import Labelled
 
 if TYPE_CHECKING:
     from mlm.tasks.classify.objective import Classifying
+
+MISTAKES = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +41,15 @@ class Choices:
 @dataclasses.dataclass(frozen=True)
 class Rating:
     score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Mistake:
+    texts: tuple[str, ...]
+    label: str
+    prediction: str
+    confidence: float
+    place: str  # Its file and line.
 
 
 class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
@@ -53,7 +71,10 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
         return (_likeliest(dict(zip(labels.names, row, strict=True))) for row in scores.tolist())
 
     def measure(self, examples: Sequence[Labelled]) -> dict[str, float]:
-        labels = self.task.labels
+        return self.review(examples).metrics
+
+    def review(self, examples: Sequence[Labelled]) -> Review:
+        labels, details = self.task.labels, {}
         gold = labels.encode(examples, self.task.reading)
         logits = np.concatenate(
             [self._logits(list(map(self.example, some))) for some in with_progress(examples)]
@@ -68,7 +89,11 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
                 labels.say(f"f1 is that of the class {labels.names[positive_class(labels.names)]!r}.")
             likeliest = gold.argmax(axis=1) if gold.ndim > 1 else gold
             metrics = classification(likeliest, logits.argmax(axis=1), labels.names)
-        return {"loss": float(np.mean(np.asarray(self._losses(logits, gold))))} | metrics
+            if np.isfinite(logits).all():
+                guesses, confidences = logits.argmax(axis=1), softmax(logits).max(axis=1)
+                metrics["calibration_error"] = calibration_error(confidences, guesses == likeliest)
+                details = _errors(examples, likeliest, guesses, confidences, labels.names)
+        return Review({"loss": float(np.mean(np.asarray(self._losses(logits, gold))))} | metrics, **details)
 
     @functools.cached_property
     def _losses(self) -> Any:
@@ -76,6 +101,24 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
 
     def _logits(self, examples: Sequence[Labelled]) -> np.ndarray:
         return np.stack([logits for (logits,) in self.run(self.task.encode(examples))])
+
+
+def _errors(
+    examples: Sequence[Labelled],
+    gold: np.ndarray,
+    guesses: np.ndarray,
+    sure: np.ndarray,
+    names: Sequence[str],
+) -> dict[str, Any]:
+    confusion: dict[str, dict[str, int]] = {}
+    for (label, guess), count in sorted(collections.Counter(zip(gold, guesses, strict=True)).items()):
+        confusion.setdefault(names[label], {})[names[guess]] = count
+    wrong = np.flatnonzero(gold != guesses)
+    mistakes = [
+        Mistake(examples[n].texts, names[gold[n]], names[guesses[n]], float(sure[n]), examples[n].place)
+        for n in wrong[np.argsort(-sure[wrong], kind="stable")[:MISTAKES]]
+    ]
+    return {"confusion": confusion, "mistakes": mistakes}
 
 
 def _likeliest(scores: dict[str, float]) -> Choice:

@@ -1,5 +1,7 @@
 """BM25, and its fusion with the similarity of vectors."""
 
+import functools
+import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -23,6 +25,15 @@ _WORD = re.compile(rf"(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+")
 _CHARACTER, _PAIR = re.compile(f"[{_UNSPACED}]"), re.compile(f"(?=([{_UNSPACED}]{{2}}))")
 
 
+@functools.cache
+def _bm25s() -> Any:
+    """Imported late, since that starts JAX's devices. It also sets its logger to DEBUG."""
+    import bm25s
+
+    logging.getLogger("bm25s").setLevel(logging.WARNING)
+    return bm25s
+
+
 def check_method(method: str) -> None:
     if method not in METHODS:
         raise UserError(f"--method={method} is not known; {suggest(method, METHODS)}")
@@ -34,9 +45,7 @@ def terms_of(texts: Iterable[str]) -> Iterable[list[str]]:
     >>> list(terms_of(["The ferries of Köln", "东京"]))
     [['ferri', 'köln'], ['东', '京', '东京']]
     """
-    from bm25s.stopwords import STOPWORDS_EN  # Importing bm25s starts JAX's devices.
-
-    stemmer, common = Stemmer.Stemmer("english"), frozenset(STOPWORDS_EN)
+    stemmer, common = Stemmer.Stemmer("english"), frozenset(_bm25s().stopwords.STOPWORDS_EN)
     for text in (unicodedata.normalize("NFKC", text).casefold() for text in texts):
         stems = stemmer.stemWords([word for word in _WORD.findall(text) if word not in common])
         yield stems if text.isascii() else stems + _CHARACTER.findall(text) + _PAIR.findall(text)
@@ -50,21 +59,17 @@ class Keywords:
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> Self:
-        import bm25s
-
         ids = {"": 0}
         # A document without terms gets one that no query has, or the mean length could be 0.
         rows = [[ids.setdefault(term, len(ids)) for term in terms] or [0] for terms in terms_of(texts)]
-        engine = bm25s.BM25(csc_backend="scipy")
+        engine = _bm25s().BM25(csc_backend="scipy")
         engine.index((rows, ids), show_progress=False)
         return cls(engine)
 
     @classmethod
     def load(cls, directory: Path) -> Self:
-        import bm25s
-
         try:
-            return cls(bm25s.BM25.load(directory, mmap=True))
+            return cls(_bm25s().BM25.load(directory, mmap=True))
         except (OSError, ValueError, TypeError, KeyError, EOFError) as error:
             raise UserError(f"{directory} holds no BM25 index.") from error
 
@@ -86,8 +91,14 @@ class Keywords:
         return found
 
 
-def fused(dense: Ranking, keywords: Ranking, top: int) -> Ranking:
-    """The weighted mean of both scores, each scaled to reach from 0 to 1; one that is not listed is 0."""
+def fused(sides: Sequence[Ranking], top: int) -> Ranking:
+    """One ranking as it is; or of a dense and a BM25 one, the weighted mean of scores scaled from 0 to 1.
+
+    A document that a side does not list has 0 there.
+    """
+    if len(sides) == 1:
+        return sides[0]
+    dense, keywords = sides
     rows, places = np.unique(np.concatenate([dense.rows, keywords.rows]), return_inverse=True)
     spread = dense.scores - dense.scores.min(initial=np.inf)
     parts = [(1 - KEYWORD_WEIGHT) * _up_to_one(spread), KEYWORD_WEIGHT * _up_to_one(keywords.scores)]

@@ -97,6 +97,10 @@ class Embedding(Contrastive[Related]):
         super().__init__(config, tokenizer, spec)
         self.sizes = _read_sizes(config.task.sizes)
 
+    @property
+    def queries_in_a_batch(self) -> int:
+        return self.config.train.batch
+
     @classmethod
     def read(cls, source: str, reading: Reading, *, labelled: bool = True, **_: Any) -> Iterator[Related]:
         return (read_related if labelled else read_pairs)(source, reading)
@@ -145,7 +149,7 @@ class Embedding(Contrastive[Related]):
         slots: Batch = {
             name: batch[name].ravel() for name in ("role", "example", "text", "score") if name in batch
         }
-        queries = jnp.argsort(slots["role"] != QUERY)[: self.config.train.batch]
+        queries = jnp.argsort(slots["role"] != QUERY)[: self.queries_in_a_batch]
         asked = {name: values[queries] for name, values in slots.items()}
         own_QN = (asked["example"][:, None] == slots["example"]) & (slots["role"] == POSITIVE)
         rank = _rank_by_score if "score" in slots else _rank_candidates
@@ -164,7 +168,8 @@ def _rank_candidates(scores_QN: Array, own_QN: Array, asked: Batch, slots: Batch
     is_answer_QN = slots["text"][answers][:, None] == slots["text"]
     copies_QN = alike_QQ.astype(jnp.float32) @ is_answer_QN.astype(jnp.float32) > 0
     copies_QN |= asked["text"][:, None] == slots["text"]
-    candidates_QN = own_QN | ((slots["role"] >= POSITIVE) & ~copies_QN)
+    is_answer_QN = jnp.arange(own_QN.shape[1]) == answers[:, None]
+    candidates_QN = is_answer_QN | ((slots["role"] >= POSITIVE) & ~copies_QN & ~own_QN)
     losses, right = cross_entropy(jnp.where(candidates_QN, scores_QN, NEVER), answers)
     return {"loss": Term.of(losses, is_query), "accuracy": Term.of(right, is_query)}
 

@@ -121,7 +121,7 @@ class Embedder(Predictor[Related, Rating]):
         if self.method != "dense":
             sides.append(Keywords.of(each.text for each in collection.documents).best(texts, depth))
         for query, *found in zip(collection.queries, *sides, strict=True):
-            scores, rows = fused(*found, top=RANKED + 1) if self.method == "hybrid" else found[0]
+            scores, rows = fused(found, RANKED + 1)
             # Of equal scores, trec_eval puts the later id first.
             hits = sorted(zip(scores, (collection.documents[r] for r in rows), strict=True), reverse=True)
             rankings[query.id] = [

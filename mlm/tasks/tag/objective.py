@@ -18,6 +18,7 @@ from mlm.tasks.dataset import reading_of
 from mlm.tasks.labels import Labels
 from mlm.tasks.tag.data import read_tagged
 from mlm.tasks.tag.predict import Tagger
+from mlm.tasks.tag.schemes import roles_of
 from mlm.text.readers.examples import Reading, Tagged
 from mlm.text.tokenizers import Encoding, Tokenizer
 
@@ -78,6 +79,10 @@ class Tagging(Task[Tagged]):
             self.framer.frame_tagged(ids[part], np.where(owner[part] == number, by_piece[part], UNTAGGED))
             for number, part in enumerate(parts)
         ]
+
+    def decoding(self) -> dict[str, Any]:
+        """What a program without mlm needs to give the same entities."""
+        return {"stride": self.stride_within(self.framer.room()), "roles": roles_of(self.labels.names)}
 
     def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
         losses, right = cross_entropy(self.outputs(model, batch, dropout_keys), jnp.maximum(batch["tags"], 0))

@@ -114,6 +114,11 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     return found
 
 
+def roles_of(tags: Sequence[str]) -> list[tuple[str, str]]:
+    """Each tag's letter and type as `entities` reads them; all are O if they mark no entities."""
+    return list(map(_parse, tags if entity_types(tags) else "O" * len(tags)))
+
+
 def respeller(names: Sequence[str]) -> Callable[[Sequence[str]], list[str]]:
     """What spells a sentence's entities with a model's `names`. A tag that it has none for stays.
 

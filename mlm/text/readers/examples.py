@@ -1,8 +1,8 @@
 """What the readers of task files yield. Each example's `place` names its file and line, for messages."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from mlm.text.readers.image_vectors import ImageVector
 
@@ -25,11 +25,13 @@ class Reading:
     encoding: str = "utf-8"
     remembered: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     """How the model's training file was read. Readers add what they find, for the files that follow."""
+    on_record: Callable[[Any], None] | None = dataclasses.field(default=None, compare=False)
+    """Is shown each record just before it is used."""
 
     @property
     def settings(self) -> dict[str, str]:
         """The user's values, by name."""
-        return {name: value for name, value in vars(self).items() if name != "remembered"}
+        return {name: value for name, value in vars(self).items() if name not in ("remembered", "on_record")}
 
     @property
     def columns(self) -> list[str]:

@@ -40,6 +40,13 @@ Lines = Iterable[tuple[int, str]]
 """Each with its number."""
 
 
+class SheetCell(str):
+    """The text of a number, a date or a flag in a workbook. It keeps the `value`, to be written back."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
 class Record(NamedTuple):
     fields: Mapping[str, Any]
     file: Path | str
@@ -245,5 +252,5 @@ def _cells_of(sheet: Any, width: int = 0) -> Iterator[Row]:
 
     sheet.reset_dimensions()  # Some writers state too few rows, and the rest would be lost.
     for values in sheet.iter_rows(values_only=True):
-        cells = ["" if value is None else unescape(str(value)) for value in values]
+        cells = [unescape(x or "") if isinstance(x, str | None) else SheetCell(x) for x in values]
         yield cells + [""] * (width - len(cells))

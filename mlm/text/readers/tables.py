@@ -47,6 +47,8 @@ class Table:
     def __iter__(self) -> Iterator[Record]:
         for record in itertools.chain(self.sample, self._rest):
             self._last.append(record)
+            if self.reading.on_record:
+                self.reading.on_record(record)
             yield record
         for what, count in self._noted.items():
             self.origin.say(f"{what}: {count:,}; the first is {self._firsts[what]}.", warn=True)

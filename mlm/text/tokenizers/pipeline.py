@@ -74,9 +74,7 @@ class Tokenizer:
             rstrip = self._added[self.special.mask]["rstrip"]
             alias = added_token(self.size, _QUERY_MASK, special=False, normalized=False, lstrip=True)
             spec["added_tokens"] = [*spec["added_tokens"], alias | {"rstrip": rstrip}]
-        if spec["model"]["type"] == "Unigram":
-            # A unigram model finds control tokens among its own pieces, unless the text is cut inside them.
-            pattern = "|".join(f"{literal(token[0])}(?={literal(token[1:])})" for token in self._controls)
+        if pattern := self.control_cuts:
             cut = pre_tokenizers.Split(tokenizers.Regex(pattern), "merged_with_previous")
             spec = with_steps(spec, "pre_tokenizer", after=[cut])
         engine = tokenizers.Tokenizer.from_str(json.dumps(spec))
@@ -84,6 +82,12 @@ class Tokenizer:
             raise ValueError("the ids of its added tokens do not fit its vocabulary")
         engine.encode_special_tokens = True
         return engine
+
+    @property
+    def control_cuts(self) -> str:
+        """A unigram model finds control tokens among its pieces, unless the text is cut at this pattern."""
+        cuts = (f"{literal(token[0])}(?={literal(token[1:])})" for token in self._controls)
+        return "|".join(cuts) if self._spec["model"]["type"] == "Unigram" else ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self._spec, self._roles, self.separators)

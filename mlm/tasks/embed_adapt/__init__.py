@@ -1,0 +1,1 @@
+"""A better retriever for a corpus, from its documents alone."""
