@@ -42,6 +42,8 @@ nav:
   - index.md
   - Tutorials:
       - tutorials/masked_lm.md
+      - tutorials/few_labels.md
+      - tutorials/search.md
   - How-to guides:
       - how-to/prepare_text.md
       - how-to/pretrain.md

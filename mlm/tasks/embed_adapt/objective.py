@@ -23,8 +23,9 @@ from mlm.tasks.held_out import MIN_HELD_OUT
 
 MAX_SECTIONS = 200_000  # A larger corpus is sampled.
 CROPS, MAX_DRAWS = 40_000, 10  # A small corpus is cropped several times over, for fresh queries.
-# The budget, in tokens times the layers' weights: about a quarter of an hour on two cores.
-USUAL_WORK, MAX_PASSES = 2.2e13, 30
+# The budget, in tokens times the layers' weights: about a quarter of an hour on two cores. A token also
+# has a cost that no small model escapes.
+USUAL_WORK, LEAST_WEIGHTS, MAX_PASSES = 2.5e13, 1.5e6, 10
 SAVES = 3
 
 
@@ -34,7 +35,7 @@ class AdaptationData(TaskData):
     draws: int
 
     def usual_steps(self) -> float:
-        by_work = USUAL_WORK / self.layer_weights / self.tokens_per_step
+        by_work = USUAL_WORK / (self.layer_weights + LEAST_WEIGHTS) / self.tokens_per_step
         return min(by_work, MAX_PASSES * self.steps_per_epoch / self.draws)
 
     def usual_save_interval(self, steps: int) -> int:
