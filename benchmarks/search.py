@@ -66,7 +66,9 @@ def main() -> None:
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with pool, tempfile.TemporaryDirectory() as folder:
             build, add, peak = pool.submit(measure, asked.model, asked.data, count, Path(folder)).result()
-        print(f"| {count:,} | {build:.1f} s | {add:.2f} s | 1/{build / add:.0f} | {peak:,.0f} MB |", flush=True)
+        print(
+            f"| {count:,} | {build:.1f} s | {add:.2f} s | 1/{build / add:.0f} | {peak:,.0f} MB |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from mlm.analysis.runs import Run
 
 ROOT = Path(__file__).parents[2]
 BATCH = 32
+MASKED_ALONE = {"loss.duplicates": 0, "data.sentences": 0}  # The peer has no other aim either.
 
 
 class Result(NamedTuple):
@@ -40,12 +41,13 @@ def python(*arguments: str, **environment: str) -> str:
 def run_ours(trial: Trial, minutes: float, workdir: Path) -> Result:
     """Its time is the whole command's, with nothing compiled."""
     settings = trial.settings | {"train.minutes": minutes, "train.batch": BATCH, "checkpoint.every": 100_000}
-    flags = [f"--config=mlm_fast:{trial.size}", *(f"--config.{key}={x}" for key, x in settings.items())]
+    settings |= MASKED_ALONE
+    flags = ["--config=mlm_fast:auto", *(f"--config.{key}={x}" for key, x in settings.items())]
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as cold:
         python(str(ROOT / "main.py"), *flags, f"--workdir={workdir}", JAX_COMPILATION_CACHE_DIR=cold)
     last = Run(workdir).lines[-1]
-    return Result(last["valid_masked_loss"], time.perf_counter() - began, int(last["step"]) * BATCH * LENGTH)
+    return Result(last["valid_loss"], time.perf_counter() - began, int(last["step"]) * BATCH * LENGTH)
 
 
 def run_peer(trial: Trial, minutes: float, workdir: Path, flags: list[str]) -> Result:

@@ -24,7 +24,7 @@ class Trial:
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--data", type=Path, required=True, help=f"holds {' and '.join(SETS)}")
-        parser.add_argument("--size", default="mini")
+        parser.add_argument("--size", default="mini", help="the peer's; ours is auto")
         parser.add_argument("--workdir", type=Path, default=Path("runs/race"))
 
     @property

@@ -55,6 +55,11 @@ class Plan:
     seconds_per_step: float
     steps: int | None  # None if it depends on how much text there is.
 
+    @property
+    def all_steps(self) -> int:
+        """With those of any cross-validation."""
+        return (self.steps or 0) * (1 + self.experiment.data.folds)
+
 
 def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> Plan:
     """Nothing is trained and no corpus is read, though a task's examples are, and a teacher.
@@ -85,7 +90,11 @@ def make_plan(config: Config, mesh: Mesh, utilisation: float = UTILISATION) -> P
         peak_flops=peak,
         utilisation=utilisation,
         seconds_per_step=seconds,
-        steps=count_steps(experiment.config, experiment.data, lambda budget: int(budget / seconds)),
+        steps=count_steps(
+            experiment.config,
+            experiment.data,
+            lambda budget: int(budget / seconds / (1 + experiment.data.folds)),
+        ),
     )
 
 

@@ -71,9 +71,9 @@ def _facts(plan: Plan) -> dict[str, Any]:
         "flops_per_step": plan.flops_per_step,
         "seconds_per_step": plan.seconds_per_step,
         "steps": steps,
-        "tokens": steps and steps * plan.tokens_per_step,
-        "flops": steps and steps * plan.flops_per_step,
-        "seconds": steps and steps * plan.seconds_per_step,
+        "tokens": steps and plan.all_steps * plan.tokens_per_step,
+        "flops": steps and plan.all_steps * plan.flops_per_step,
+        "seconds": steps and plan.all_steps * plan.seconds_per_step,
     }
 
 
@@ -93,9 +93,9 @@ def _described(plan: Plan) -> str:
         f"Assuming {100 * plan.utilisation:g}% (--utilisation) of each device's {peak:,.4g} TFLOP/s:",
         f"  a step      {tokens:,} tokens, {flops:.2e} FLOPs, {duration(seconds)}",
     ]
-    if steps := plan.steps:
+    if steps := plan.all_steps:
         work = f"{steps * tokens:,} tokens, {steps * flops:.2e} FLOPs"
-        whole = f"{steps:,} steps, {work}, {duration(steps * seconds)}"
+        whole = f"{steps:,} steps{' with cross-validation' * (steps != plan.steps)}, {work}, {duration(steps * seconds)}"
     else:
         whole = f"{duration(1e9 / tokens * seconds)} for each billion tokens; its length depends on the text"
     return "\n".join([*lines, f"  the run     {whole}"])

@@ -182,7 +182,10 @@ class _OfTask(Teacher):
     def _objective(self, config: Config, start: LoadedModel, source: Examples, own: ModelDef) -> Distillation:
         """The student's outputs are the teacher's, in number and in order."""
         task, theirs = self._task, self.heads[self._task.head]
-        usage, spec = usage_of(theirs), start.heads.get(task.head)
+        spec = start.heads.get(task.head)
+        if self.loaded.assumes_prefixes and task.head == "embed":
+            theirs = _with_students_prefixes(theirs, config, None if start.weights else spec)
+        usage = usage_of(theirs)
         options = {"labels": theirs.labels, "multi_label": theirs.multi_label}
         if task.head in ("classify", "generate"):
             usage["pair"] = _are_pairs(source, theirs.pair)
@@ -193,6 +196,13 @@ class _OfTask(Teacher):
             spec = task.new_head(config, start, options)
         student = task(config, start.tokenizer, with_usage(spec, usage, config, source.reading))
         return TaskDistillation(student, task(config, self.loaded.tokenizer, theirs), own)
+
+
+def _with_students_prefixes(theirs: HeadSpec, config: Config, resumed: HeadSpec | None) -> HeadSpec:
+    """Prefixes that are only assumed give way to the settings, and to those that a run began with."""
+    names, own = ("prefix", "document_prefix"), resumed or theirs
+    chosen = {name: getattr(own, name) if config.task[name] is None else config.task[name] for name in names}
+    return dataclasses.replace(theirs, **chosen)
 
 
 def _are_pairs(source: Examples, teachers: bool | None) -> bool:

@@ -51,6 +51,8 @@ _FINE_TUNING = (
     ("Examples in a batch", "config.train.batch", ","),
     *_RECIPE,
     ("Examples in the data", "data.documents", ","),
+    ("Cross-validated accuracy", "metrics.cv_accuracy", ".1%"),
+    ("Its standard deviation over the folds", "metrics.cv_accuracy_std", ".1%"),
     ("Held-out examples", "metrics.valid_examples", ",.0f"),
     ("Held-out loss", "metrics.valid_loss", ".3f"),
     ("Held-out accuracy", "metrics.valid_accuracy", ".1%"),

@@ -66,7 +66,7 @@ def embeds_sentences(source: str) -> bool:
     _refuse_onnx(source)
     workdir, _ = _find_run(source)
     if workdir is not None:
-        return workdir.record().trained == ["embed"]
+        return "embed" in workdir.record().trained
     return has_pooling(user_path(source) if is_remote(source) else locate(source))
 
 

@@ -32,4 +32,5 @@ def _spellings(cell: Any) -> set[str]:
         "" if each is None else str(each).strip().casefold()
         for each in ([cell] if values is None else values)
     )
+    texts = (text.removesuffix(" 00:00:00") for text in texts)  # A workbook's dates have a time.
     return {text if (whole := as_whole(text)) is None else str(whole) for text in texts}

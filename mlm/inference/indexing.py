@@ -106,9 +106,12 @@ def _wanted(model: "Pretrained | None", corpus: str, old: Provenance | None, ask
         raise UserError("this index has vectors, which must follow its corpus; add its --model.")
     spec, name = model.embedder.task.spec, model.loaded.fingerprint
     own: dict[str, Any] = {"prefix": spec.prefix, "document_prefix": spec.document_prefix, "passages": True}
-    kept = vars(old) if old and old.model == name and old.prefix is not None else own
-    own = {key: kept[key] if getattr(asked, key) is None else getattr(asked, key) for key in own}
-    return Provenance(name, corpus, asked.size, model.embedder.similarity, **own)
+    own["size"] = None
+    if old and old.model == name:  # Format 1 had no choice of passages.
+        own = {key: getattr(with_prefixes(old, model), key) for key in own}
+        own["passages"] |= old.prefix is None
+    own = {key: value if getattr(asked, key) is None else getattr(asked, key) for key, value in own.items()}
+    return Provenance(name, corpus, similarity=model.embedder.similarity, **own)
 
 
 def _update(
@@ -123,7 +126,7 @@ def _update(
     journal, known = Journal(file, wanted), list[Entries]()
     if old and before and before.embeds_as(wanted):
         known.append(old)
-    if recovered := journal.recover():
+    if recovered := journal.recover() if wanted.model else None:
         log.info(f"Going on from the {len(recovered):,} documents that an interrupted indexing embedded.")
         known.append(recovered)
     embedder = model.embedder_with(wanted.prefix, wanted.document_prefix) if model and wanted.model else None
@@ -132,7 +135,8 @@ def _update(
     )
     write_index(file, wanted, _blocks(records, known, embedder, wanted, journal))
     del known, recovered  # Windows cannot remove a file that is mapped.
-    journal.path.unlink(missing_ok=True)
+    if wanted.model:
+        journal.path.unlink(missing_ok=True)
     return IndexFile(file)
 
 
@@ -161,7 +165,7 @@ def _blocks(
         if new and embedder:
             journal.add([Entry("", text, "", *arrays) for text, arrays in new.items()])
         yield [
-            Entry(*document, json.dumps(fields, default=str), *(found[3:] if found else new[document.text]))
+            Entry(*document, _as_json(fields), *(found[3:] if found else new[document.text]))
             for (document, fields), found in block
         ]
         total, embedded = total + len(block), embedded + sum(found is None for _, found in block)
@@ -171,6 +175,11 @@ def _blocks(
     if embedder:
         embedder.task.report()
         log.info(f"Embedded {embedded:,} of {total:,} documents.")
+
+
+def _as_json(fields: dict[str, Any]) -> str:
+    """A date and the like become text, and a number that is not finite becomes null."""
+    return json.dumps(json.loads(json.dumps(fields, default=str), parse_constant=lambda _: None))
 
 
 def _looked_up(

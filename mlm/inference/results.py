@@ -19,8 +19,9 @@ from mlm.tasks.predictor import Predictor
 from mlm.tasks.tag.predict import Tags
 from mlm.tasks.tag.schemes import entity_types
 from mlm.tasks.text_to_text.predict import Written
+from mlm.text.digests import digest_of, file_digest
 from mlm.text.readers.inputs import LINE, PIPE, not_empty
-from mlm.text.readers.records import Record, read_records
+from mlm.text.readers.records import Record
 from mlm.text.readers.sources import find_files
 from mlm.text.readers.tfds import is_tfds
 from mlm.text.writers import Row, check_ending, write_rows
@@ -30,7 +31,7 @@ _OF_HEAD = {"tag": ("entity", "start", "end"), "answer": ("start", "end")}
 
 
 def check_destination(out: Path, source: str) -> None:
-    """Refuses to write over the input, or over anything but earlier predictions."""
+    """Refuses to write over the input, or over anything but earlier predictions as they were written."""
     check_ending(out)
     with files.reading(out):
         if not out.exists():
@@ -38,11 +39,15 @@ def check_destination(out: Path, source: str) -> None:
     inputs = () if source == PIPE or is_tfds(source) else find_files(source)
     if any(path == out or (not files.is_remote(out) and path.resolve() == out.resolve()) for path in inputs):
         raise UserError(f"--out={out} is among the inputs; name another file.")
-    with contextlib.suppress(UserError):
-        first = next(read_records(out, wanted=(PREDICTION, CONFIDENCE)), None)
-        if first is None or {PREDICTION, CONFIDENCE} <= first.fields.keys():
-            return
-    raise UserError(f"{out} exists and holds no predictions; remove it, or name another file with --out.")
+    if not _receipt(out).exists():
+        raise UserError(
+            f"{out} exists, and was not written here or has been edited; remove it, or name another --out."
+        )
+
+
+def _receipt(out: Path) -> Path:
+    """Where the cache notes that a file of this content holds only predictions. People edit them in place."""
+    return files.cache_root() / "digests" / f"{digest_of([PREDICTION, file_digest(out)])}.json"
 
 
 def write_predictions(predictor: Predictor[Any, Any], source: str, out: Path) -> None:
@@ -67,6 +72,8 @@ def write_predictions(predictor: Predictor[Any, Any], source: str, out: Path) ->
             yield from (kept | dict(zip(added, cells, strict=False)) for cells in _cells(found, by_word))
 
     count = write_rows(out, rows(), last=added)
+    with contextlib.suppress(UserError):  # A read-only cache only means that it will not be replaced.
+        files.write_json(_receipt(out), {"stamp": PREDICTION})
     if renamed:
         log.info(f"The input's own {' and '.join(sorted(renamed))} can be found behind input_.")
     log.info(f"Wrote {out}: {count:,} rows{f' for {inputs:,} texts' * (count != inputs)}.")

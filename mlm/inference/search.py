@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mlm import files
+from mlm.console import log
 from mlm.errors import UserError
 from mlm.inference.filters import matching
 from mlm.inference.index_file import Entry, IndexFile, Provenance
@@ -56,7 +57,11 @@ class Index:
         self._model, self._asked = model, asked
         self._allowed = functools.lru_cache(maxsize=1)(functools.partial(matching, self._file))
         if asked.method != "bm25":
-            self._of_vectors()
+            model, made = self._of_vectors()
+            if model.loaded.assumes_prefixes and not made.prefix and asked.prefix is None:
+                log.warning(
+                    f"{self.path} was made without this model's prefixes; remove it to have them used."
+                )
 
     def __len__(self) -> int:
         return len(self._file)

@@ -1,5 +1,6 @@
 """Writes rows as CSV, TSV, JSONL, Parquet or xlsx. In a spreadsheet, text stays text."""
 
+import contextlib
 import csv
 import datetime
 import decimal
@@ -20,10 +21,11 @@ from mlm.text.readers.records import SheetCell
 MAX_SHEET_ROWS, MAX_SHEET_COLUMNS, MAX_CELL_CHARACTERS = 1_048_575, 16_384, 32_767  # Excel's, less a header.
 
 _ROWS_AT_ONCE = 1_024
+_COMPATIBLE = ({"int", "float"}, {"int", "large"})
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _SIGNED_NUMBER = re.compile(r"[-+]\d*[.,]?\d*([eE][-+]?\d+)?%?")
 # XML has no place for these characters, and a text that spells their escape must have it escaped.
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 Row = Mapping[str, Any]
 _Blocks = Callable[[], Iterator[list[list[Any]]]]
@@ -102,13 +104,16 @@ def _write_parquet(path: Path, columns: list[str], blocks: _Blocks) -> None:
     import pyarrow.parquet
 
     def widened(field: Any, values: Iterable[Any]) -> Any:
-        try:
-            own = pyarrow.schema([field.with_type(pyarrow.array(values).type)])
-            return pyarrow.unify_schemas([pyarrow.schema([field]), own], promote_options="permissive")[0]
-        except (pyarrow.ArrowException, OverflowError):
-            mixed.add(field.name)
-            return field
+        # Arrow would take a 5 among dates for a time, and round a large whole number among fractions.
+        kinds[field.name] |= {_kind_of(value) for value in values if value is not None}
+        with contextlib.suppress(pyarrow.ArrowException, OverflowError):
+            if len(kinds[field.name]) < 2 or any(kinds[field.name] == pair for pair in _COMPATIBLE):
+                own = pyarrow.schema([field.with_type(pyarrow.array(values).type)])
+                return pyarrow.unify_schemas([pyarrow.schema([field]), own], promote_options="permissive")[0]
+        mixed.add(field.name)
+        return field
 
+    kinds = {name: set[str]() for name in columns}
     fields, mixed = [pyarrow.field(name, pyarrow.null()) for name in columns], set[str]()
     for block in blocks():
         fields = list(map(widened, fields, zip(*block, strict=True)))
@@ -121,6 +126,10 @@ def _write_parquet(path: Path, columns: list[str], blocks: _Blocks) -> None:
                 for name, values in zip(columns, zip(*block, strict=True), strict=True)
             ]
             writer.write_batch(pyarrow.record_batch(arrays, schema=schema))
+
+
+def _kind_of(value: Any) -> str:
+    return "large" if isinstance(value, int) and abs(value) > 2**53 else type(value).__name__
 
 
 def _check_fits_a_sheet(row: Row, number: int, columns: int) -> None:

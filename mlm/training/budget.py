@@ -26,7 +26,7 @@ def count_steps(config: Config, data: Dataset, by_the_clock: Callable[[float], i
     """
     train = config.train
     if train.steps or train.minutes:
-        steps = train.steps or by_the_clock(60 * train.minutes / (1 + data.folds))
+        steps = train.steps or by_the_clock(60 * train.minutes)
     elif train.tokens:
         steps = train.tokens / data.tokens_per_step
     else:
@@ -57,7 +57,7 @@ def settle(
     def by_the_clock(seconds: float) -> int:
         copied = jax.tree.map(jnp.copy, state)
         each = seconds_per_step(data, step, copied, min(0.02 * seconds, 20), hosts.agreed)
-        if (left := (seconds - spent()) / each) < 1:
+        if (left := (seconds - spent()) / each / (1 + data.folds)) < 1:
             log.warning(
                 "compiling and timing have used up train.minutes; raise it, or choose a smaller size."
             )

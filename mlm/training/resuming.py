@@ -62,10 +62,14 @@ def same_run(
     record = workdir.record()
     changed = differences(record, resolve_again(config, record), source)
     changed += init_differences(record, config) + maker.changes_since(record)
-    if not (changed and saved):
+    if not (changed and any(saved)):  # Checkpoint 0 is only a copy of `init`.
         return None if changed else record, False
     others = [each for each in changed if not each.startswith(tuple(f"train.{name} " for name in BUDGETS))]
     is_finished = saved[-1] in (record.steps, *record.extended_from)
+    if extend and "cross_validation" in record.data:
+        raise UserError(
+            f"{workdir.path} was cross-validated and calibrated for its budget; choose another --workdir."
+        )
     if extend and is_finished and not others:
         return record, True
     changed = others if extend and others else changed

@@ -183,7 +183,7 @@ class Workdir:
         with writing(self.path):
             for file in (self._run, self._carried, self._kernels):
                 file.unlink(missing_ok=True)
-            for directory in (self._tokenizer, self.tensorboard):
+            for directory in (self._tokenizer, self.tensorboard, self.checkpoints / "0"):
                 remove(directory)
         with atomically(self._tokenizer) as draft:
             tokenizer.save(draft)

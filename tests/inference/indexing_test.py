@@ -80,7 +80,7 @@ class PassagesTest(Case):
         (self.folder / "in/deep/b.md").write_bytes(f"\ufeff{words(300, 1)}\r\n\r\nzebra".encode())
         index = model().index(self.folder / "in", documents="file", method=method)
         hit = next(index.search(["Zebras"]))[0]
-        self.assertEqual((hit.id, hit.fields, hit.passage[-5:]), ("deep/b.md", {"folder": "deep"}, "zebra"))
+        self.assertEqual((hit.id, hit.fields, hit.passage[-5:]), ("deep/b.md", {"folder": ["deep"]}, "zebra"))
         self.assertEqual(hit.text, f"{words(300, 1)}\n\nzebra")
 
 
@@ -115,6 +115,7 @@ class UpdatingTest(Case):
             with stopping_at(stop), self.assertRaises(KeyboardInterrupt):
                 model().index(self.corpus, self.path)
             journal.write_bytes(journal.read_bytes()[: -torn or None])
+        model().index(self.corpus, self.path, method="bm25")
         with counting() as spy:
             resumed = model().index(self.corpus, self.path)
         self.assertEqual(embedded(spy), texts[4 if torn else 6 :])
@@ -141,10 +142,11 @@ class UpdatingTest(Case):
                 pyarrow.record_batch([[*"123"], texts, [*normalised(bare.embed(texts))]], schema)
             )
         self.write(texts)
-        old = e5.index(path=self.path)
+        with self.assertLogs("mlm", "WARNING"):
+            old = e5.index(path=self.path)
         self.assertEqual(self.hits(old), self.hits(bare.index(self.corpus, passages=False)))
         self.assertEqual([hit.id for hit in next(old.search(["bread"], method="bm25"))], ["3"])
-        self.assertEqual(self.hits(e5.index(self.corpus, self.path)), self.hits(e5.index(self.corpus)))
+        self.assertEqual(self.hits(e5.index(self.corpus, self.path)), self.hits(bare.index(self.corpus)))
 
     def test_a_family_that_needs_prefixes_gets_them_unless_they_are_turned_off(self):
         bare, e5 = as_e5()

@@ -10,7 +10,7 @@ import pyarrow.parquet
 from absl.testing import absltest, parameterized
 
 from mlm.errors import UserError
-from mlm.text.readers.records import read_records
+from mlm.text.readers.records import SheetCell, read_records
 from mlm.text.writers import write_rows
 from tests import task_models
 from tests.toy_run import command
@@ -89,6 +89,16 @@ class ResultsTest(parameterized.TestCase):
         write_rows(out := self.folder / "a.parquet", rows)
         self.assertEqual(read(out)[-2:], [{"a": 1.0, "b": "1", "c": "{}"}, {"a": 1.5, "b": "x", "c": "{}"}])
 
+    @parameterized.parameters(
+        ([datetime.datetime(2024, 1, 1), 5], ["2024-01-01 00:00:00", "5"]),
+        ([1.5, True], ["1.5", "True"]),
+        ([2**60 + 1] * 1_024 + [0.5], [str(2**60 + 1)] * 1_024 + ["0.5"]),
+        ([SheetCell(3), SheetCell(None), SheetCell(4.5)], [3, None, 4.5]),
+    )
+    def test_parquet_changes_no_value_to_fit_a_type(self, values, expected):
+        write_rows(out := self.folder / "a.parquet", ({"a": value} for value in values))
+        self.assertEqual([row["a"] for row in read(out)], expected)
+
     def test_a_text_that_a_cell_would_cut_is_refused(self):
         with self.assertRaisesRegex(UserError, "'text' in row 2 .*32,767"):
             write_rows(self.folder / "a.xlsx", [{"text": "a"}, {"text": "a" * 40_000}])
@@ -104,7 +114,9 @@ class ResultsTest(parameterized.TestCase):
 
         self.assertEqual([predict("out.csv").status for _ in range(2)], [0, 0])
         self.assertIn("among the inputs", predict("out.csv", data="out.csv").err)
-        self.assertIn("holds no predictions", predict("mine.csv").err)
+        (self.folder / "out.csv").write_text((self.folder / "out.csv").read_text().replace("cat", "dog"))
+        for name in ("mine.csv", "out.csv"):
+            self.assertIn("was not written here or has been edited", predict(name).err)
         self.assertIn("ends in one of", predict("out.txt").err)
         self.assertEqual((self.folder / "mine.csv").read_text(), "text\na cat\n")
 

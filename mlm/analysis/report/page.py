@@ -193,6 +193,7 @@ def _of_source(source: Source, share: float) -> dict[str, str]:
 def _overview(run: Run) -> dict[str, str]:
     arch, speeds = run.record.architecture, run.values("tokens_per_s")
     latest = {"Held-out score": "valid_score", "Held-out loss": "valid_loss", "Baseline": "baseline_loss"}
+    latest["Cross-validated accuracy"] = "cv_accuracy"
     totals = {charts.AXES[axis]: run.latest(axis) for axis in ("tokens", "flops", "minutes")}
     totals |= {"Epochs": run.epochs, "Tokens/s": statistics.median(speeds) if speeds else None}
     shares = run.values("utilisation")

@@ -53,6 +53,8 @@ class Model:
 
     def embed(self, text: str, query: bool = False) -> np.ndarray:
         """The vector of a document, or of a `query`."""
+        if self.about["head"] in ("classify", "tag", "answer"):
+            raise ValueError("this model gives no vectors; export it with --task=embed.")
         ids, _ = self._encode(self.about["prefix" if query else "document_prefix"] + text)
         return self._run(["sentence_embedding"], ids[: self.room])[0]
 

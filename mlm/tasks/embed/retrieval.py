@@ -1,5 +1,6 @@
 """Documents to embed or search, and BEIR folders, which add queries and say what is relevant to each."""
 
+import glob
 import io
 import itertools
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from mlm.text.digests import digest_of, file_digest
 from mlm.text.readers.cells import as_text, as_whole, text_in
 from mlm.text.readers.examples import Collection, Document, Reading
 from mlm.text.readers.records import LINE_LIMIT, MAX_RECORD_CHARACTERS, Record
-from mlm.text.readers.sources import find_files, format_of
+from mlm.text.readers.sources import find_files, format_of, split_list
 from mlm.text.readers.streams import DECOMPRESSORS, ReadStats, check_encoding, read_lines
 from mlm.text.readers.tables import id_in, read_tables
 
@@ -45,7 +46,10 @@ def read_files(source: str, reading: Reading) -> Iterator[tuple[Document, dict[s
         for _, line in read_lines(path, encoding, ReadStats(), limit=LINE_LIMIT):
             if text.write(line) and text.tell() > MAX_RECORD_CHARACTERS:
                 raise UserError(f"{path} has over {MAX_RECORD_CHARACTERS:,} characters; split it.")
-        yield Document(name, text.getvalue()), {"folder": name.rpartition("/")[0]}
+        yield (
+            Document(name, text.getvalue()),
+            {"folder": [name[:at] for at, each in enumerate(name) if each == "/"]},
+        )
 
 
 def digest_of_files(source: str, reading: Reading) -> str:
@@ -55,11 +59,16 @@ def digest_of_files(source: str, reading: Reading) -> str:
 
 
 def _file_names(source: str) -> list[str]:
-    """The paths of a source's text files, from the deepest folder that holds them all."""
-    paths = find_files(source, _PROSE)
-    levels = zip(*(path.parts[:-1] for path in paths), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    return ["/".join(path.parts[shared:]) for path in paths]
+    """The paths of a source's text files, below the folder that it names before any wildcard."""
+    roots = []
+    for name in split_list(source):
+        path = absolute(user_path(name))
+        is_glob = glob.escape(name) != name and not path.exists()
+        fixed = tuple(itertools.takewhile(lambda part: glob.escape(part) == part, path.parts))
+        roots.append(fixed if is_glob else path.parts if path.is_dir() else path.parts[:-1])
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*roots, strict=False))))
+    names = ("/".join(path.parts[shared:]) for path in find_files(source, _PROSE))
+    return [name.encode(errors="backslashreplace").decode() for name in names]
 
 
 def is_collection(source: str) -> bool:

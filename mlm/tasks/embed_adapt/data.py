@@ -12,7 +12,7 @@ from mlm.tasks.embed.keywords import Keywords
 from mlm.text.readers.examples import Collection, Document
 
 SECTION_CHARACTERS = 2_000  # A query and its passage come from one section.
-CROP_CHARACTERS = 700
+CROP_CHARACTERS = 500
 QUERIES = 3  # For each crop, which costs far more to encode than they do.
 NEIGHBOURS = 4  # Sections that share words go into one batch, as one another's hard negatives.
 DROPPED = 0.15  # Of a query's words.
@@ -63,7 +63,10 @@ def hold_out(sections: Sequence[Section]) -> tuple[list[Section], Collection]:
     The choice goes by the text, so every seed is measured alike. No copy of a query stays in any section.
     """
     digests = [xxhash.xxh64_intdigest(" ".join(each).encode()) for each in sections]
-    fit = sorted((digest, row) for row, digest in enumerate(digests) if len(sections[row]) > 2)
+    drawn = sorted((digest, row) for row, digest in enumerate(digests))
+    # A section of two sentences has no pair left to train on, so those come last, and at most a quarter.
+    fit = [each for each in drawn if len(sections[each[1]]) > 2]
+    fit += [each for each in drawn if len(sections[each[1]]) == 2][: len(sections) // 4]
     chosen = {sections[row][digest % len(sections[row])]: row for digest, row in fit[:MAX_HELD_OUT]}
     kept = [tuple(sentence for sentence in each if sentence not in chosen) for each in sections]
     queries = [Document(f"query {row}", text) for text, row in chosen.items() if kept[row]]

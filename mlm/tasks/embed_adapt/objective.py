@@ -1,9 +1,10 @@
 """Contrastive training on a corpus's own sentences. The start is kept unless it is beaten on a hold-out."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -11,10 +12,11 @@ import xxhash
 from mlm.config import Config
 from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
+from mlm.pipeline.framing import Framer
 from mlm.pipeline.items import Item
 from mlm.runtime.mesh import Mesh
 from mlm.tasks.dataset import Examples, TaskData, reading_of
-from mlm.tasks.embed.objective import POSITIVE, QUERY, Embedding, text_digest
+from mlm.tasks.embed.objective import MEAN_POOLED, POSITIVE, QUERY, Embedding, text_digest
 from mlm.tasks.embed.retrieval import digest_of_files, read_documents, read_files
 from mlm.tasks.embed_adapt import data
 from mlm.tasks.embed_adapt.data import Crop, Section
@@ -25,7 +27,8 @@ MAX_SECTIONS = 200_000  # A larger corpus is sampled.
 CROPS, MAX_DRAWS = 40_000, 10  # A small corpus is cropped several times over, for fresh queries.
 # The budget, in tokens times the layers' weights: about a quarter of an hour on two cores. A token also
 # has a cost that no small model escapes.
-USUAL_WORK, LEAST_WEIGHTS, MAX_PASSES = 2.5e13, 1.5e6, 10
+USUAL_WORK, LEAST_WEIGHTS, MAX_PASSES = 2e13, 1.5e6, 10
+LONGEST_CROP = 128  # Tokens. The longest sets the rows, whose attention every short query pays for.
 SAVES = 3
 
 
@@ -74,14 +77,22 @@ class Adaptation(Embedding):
             enough = len(valid.queries)
         if enough < MIN_HELD_OUT:
             raise UserError(
-                f"{source} has {enough} different passages of several sentences, and {MIN_HELD_OUT} are "
-                "needed; if each file is a document, add --config.data.documents=file."
+                f"{source} has only {enough} different passages of several sentences to "
+                f"{'train on' if named else 'hold out'}, and {MIN_HELD_OUT} are needed. If each file is a "
+                "document, add --config.data.documents=file."
             )
         return Examples(cls, sections, valid, digests, reading)
 
     @classmethod
     def head_options(cls, config: Config, tokenizer: Any, examples: Sequence[Any]) -> dict:
-        return {"similarity": "cosine"}
+        return {}
+
+    @classmethod
+    def create(cls, config: Config, start: LoadedModel, source: Examples, device: Any) -> Self:
+        """The head keeps its similarity and its length, so that checkpoint 0 is the very start."""
+        task = super().create(config, start, source, device)
+        task.spec = dataclasses.replace(task.spec, length=start.heads.get(cls.head, MEAN_POOLED).length)
+        return task
 
     @staticmethod
     def texts(example: Any) -> Sequence[str]:
@@ -89,13 +100,15 @@ class Adaptation(Embedding):
 
     def dataset(self, source: Examples, start: LoadedModel, mesh: Mesh) -> AdaptationData:
         self.check_coverage(source.train)
+        cropping = copy.copy(self)
+        cropping.framer = Framer(self.tokenizer, min(self.framer.length, LONGEST_CROP))
         rng, draws = (
             np.random.default_rng(self.config.seed),
             min(math.ceil(CROPS / len(source.train)), MAX_DRAWS),
         )
         groups = list(data.neighbourhoods(source.train, rng))
         units = [
-            self._unit([data.crop(each, rng) for each in group], number)
+            cropping._unit([data.crop(each, rng) for each in group], number)
             for _ in range(draws)
             for number, group in enumerate(groups)
         ]

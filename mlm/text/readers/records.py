@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from mlm.errors import UserError, listed
 from mlm.text.readers.dialects import (
@@ -41,10 +41,17 @@ Lines = Iterable[tuple[int, str]]
 
 
 class SheetCell(str):
-    """The text of a number, a date or a flag in a workbook. It keeps the `value`, to be written back."""
+    """The text of a number, a date, a flag or a blank in a workbook. It keeps the `value`, to write back."""
 
-    def __init__(self, value: object) -> None:
-        self.value = value
+    value: object
+
+    def __new__(cls, value: object) -> Self:
+        cell = super().__new__(cls, "" if value is None else value)
+        cell.value = value
+        return cell
+
+
+_BLANK = SheetCell(None)
 
 
 class Record(NamedTuple):
@@ -180,7 +187,13 @@ def _records(
                     f"{blank.file}, line {number}: expected {len(names)} cells separated by "
                     f"{blank.separator!r}, found {len(cells)}. Quote a cell that holds one or a line break."
                 )
-            fields = dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))
+            fields = dict(
+                zip(
+                    names,
+                    itertools.chain(cells, itertools.repeat("" if blank.separator else _BLANK)),
+                    strict=False,
+                )
+            )
             yield Record(fields, blank.file, number, blank.unit, blank.separator)
 
 
@@ -252,5 +265,5 @@ def _cells_of(sheet: Any, width: int = 0) -> Iterator[Row]:
 
     sheet.reset_dimensions()  # Some writers state too few rows, and the rest would be lost.
     for values in sheet.iter_rows(values_only=True):
-        cells = [unescape(x or "") if isinstance(x, str | None) else SheetCell(x) for x in values]
-        yield cells + [""] * (width - len(cells))
+        cells = [unescape(x) if isinstance(x, str) else _BLANK if x is None else SheetCell(x) for x in values]
+        yield cells + [_BLANK] * (width - len(cells))

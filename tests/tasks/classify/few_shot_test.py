@@ -115,6 +115,7 @@ class FewShotTest(parameterized.TestCase):
             self.assertIn("Saved step 3", train(data, workdir).err)
         self.assertEqual(train(data, workdir).status, 0)
         self.assertEqual(toy_run.weight_bytes(workdir), toy_run.weight_bytes(unbroken))
+        self.assertIn("was cross-validated", train(data, workdir, "--extend", "--config.train.steps=60").err)
         self.assertIn("task.few_shot was", train(data, workdir, "--config.task.few_shot=false").err)
 
     def test_it_is_refused_where_it_cannot_apply(self):

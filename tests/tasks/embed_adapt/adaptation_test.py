@@ -41,6 +41,10 @@ class DataTest(parameterized.TestCase):
         self.assertGreater(len(valid.queries), 50)
         self.assertNoCommonElements([query.text for query in valid.queries], left)
 
+    def test_documents_of_two_sentences_give_up_a_quarter(self):
+        kept, valid = data.hold_out([each for n in range(200) for each in data.sections_of(document(n, 2))])
+        self.assertEqual((len(valid.queries), sum(len(each) == 2 for each in kept)), (50, 150))
+
     def test_each_section_is_in_one_group_with_those_of_its_topic(self):
         sections = [(f"topic{n % 5} item{n}", "more words") for n in range(20)]
         groups = list(data.neighbourhoods(sections, np.random.default_rng(0)))
@@ -67,7 +71,7 @@ class TrainingTest(absltest.TestCase):
     def test_too_few_documents_are_refused(self):
         (file := toy_run.scratch() / "lines.txt").write_text("a short line\n" * 99)
         result = adapt(toy_run.scratch(), f"--config.data.train={file}")
-        self.assertRegex(result.err, "has 0 different passages.*documents=file")
+        self.assertRegex(result.err, "has only 0 different passages.*documents=file")
 
 
 if __name__ == "__main__":
