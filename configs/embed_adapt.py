@@ -12,6 +12,6 @@ def get_config(size: str = "") -> mlm.Config:
     config = mlm.load_config(f"embed:{size}")
     config.name = "embed_adapt"
     config.objective = "embed_adapt"
-    config.train.batch = 4  # Groups of four like passages, each with three queries.
+    config.train.batch = 8  # Groups of four like passages, each with three queries.
     config.model.attention_dropout = 0.0  # Every crop is new, and on a CPU this dropout is dear.
     return config

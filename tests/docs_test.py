@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from absl.testing import absltest
 
@@ -13,8 +14,9 @@ import mlm
 from mlm import cli
 from mlm.cli.arguments import Parser
 from mlm.config.defaults import flatten
+from mlm.text.readers.records import read_records
 from tests import toy_run
-from tests.marks import needs_module, slow
+from tests.marks import needs_hub_model, needs_module, slow
 
 ROOT = toy_run.ROOT
 CUT = ("--config.train.steps=2", "--config.data.valid_tokens=1000")
@@ -96,6 +98,21 @@ class TutorialTest(absltest.TestCase):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(code, {})
         self.assertEqual(printed.getvalue(), shown)
+
+    @slow
+    def test_those_on_few_labels_and_search_run_and_give_the_labels_shown(self):
+        needs_hub_model("sentence-transformers/all-MiniLM-L6-v2")
+        text = (page("tutorials/few_labels.md") + page("tutorials/search.md")).replace("\\\n", "")
+        with contextlib.chdir(toy_run.scratch()):
+            shutil.copytree(ROOT / "data/tickets", "data/tickets")
+            shutil.copytree(ROOT / "docs/how-to", "docs/how-to", ignore=lambda _, names: sorted(names)[4:])
+            for command in map(shlex.split, re.findall(r"(?m)^    python main\.py (.*)", text)):
+                trains = command[0].startswith("--config")
+                result = toy_run.command(*command, *("--config.train.steps=1",) * trains)
+                self.assertEqual(result.status, 0, f"{command}: {result.err}")
+            written = [each.fields["prediction"] for each in read_records(Path("runs/tickets.xlsx"))]
+        shown = re.findall(r"(?m)^\| T\d+ \|.*\| (\w+) \| [\d.]+ \|$", text)
+        self.assertEqual(written[:3], shown[:3])
 
     @slow
     def test_its_commands_run_from_top_to_bottom(self):

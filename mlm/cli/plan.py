@@ -95,7 +95,8 @@ def _described(plan: Plan) -> str:
     ]
     if steps := plan.all_steps:
         work = f"{steps * tokens:,} tokens, {steps * flops:.2e} FLOPs"
-        whole = f"{steps:,} steps{' with cross-validation' * (steps != plan.steps)}, {work}, {duration(steps * seconds)}"
+        folds = " with cross-validation" * (steps != plan.steps)
+        whole = f"{steps:,} steps{folds}, {work}, {duration(steps * seconds)}"
     else:
         whole = f"{duration(1e9 / tokens * seconds)} for each billion tokens; its length depends on the text"
     return "\n".join([*lines, f"  the run     {whole}"])

@@ -1,3 +1,4 @@
+import numpy as np
 from absl.testing import absltest
 
 import mlm
@@ -5,7 +6,7 @@ from mlm.hub.download import locate
 from mlm.workdir.directory import Workdir
 from tests import toy_run
 from tests.hub.references import transformers
-from tests.marks import needs_hub_model, slow
+from tests.marks import needs_hub_model, needs_module, slow
 
 from benchmarks import parity  # isort: skip  Only after the check that PyTorch is there.
 
@@ -19,6 +20,16 @@ class PublishedModelTest(absltest.TestCase):
         model = transformers.AutoModelForMaskedLM.from_pretrained(directory)
         tokenizer = transformers.AutoTokenizer.from_pretrained(directory)
         self.assertEqual(parity.same_top_five(mlm.load(NAME), model, tokenizer), [True] * 5)
+
+    @slow
+    def test_e5_gives_the_vectors_of_sentence_transformers_with_its_prefixes(self):
+        needs_hub_model(name := "intfloat/e5-small-v2")
+        ours, texts = mlm.load(name), ["When does the ferry leave?"]
+        theirs = needs_module("sentence_transformers").SentenceTransformer(str(locate(name)))
+        for query, prefix in {True: "query: ", False: "passage: "}.items():
+            np.testing.assert_allclose(
+                ours.embed(texts, query=query), theirs.encode(texts, prompt=prefix), atol=1e-5
+            )
 
     @slow
     def test_a_run_from_a_pinned_model_records_its_commit(self):

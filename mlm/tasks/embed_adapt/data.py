@@ -12,7 +12,7 @@ from mlm.tasks.embed.keywords import Keywords
 from mlm.text.readers.examples import Collection, Document
 
 SECTION_CHARACTERS = 2_000  # A query and its passage come from one section.
-CROP_CHARACTERS = 500
+CROP_CHARACTERS = 700
 QUERIES = 3  # For each crop, which costs far more to encode than they do.
 NEIGHBOURS = 4  # Sections that share words go into one batch, as one another's hard negatives.
 DROPPED = 0.15  # Of a query's words.

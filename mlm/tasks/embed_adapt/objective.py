@@ -1,6 +1,5 @@
 """Contrastive training on a corpus's own sentences. The start is kept unless it is beaten on a hold-out."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
@@ -11,8 +10,9 @@ import xxhash
 
 from mlm.config import Config
 from mlm.errors import UserError
+from mlm.hub.load import embeds_sentences
 from mlm.hub.loaded_model import LoadedModel
-from mlm.pipeline.framing import Framer
+from mlm.models.architecture import Architecture
 from mlm.pipeline.items import Item
 from mlm.runtime.mesh import Mesh
 from mlm.tasks.dataset import Examples, TaskData, reading_of
@@ -28,7 +28,6 @@ CROPS, MAX_DRAWS = 40_000, 10  # A small corpus is cropped several times over, f
 # The budget, in tokens times the layers' weights: about a quarter of an hour on two cores. A token also
 # has a cost that no small model escapes.
 USUAL_WORK, LEAST_WEIGHTS, MAX_PASSES = 2e13, 1.5e6, 10
-LONGEST_CROP = 128  # Tokens. The longest sets the rows, whose attention every short query pays for.
 SAVES = 3
 
 
@@ -88,6 +87,12 @@ class Adaptation(Embedding):
         return {}
 
     @classmethod
+    def usual_rate(cls, config: Config, pretrained: Architecture, pretraining_tokens: int) -> float:
+        """At the rate of other tasks, a retriever forgets more about real queries than sentences teach it."""
+        rate = super().usual_rate(config, pretrained, pretraining_tokens)
+        return rate / 10 if embeds_sentences(config.init) else rate
+
+    @classmethod
     def create(cls, config: Config, start: LoadedModel, source: Examples, device: Any) -> Self:
         """The head keeps its similarity and its length, so that checkpoint 0 is the very start."""
         task = super().create(config, start, source, device)
@@ -100,15 +105,13 @@ class Adaptation(Embedding):
 
     def dataset(self, source: Examples, start: LoadedModel, mesh: Mesh) -> AdaptationData:
         self.check_coverage(source.train)
-        cropping = copy.copy(self)
-        cropping.framer = Framer(self.tokenizer, min(self.framer.length, LONGEST_CROP))
         rng, draws = (
             np.random.default_rng(self.config.seed),
             min(math.ceil(CROPS / len(source.train)), MAX_DRAWS),
         )
         groups = list(data.neighbourhoods(source.train, rng))
         units = [
-            cropping._unit([data.crop(each, rng) for each in group], number)
+            self._unit([data.crop(each, rng) for each in group], number)
             for _ in range(draws)
             for number, group in enumerate(groups)
         ]
