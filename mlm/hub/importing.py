@@ -202,9 +202,8 @@ def _find_heads(family: Family, config: Config, architecture: Architecture, tens
     for name, layout in layouts.items():
         shared = set().union(*(other.parts for other in layouts.values() if other is not layout))
         named = any(str(each).endswith(layout.task) for each in config.get("architectures") or [])
-        if holds(layout.parts - shared) or (
-            named and holds(layout.parts - (pooler.parts if pooler else set()))
-        ):
+        own = layout.parts - (pooler.parts if pooler else set())
+        if holds(own - shared) or (named and holds(own)):
             found.append(name)
     # Tied, T5's output layer has no tensor to be known by.
     if architecture.decoder_layers and not found and config.get("tie_word_embeddings", True):

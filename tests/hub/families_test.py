@@ -79,6 +79,12 @@ class FamiliesTest(parameterized.TestCase):
         self.assertEqual(loaded.heads[head].labels, LABELS if head in ("classify", "tag") else ())
         np.testing.assert_allclose(logits, expected, atol=TOLERANCE)
 
+    @parameterized.parameters("albert", "mpnet")
+    def test_a_pooler_alone_is_no_classifier(self, variant):
+        save_reference(self.directory, variant, "")
+        loaded = import_model(str(self.directory))
+        self.assertEqual((list(loaded.heads), loaded.unused), (["pooler"], {}))
+
     @mock.patch.object(kernels, "LONGEST_WHOLE", 4096)  # XLA counts only one turn of a loop over blocks.
     def test_a_local_layer_costs_in_proportion_to_the_length(self):
         save_reference(self.directory, "modernbert", num_hidden_layers=2)

@@ -138,7 +138,9 @@ class FormatsTest(ImportCase):
 class RefusalsTest(ImportCase):
     @parameterized.parameters(
         ("bert", {"model_type": "llama"}, "architecture llama is not supported"),
-        ("bert", {"model_type": None, "architectures": ["AlbertModel"]}, "architecture Albert is not"),
+        ("bert", {"model_type": None, "architectures": ["XLNetModel"]}, "architecture XLNet is not"),
+        ("albert", {"num_hidden_groups": 2}, "num_hidden_groups=2"),
+        ("albert", {"embedding_size": 16}, "embedding_size differs"),
         ("bert", {"auto_map": {"AutoModel": "code.Model"}}, "auto_map"),
         ("bert", {"position_embedding_type": "relative_key"}, 'position_embedding_type="relative_key"'),
         ("bert", {"hidden_act": "mish"}, 'hidden_act="mish" is not supported; these are: gelu'),

@@ -60,6 +60,8 @@ class GraphTest(parameterized.TestCase):
         ("roberta", "masked_lm"),
         ("distilbert", "tag"),
         ("electra", "replaced"),
+        ("mpnet", "classify"),
+        ("albert", "masked_lm"),
         ("deberta", "classify"),
         ("deberta_v2", "tag"),
         ("deberta_v3", "classify"),
