@@ -45,6 +45,8 @@ def student_shape(teacher: Architecture, config: Config) -> Architecture:
             f"model.width={-(-width // heads) * heads}, or {other}."
         )
     has_own_table_width = teacher.embedding_width != teacher.width
+    # ALBERT always projects its embeddings, and we do only where they are narrower than the layers.
+    widest_table = width // 2 if teacher.shared_layers else width
     writes = config.objective == "text_to_text"
     return dataclasses.replace(
         teacher,
@@ -54,7 +56,7 @@ def student_shape(teacher: Architecture, config: Config) -> Architecture:
         head_width=head_width,
         ffn_width=asked.ffn_width or teacher.ffn_width * width // teacher.width,
         embedding_width=asked.embedding_width
-        or (min(teacher.embedding_width, width) if has_own_table_width else width),
+        or (min(teacher.embedding_width, widest_table) if has_own_table_width else width),
         decoder_layers=(asked.decoder_layers or part_of(teacher.decoder_layers)) if writes else 0,
     )
 

@@ -125,6 +125,8 @@ def save_reference(directory, variant="bert", head="masked_lm", **changes):
             parameter.copy_(is_scale + 0.3 * torch.randn(parameter.shape, generator=generator))
     model.save_pretrained(directory)
     write_vocabulary(directory, settings["pad_token_id"])
+    if model_type == "mpnet":  # Its own class would add control tokens of another spelling.
+        (directory / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
     return model
 
 

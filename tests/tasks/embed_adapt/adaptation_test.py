@@ -55,7 +55,9 @@ class DataTest(parameterized.TestCase):
 class TrainingTest(absltest.TestCase):
     @slow
     def test_a_model_that_is_no_retriever_becomes_one(self):
-        result = adapt(workdir := toy_run.scratch(), "--config.train.learning_rate=0.01")
+        result = adapt(
+            workdir := toy_run.scratch(), "--config.train.learning_rate=0.01", "--config.train.steps=60"
+        )
         self.assertEqual(result.status, 0, result.err)
         before, after = toy_run.metrics(workdir)[0], mlm.load(workdir).metrics
         self.assertGreater(after["valid_ndcg_at_10"], before["valid_ndcg_at_10"] + 0.2)
