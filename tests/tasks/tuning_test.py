@@ -236,7 +236,7 @@ class RunTest(absltest.TestCase):
 
 @slow
 class SampleTest(parameterized.TestCase):
-    @parameterized.parameters(*TASK_LENGTHS)
+    @parameterized.parameters(name for name in TASK_LENGTHS if name != "embed_adapt")  # It has no sample.
     def test_each_config_learns_its_sample_and_exports(self, name):
         config, valid = mlm.load_config(name), next((SAMPLES / name).glob("valid.*"))
         override(config, {"train.steps": "90", "model.width": "64", "checkpoint.every": "45"})
