@@ -69,17 +69,13 @@ def up_to_date(model: "Pretrained | None", data: str, path: files.Place | None, 
         raise UserError(f"--documents={asked.documents} does not apply; {suggest(asked.documents, UNITS)}")
     corpus = (digest_of_files if asked.documents == "file" else fingerprint)(data, asked.reading)
     if path:
-        return _update(
-            model, data, corpus, file := local(path), IndexFile(file) if file.exists() else None, asked
-        )
+        old = IndexFile(file) if (file := local(path)).exists() else None
+        return _update(model, data, file, old, _wanted(model, corpus, old, asked), asked)
 
     # In the cache it goes by where the corpus is, so that an edited corpus replaces its old index.
     wanted = _wanted(model, corpus, None, asked)
     key = digest_of([str(files.absolute(files.user_path(data))), wanted.model, wanted.size])
     file = files.cache_root() / "indexes" / f"{key}.arrow"
-    asked = dataclasses.replace(
-        asked, prefix=wanted.prefix, document_prefix=wanted.document_prefix, passages=wanted.passages
-    )
 
     def current() -> IndexFile:
         if (index := IndexFile(file)).provenance != wanted:
@@ -92,12 +88,13 @@ def up_to_date(model: "Pretrained | None", data: str, path: files.Place | None, 
         except UserError:
             old = None
             discard(file)
-        return _update(model, data, corpus, file, old, asked)
+        return _update(model, data, file, old, wanted, asked)
 
     return cached(file, current, update)
 
 
-def _wanted(model: "Pretrained | None", corpus: str, old: Provenance | None, asked: Request) -> Provenance:
+def _wanted(model: "Pretrained | None", corpus: str, index: IndexFile | None, asked: Request) -> Provenance:
+    old = index.provenance if index else None
     if asked.method == "bm25" and not (old and old.model):
         return Provenance("", corpus, None, "", "", "", passages=True)
     if model is None:
@@ -108,16 +105,21 @@ def _wanted(model: "Pretrained | None", corpus: str, old: Provenance | None, ask
     own: dict[str, Any] = {"prefix": spec.prefix, "document_prefix": spec.document_prefix, "passages": True}
     own["size"] = None
     if old and old.model == name:  # Format 1 had no choice of passages.
-        own = {key: getattr(with_prefixes(old, model), key) for key in own}
+        kept = with_prefixes(old, model)
+        own = {key: getattr(kept, key) for key in own}
         own["passages"] |= old.prefix is None
     own = {key: value if getattr(asked, key) is None else getattr(asked, key) for key, value in own.items()}
     return Provenance(name, corpus, similarity=model.embedder.similarity, **own)
 
 
 def _update(
-    model: "Pretrained | None", data: str, corpus: str, file: Path, old: IndexFile | None, asked: Request
+    model: "Pretrained | None",
+    data: str,
+    file: Path,
+    old: IndexFile | None,
+    wanted: Provenance,
+    asked: Request,
 ) -> IndexFile:
-    wanted = _wanted(model, corpus, old.provenance if old else None, asked)
     if old and old.provenance == wanted:
         return old
     before = old.provenance if old else None

@@ -145,10 +145,15 @@ class Task(Objective, Generic[Example]):
         """The positions whose states the head needs, unless it needs all."""
         return batch["first"] if self.spec.pooling == "first" else None
 
+    def pooled(self, states: Array, batch: Batch) -> Array:
+        """The `mean` or `max` of each slot's states. Under any other pooling they are as they should be."""
+        if self.spec.pooling not in ("mean", "max"):
+            return states
+        return pool_documents(states, batch["segments"], batch["first"].shape[1], self.spec.pooling)
+
     def read_out(self, model: Model, states: Array, batch: Batch, dropout_keys: Array | None) -> Array:
         """Pools the encoder's `states` and applies the head."""
-        if (pooling := self.spec.pooling) in ("mean", "max"):
-            states = pool_documents(states, batch["segments"], batch["first"].shape[1], pooling)
+        states = self.pooled(states, batch)
         if self.spec.labels:
             states = Dropout(other_keys(dropout_keys))(states, model.architecture.dropout)
         return model.heads[self.head].after_pooling(states, model.token_table)

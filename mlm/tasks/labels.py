@@ -42,8 +42,7 @@ class Labels:
         >>> Labels.found_in([Labelled(("Good",), "10"), Labelled(("Bad",), "9")], Reading())
         Labels(kind='single', names=('9', '10'))
         """
-        given = _given_names(reading)
-        kind = _kind_of(examples, given) if reading.label_kind == "auto" else reading.label_kind
+        kind, given = _kind_and_names(examples, reading)
         if kind == "number":
             labels = cls(kind, ("score",))
         else:
@@ -58,8 +57,7 @@ class Labels:
     @staticmethod
     def are_classes(examples: Sequence[Labelled], reading: Reading) -> bool:
         """Whether each example has exactly one class."""
-        given = _given_names(reading)
-        kind = _kind_of(examples, given) if reading.label_kind == "auto" else reading.label_kind
+        kind, given = _kind_and_names(examples, reading)
         return kind == "single" and all(len(row) == 1 for row in _shares_of(examples, kind, given))
 
     @classmethod
@@ -123,6 +121,12 @@ class Labels:
         given = reading.classes
         were_sorted = reading.remembered.get("labels") == ""
         return match_labels(places, self.renamed(reading).names, given, self.say, were_sorted=were_sorted)
+
+
+def _kind_and_names(examples: Sequence[Labelled], reading: Reading) -> tuple[str, tuple[str, ...]]:
+    """The kind that is set or else found, and any classes that the user lists."""
+    given = _given_names(reading)
+    return _kind_of(examples, given) if reading.label_kind == "auto" else reading.label_kind, given
 
 
 def _given_names(reading: Reading) -> tuple[str, ...]:

@@ -5,16 +5,14 @@ and the probe is fitted again. Cross-validation of all three steps gives the sco
 """
 
 import collections
-import copy
 import dataclasses
 import functools
 import re
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import scipy.special
 import xxhash
 from jax import Array
 
@@ -24,7 +22,6 @@ from mlm.errors import UserError
 from mlm.hub.load import embeds_sentences
 from mlm.hub.loaded_model import LoadedModel
 from mlm.models.architecture import HeadSpec
-from mlm.models.heads import pool_documents
 from mlm.models.model import Model, ModelDef, Weights
 from mlm.objectives.base import Train
 from mlm.objectives.terms import Batch
@@ -36,7 +33,7 @@ from mlm.tasks.classify.objective import Classifying
 from mlm.tasks.classify.probe import Probe, fit_probe, fit_temperature
 from mlm.tasks.dataset import Examples, TaskData
 from mlm.tasks.labels import Labels
-from mlm.tasks.predictor import Runner
+from mlm.tasks.predictor import Runner, softmax
 from mlm.text.readers.examples import Labelled, Reading
 from mlm.text.store.copies import canonical
 
@@ -105,8 +102,14 @@ class FewShotData(TaskData):
         return np.array([item.labels[name] for item in self.items])
 
 
+class _Features(Classifying):
+    """Gives the vectors that the head's output layer reads."""
+
+    def read_out(self, model: Model, states: Array, batch: Batch, dropout_keys: Array | None) -> Array:
+        return model.heads[self.head].norm(self.pooled(states, batch))
+
+
 class FewShot(Classifying):
-    _gives_vectors = False
     _runner: Runner | None = None
 
     @classmethod
@@ -139,13 +142,6 @@ class FewShot(Classifying):
         data.items, data.folds = items, int(folds.max()) + 1
         return data
 
-    def read_out(self, model: Model, states: Array, batch: Batch, dropout_keys: Array | None) -> Array:
-        if not self._gives_vectors:
-            return super().read_out(model, states, batch, dropout_keys)
-        if self.spec.pooling != "first":
-            states = pool_documents(states, batch["segments"], batch["first"].shape[1], self.spec.pooling)
-        return model.heads[self.head].norm(states)
-
     def rehearse(
         self, data: FewShotData, model_def: ModelDef, mesh: Mesh, weights: Weights, train: Train
     ) -> tuple[Weights, dict]:
@@ -175,17 +171,12 @@ class FewShot(Classifying):
 
     def _vectors(self, data: FewShotData, model_def: ModelDef, mesh: Mesh, weights: Weights) -> np.ndarray:
         if self._runner is None:
-            self._runner = Runner(self._for_vectors(), model_def, mesh)
+            self._runner = Runner(_Features(self.config, self.tokenizer, self.spec), model_def, mesh)
         with self._runner.using(weights):
             vectors = np.stack(self._runner(data.items)).astype(np.float32)
         if not np.isfinite(vectors).all():
             raise UserError("training has diverged; start again with a lower train.learning_rate.")
         return vectors
-
-    def _for_vectors(self) -> Self:
-        other = copy.copy(self)
-        other._gives_vectors = True
-        return other
 
 
 def as_words(name: str) -> str:
@@ -225,10 +216,7 @@ def _cross_validation(
 ) -> dict[str, float]:
     temperature, guesses = fit_temperature(logits, labels), logits.argmax(axis=1)
     by_fold = [float((guesses == labels)[folds == fold].mean()) for fold in np.unique(folds)]
-    metrics, chances = (
-        classification(labels, guesses, names),
-        scipy.special.softmax(logits / temperature, axis=1),
-    )
+    metrics, chances = classification(labels, guesses, names), softmax(logits / temperature)
     return {
         "accuracy": metrics["accuracy"],
         "accuracy_std": statistics.stdev(by_fold),

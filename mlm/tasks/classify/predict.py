@@ -88,9 +88,10 @@ class Classifier(Predictor[Labelled, Choice | Choices | Rating]):
             if len(labels.names) == 2:
                 labels.say(f"f1 is that of the class {labels.names[positive_class(labels.names)]!r}.")
             likeliest = gold.argmax(axis=1) if gold.ndim > 1 else gold
-            metrics = classification(likeliest, logits.argmax(axis=1), labels.names)
+            guesses = logits.argmax(axis=1)
+            metrics = classification(likeliest, guesses, labels.names)
             if np.isfinite(logits).all():
-                guesses, confidences = logits.argmax(axis=1), softmax(logits).max(axis=1)
+                confidences = softmax(logits).max(axis=1)
                 metrics["calibration_error"] = calibration_error(confidences, guesses == likeliest)
                 details = _errors(examples, likeliest, guesses, confidences, labels.names)
         return Review({"loss": float(np.mean(np.asarray(self._losses(logits, gold))))} | metrics, **details)

@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.optimize
-import scipy.special
 
 INVERSE_PENALTY = 20.0  # As scikit-learn's C, for vectors that are centred and of length 1 on average.
 _BIAS_SCALE = 3.0  # The bias is penalised too, though less, or a class without examples would have none.
@@ -28,6 +26,9 @@ def fit_probe(vectors: np.ndarray, labels: np.ndarray, classes: int) -> Probe:
     >>> probe(vectors).argmax(axis=1).tolist()
     [0, 0, 1]
     """
+    import scipy.optimize  # Every command would wait for it.
+    import scipy.special
+
     centre = vectors.mean(axis=0, dtype=np.float64)
     spread = max(float(np.sqrt(np.square(vectors - centre).sum(axis=1).mean())), 1e-6)
     inputs = np.pad((vectors - centre) / spread, [(0, 0), (0, 1)], constant_values=_BIAS_SCALE)
@@ -50,6 +51,9 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
 
     Targets are smoothed as in Platt 1999, so that a few examples that are all right do not imply certainty.
     """
+    import scipy.optimize
+    import scipy.special
+
     (count, classes), doubt = logits.shape, 1 / (len(logits) + 2)
     targets = np.full((count, classes), doubt / (classes - 1))
     targets[np.arange(count), labels] = 1 - doubt

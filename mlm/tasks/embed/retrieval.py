@@ -37,7 +37,7 @@ def read_with_fields(source: str, reading: Reading) -> Iterator[tuple[Document, 
 def read_files(source: str, reading: Reading) -> Iterator[tuple[Document, dict[str, Any]]]:
     """As `read_with_fields`, with a whole file for each document. Its name is its id."""
     encoding = check_encoding(reading.encoding)
-    for path, name in zip(find_files(source, _PROSE), _file_names(source), strict=True):
+    for path, name in _named_files(source).items():
         if format_of(path) != "text":
             raise UserError(
                 f"{path} holds records, so --documents=file does not apply; name only text files."
@@ -54,12 +54,12 @@ def read_files(source: str, reading: Reading) -> Iterator[tuple[Document, dict[s
 
 def digest_of_files(source: str, reading: Reading) -> str:
     """Of all that `read_files` gives."""
-    contents = [file_digest(path) for path in find_files(source, _PROSE)]
-    return digest_of([_file_names(source), contents, reading.encoding])
+    names = _named_files(source)
+    return digest_of([list(names.values()), list(map(file_digest, names)), reading.encoding])
 
 
-def _file_names(source: str) -> list[str]:
-    """The paths of a source's text files, below the folder that it names before any wildcard."""
+def _named_files(source: str) -> dict[Path, str]:
+    """A source's text files, each with its path below the folder that is named before any wildcard."""
     roots = []
     for name in split_list(source):
         path = absolute(user_path(name))
@@ -67,8 +67,8 @@ def _file_names(source: str) -> list[str]:
         fixed = tuple(itertools.takewhile(lambda part: glob.escape(part) == part, path.parts))
         roots.append(fixed if is_glob else path.parts if path.is_dir() else path.parts[:-1])
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*roots, strict=False))))
-    names = ("/".join(path.parts[shared:]) for path in find_files(source, _PROSE))
-    return [name.encode(errors="backslashreplace").decode() for name in names]
+    names = {path: "/".join(path.parts[shared:]) for path in find_files(source, _PROSE)}
+    return {path: name.encode(errors="backslashreplace").decode() for path, name in names.items()}
 
 
 def is_collection(source: str) -> bool:
