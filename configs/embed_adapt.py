@@ -2,7 +2,8 @@
 
     python main.py --config=configs/embed_adapt.py --config.init=MODEL --config.data.train=corpus.jsonl
 
-The documents' own sentences are the queries, and BM25 mines the negatives: see docs/how-to/search.md.
+With the documents' own sentences as queries, it learns to rank as hybrid search does.
+See docs/how-to/search.md.
 """
 
 import mlm
@@ -12,6 +13,9 @@ def get_config(size: str = "") -> mlm.Config:
     config = mlm.load_config(f"embed:{size}")
     config.name = "embed_adapt"
     config.objective = "embed_adapt"
-    config.train.batch = 8  # Groups of four like passages, each with three queries.
-    config.model.attention_dropout = 0.0  # Every crop is new, and on a CPU this dropout is dear.
+
+    # The targets are exact vectors, so dropout is only noise. Rare words are learnt in the token table.
+    config.model.dropout = config.model.attention_dropout = 0.0
+    config.train.layer_decay, config.train.embedding_rate_factor = 1.0, 6.0
+    config.train.warmup, config.train.decay = 0.05, 0.5
     return config

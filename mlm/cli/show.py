@@ -8,7 +8,7 @@ import numpy as np
 
 from mlm.cli.arguments import Parser
 from mlm.cli.terminal import paint, printable
-from mlm.config import Config
+from mlm.config import TASK_LENGTHS, Config
 from mlm.errors import UserError
 from mlm.models.model import Weights
 from mlm.objectives import Batch, ReplacedTokens
@@ -35,11 +35,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--rows={arguments.rows} must be between 0 and 1,000.")
     arguments.config.mesh.shards = arguments.config.mesh.tensor = None  # This may be a smaller machine.
     arguments.config.compute.attention = "plain"  # No kernel need be timed for this.
-    experiment = Experiment.of(arguments.config)
-    if experiment.data.unit != "rows":
-        raise UserError(
-            f"objective={experiment.config.objective} corrupts nothing; `prepare` checks its examples."
-        )
+    objective = arguments.config.objective
+    if objective in TASK_LENGTHS or (experiment := Experiment.of(arguments.config)).data.unit != "rows":
+        raise UserError(f"objective={objective} corrupts nothing; `prepare` checks its examples.")
     if experiment.config.teacher and not (experiment.config.distil.soft or experiment.config.distil.hard):
         raise UserError("without distil.soft or distil.hard nothing is masked; `prepare` checks the text.")
     tokenizer = experiment.start.tokenizer

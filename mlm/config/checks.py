@@ -29,7 +29,7 @@ _RANGES = {
         *(f"distil.{x}" for x in ("soft", "hard", "prediction", "cosine", "hidden", "attention")),
     ),
     (0, _LARGEST): ("seed", "hosts.index"),
-    (0.01, 100): ("start.gain",),
+    (0.01, 100): ("start.gain", "train.embedding_rate_factor"),
     (1, 2): ("data.version",),
     (1, 100): ("optimizer.iterations",),
     (1, 1_000): ("masking.longest_span", "masking.mean_span", "distil.swap_candidates", "model.layers"),

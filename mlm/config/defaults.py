@@ -169,6 +169,7 @@ def default_config(size: str = "") -> Config:
             "long_share": 0.0,
             "long_factor": 8,
             "layer_decay": 1.0,
+            "embedding_rate_factor": 1.0,
             "freeze_body": False,
         },
         "optimizer": {

@@ -90,7 +90,7 @@ def rate_factors(names: Iterable[str], layers: int, config: Config) -> dict[str,
     The rate falls by `layer_decay` for each layer down, counted as in ELECTRA's code (Clark et al. 2020).
 
     >>> names = ["heads.tag.bias", "encoder.blocks.1.ffn.up.kernel", "encoder.embeddings.tokens.embedding"]
-    >>> config = Config({"train": {"layer_decay": 0.5}, "start": {"gain": 1}})
+    >>> config = Config({"train": {"layer_decay": 0.5, "embedding_rate_factor": 1}, "start": {"gain": 1}})
     >>> list(rate_factors(names, 2, config).values())
     [1.0, 0.25, 0.0625]
     """
@@ -99,7 +99,8 @@ def rate_factors(names: Iterable[str], layers: int, config: Config) -> dict[str,
         is_below = name.startswith("encoder.") and not name.startswith("encoder.final_norm.")
         block = re.match(r"encoder\.blocks\.(\d+)", name)
         depth = layers + 1 - int(block[1]) if block else layers + 2 if is_below else 0
-        return config.train.layer_decay**depth / (config.start.gain if name.endswith(TOKEN_TABLE) else 1)
+        own = config.train.embedding_rate_factor / config.start.gain if name.endswith(TOKEN_TABLE) else 1
+        return config.train.layer_decay**depth * own
 
     return {name: factor(name) for name in names}
 

@@ -147,6 +147,12 @@ class UpdateTest(absltest.TestCase):
         names = "heads.classify.bias", "encoder.blocks.0.ffn.up.kernel", "encoder.embeddings.norm.scale"
         np.testing.assert_allclose([moved[name] for name in names], [1, 0.25, 0.125], rtol=1e-3)
 
+    def test_the_token_table_can_have_a_rate_of_its_own(self):
+        moved = moved_by_one_step({"train.layer_decay": 1.0, "train.embedding_rate_factor": 4.0})
+        np.testing.assert_allclose(
+            [moved[TOKEN_TABLE], moved["encoder.embeddings.norm.scale"]], [4, 1], rtol=1e-3
+        )
+
     def test_only_token_rows_in_the_batch_move(self):
         setup = setup_of(BARE_ADAM)
         before, step, rows = np.array(setup.first_weights()[TOKEN_TABLE]), setup.step(), setup.data.batches[0]

@@ -1,34 +1,23 @@
-"""From raw documents to pseudo-queries: their own sentences, each with a crop of the text around it."""
+"""From raw documents to sections, and their sentences as pseudo-queries."""
 
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from mlm.tasks.embed.keywords import Keywords
 from mlm.text.readers.examples import Collection, Document
 
-SECTION_CHARACTERS = 2_000  # A query and its passage come from one section.
-CROP_CHARACTERS = 700
-QUERIES = 3  # For each crop, which costs far more to encode than they do.
-NEIGHBOURS = 4  # Sections that share words go into one batch, as one another's hard negatives.
-DROPPED = 0.15  # Of a query's words.
+SECTION_CHARACTERS = 2_000
+MAX_SECTIONS = 10_000  # A larger corpus is sampled.
 MAX_HELD_OUT = 400
 
 _SENTENCE_CHARACTERS = range(25, 240)
 _END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f\u0964])|\n\s*\n")
-_MINED_AT_ONCE = 10_000  # Mining takes time with the square of this.
 
 Section = tuple[str, ...]
 """Some sentences in a row."""
-
-
-class Crop(NamedTuple):
-    passage: str
-    queries: tuple[str, ...]
 
 
 def sections_of(text: str) -> Iterator[Section]:
@@ -57,13 +46,26 @@ def _sentences(text: str) -> Iterator[str]:
     yield from [pending] * bool(pending)
 
 
+def _digest(section: Section) -> int:
+    return xxhash.xxh64_intdigest(" ".join(section).encode())
+
+
+def sample(sections: Iterator[Section]) -> list[Section]:
+    """Each different one, or of a larger corpus those with the least digests, whatever its order."""
+    kept: dict[int, Section] = {}
+    for section in sections:
+        kept[_digest(section)] = section
+        if len(kept) == 2 * MAX_SECTIONS:
+            kept = dict(sorted(kept.items())[:MAX_SECTIONS])
+    return [section for _, section in sorted(kept.items())[:MAX_SECTIONS]]
+
+
 def hold_out(sections: Sequence[Section]) -> tuple[list[Section], Collection]:
     """Takes one sentence out of some sections. As a query, it must find the rest of its own among them.
 
     The choice goes by the text, so every seed is measured alike. No copy of a query stays in any section.
     """
-    digests = [xxhash.xxh64_intdigest(" ".join(each).encode()) for each in sections]
-    drawn = sorted((digest, row) for row, digest in enumerate(digests))
+    drawn = sorted((_digest(section), row) for row, section in enumerate(sections))
     # A section of two sentences has no pair left to train on, so those come last, and at most a quarter.
     fit = [each for each in drawn if len(sections[each[1]]) > 2]
     fit += [each for each in drawn if len(sections[each[1]]) == 2][: len(sections) // 4]
@@ -73,32 +75,3 @@ def hold_out(sections: Sequence[Section]) -> tuple[list[Section], Collection]:
     documents = [Document(str(row), " ".join(kept[row])) for row in chosen.values() if kept[row]]
     relevance = {query.id: {document.id: 1} for query, document in zip(queries, documents, strict=True)}
     return [each for each in kept if each], Collection(documents, queries, relevance)
-
-
-def neighbourhoods(sections: Sequence[Section], rng: np.random.Generator) -> Iterator[list[Section]]:
-    """Every section once, in groups: one at random, and those that BM25 finds for a sentence of it."""
-    for rows in np.array_split(rng.permutation(len(sections)), -(-len(sections) // _MINED_AT_ONCE)):
-        some = [sections[row] for row in rows]
-        keywords, free = Keywords.of(map(" ".join, some)), np.ones(len(some), bool)
-        for first in (row for row in range(len(some)) if free[row]):
-            free[first] = False
-            scores = np.where(free, keywords.scores(" ".join(some[first][:2])), -1)
-            others = np.argpartition(-scores, min(NEIGHBOURS, len(some)) - 1)[: NEIGHBOURS - 1]
-            group = [first, *others[free[others]]]
-            free[group] = False
-            yield [some[row] for row in group]
-
-
-def crop(section: Section, rng: np.random.Generator) -> Crop:
-    """Queries are drawn apart from the crop, so some lie inside it and some do not (Izacard et al. 2022)."""
-    count = min(
-        max(1, round(len(section) * CROP_CHARACTERS / sum(map(len, section)))), max(1, len(section) - 1)
-    )
-    start = rng.integers(len(section) - count + 1)
-    queries = (section[each] for each in rng.permutation(len(section))[:QUERIES])
-    return Crop(" ".join(section[start : start + count]), tuple(_thinned(each, rng) for each in queries))
-
-
-def _thinned(sentence: str, rng: np.random.Generator) -> str:
-    words = sentence.split()
-    return " ".join(itertools.compress(words, rng.random(len(words)) >= DROPPED)) or sentence

@@ -1,63 +1,72 @@
-"""Contrastive training on a corpus's own sentences. The start is kept unless it is beaten on a hold-out."""
+"""Distils `teacher.targets` into the encoder. The start is kept unless it is beaten on a hold-out."""
 
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-import xxhash
+from jax import Array
 
 from mlm.config import Config
 from mlm.errors import UserError
-from mlm.hub.load import embeds_sentences
+from mlm.hub.load import embeds_sentences, load_model
 from mlm.hub.loaded_model import LoadedModel
-from mlm.models.architecture import Architecture
+from mlm.models.model import Model, ModelDef
+from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.items import Item
+from mlm.runtime.choices import choose_precision
 from mlm.runtime.mesh import Mesh
 from mlm.tasks.dataset import Examples, TaskData, reading_of
-from mlm.tasks.embed.objective import MEAN_POOLED, POSITIVE, QUERY, Embedding, text_digest
+from mlm.tasks.embed.objective import MEAN_POOLED, Embedding
 from mlm.tasks.embed.retrieval import digest_of_files, read_documents, read_files
-from mlm.tasks.embed_adapt import data
-from mlm.tasks.embed_adapt.data import Crop, Section
+from mlm.tasks.embed_adapt import data, teacher
 from mlm.tasks.fingerprint import fingerprint
 from mlm.tasks.held_out import MIN_HELD_OUT
+from mlm.tasks.predictor import Runner, with_progress
 
-MAX_SECTIONS = 200_000  # A larger corpus is sampled.
-CROPS, MAX_DRAWS = 40_000, 10  # A small corpus is cropped several times over, for fresh queries.
-# The budget, in tokens times the layers' weights: about a quarter of an hour on two cores. A token also
+# The budget, in tokens times the layers' weights, is one epoch of MiniLM over 5,000 abstracts. A token also
 # has a cost that no small model escapes.
-USUAL_WORK, LEAST_WEIGHTS, MAX_PASSES = 2e13, 1.5e6, 10
-SAVES = 3
+USUAL_WORK, LEAST_WEIGHTS, MAX_EPOCHS = 2e13, 1.5e6, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Sections(Examples):
+    dry_run: bool = False
 
 
 class AdaptationData(TaskData):
     margin_over_start = 0.005
-    layer_weights: int
-    draws: int
+    source: Sections
+    sentences: list[str]
+    items: list[Item]
+    start: LoadedModel
 
     def usual_steps(self) -> float:
-        by_work = USUAL_WORK / (self.layer_weights + LEAST_WEIGHTS) / self.tokens_per_step
-        return min(by_work, MAX_PASSES * self.steps_per_epoch / self.draws)
+        arch = self.start.architecture
+        layer_weights = arch.layers * arch.width * (4 * arch.width + 2 * arch.ffn_width)
+        epochs = USUAL_WORK / (layer_weights + LEAST_WEIGHTS) / self.sizes["tokens"]
+        return min(max(1, epochs), MAX_EPOCHS) * self.steps_per_epoch
 
     def usual_save_interval(self, steps: int) -> int:
-        return -(-steps // SAVES)
+        return steps  # Held-out sentences cannot tell the last checkpoint from a worse one before it.
 
 
 class Adaptation(Embedding):
-    """`train.batch` counts groups of like passages, each passage with its queries."""
+    """`train.batch` counts sentences."""
 
-    @property
-    def queries_in_a_batch(self) -> int:
-        return self.config.train.batch * data.NEIGHBOURS * data.QUERIES
+    adds_up = True
 
     @classmethod
-    def read_data(cls, config: Config, *, dry_run: bool = False) -> Examples:
+    def read_data(cls, config: Config, *, dry_run: bool = False) -> Sections:
         source, named, reading = config.data.train, config.data.valid, reading_of(config)
         if not (config.init and source):
             raise UserError(
                 "embed_adapt needs a model and documents: --config.init=MODEL --config.data.train=FILES."
             )
+        if config.task.sizes:
+            raise UserError("embed_adapt trains whole vectors; drop task.sizes.")
         by_file = config.data.documents == "file"
         if not by_file and config.data.documents not in ("auto", "line"):
             raise UserError(f"data.documents={config.data.documents} does not apply here; use line or file.")
@@ -65,7 +74,7 @@ class Adaptation(Embedding):
         documents = (
             (each for each, _ in read_files(source, reading)) if by_file else read_documents(source, reading)
         )
-        sections = _sample(section for each in documents for section in data.sections_of(each.text))
+        sections = data.sample(section for each in documents for section in data.sections_of(each.text))
         valid: Any
         if named:
             plain = dataclasses.replace(reading, column="")  # That names the documents' column.
@@ -80,17 +89,11 @@ class Adaptation(Embedding):
                 f"{'train on' if named else 'hold out'}, and {MIN_HELD_OUT} are needed. If each file is a "
                 "document, add --config.data.documents=file."
             )
-        return Examples(cls, sections, valid, digests, reading)
+        return Sections(cls, sections, valid, digests, reading, dry_run=dry_run)
 
     @classmethod
     def head_options(cls, config: Config, tokenizer: Any, examples: Sequence[Any]) -> dict:
         return {}
-
-    @classmethod
-    def usual_rate(cls, config: Config, pretrained: Architecture, pretraining_tokens: int) -> float:
-        """At the rate of other tasks, a retriever forgets more about real queries than sentences teach it."""
-        rate = super().usual_rate(config, pretrained, pretraining_tokens)
-        return rate / 10 if embeds_sentences(config.init) else rate
 
     @classmethod
     def create(cls, config: Config, start: LoadedModel, source: Examples, device: Any) -> Self:
@@ -103,52 +106,50 @@ class Adaptation(Embedding):
     def texts(example: Any) -> Sequence[str]:
         return Embedding.texts(example) if hasattr(example, "query") else [" ".join(example)]
 
-    def dataset(self, source: Examples, start: LoadedModel, mesh: Mesh) -> AdaptationData:
+    def dataset(self, source: Any, start: LoadedModel, mesh: Mesh) -> AdaptationData:
         self.check_coverage(source.train)
-        rng, draws = (
-            np.random.default_rng(self.config.seed),
-            min(math.ceil(CROPS / len(source.train)), MAX_DRAWS),
-        )
-        groups = list(data.neighbourhoods(source.train, rng))
-        units = [
-            self._unit([data.crop(each, rng) for each in group], number)
-            for _ in range(draws)
-            for number, group in enumerate(groups)
+        sentences, spec = [each for section in source.train for each in section], self.spec
+        # In turns, so that neither prefix goes untrained.
+        prefixes = [spec.prefix_for(query=number % 2 == 0) for number in range(len(sentences))]
+        width = spec.outputs or spec.dense_width or start.architecture.width
+        items = [
+            item._replace(labels={**item.labels, "target": np.zeros(width, np.float32)})
+            for item in self.frame(sentences, prefixes)
         ]
-        made, arch = AdaptationData(self, source, units, start, mesh), start.architecture
-        made.layer_weights, made.draws = (
-            arch.layers * arch.width * (4 * arch.width + 2 * arch.ffn_width),
-            draws,
-        )
+        examples = dataclasses.replace(source, train=sentences)
+        made = AdaptationData(self, examples, [[item] for item in items], start, mesh)
+        made.source, made.sentences, made.items, made.start = source, sentences, items, start
         return made
 
-    def _unit(self, crops: Sequence[Crop], group: int) -> list[Item]:
-        """Two draws of a section may meet in a batch. They have one number, and so are not negatives."""
-        parts = [
-            (group * data.NEIGHBOURS + place, role, text)
-            for place, each in enumerate(crops)
-            for role, text in [(POSITIVE, each.passage), *((QUERY, query) for query in each.queries)]
-        ]
-        prefixes = [self.spec.prefix_for(query=role == QUERY) for _, role, _ in parts]
-        items = self.frame([text for _, _, text in parts], prefixes)
-        return [
-            item._replace(
-                labels={
-                    **item.labels,
-                    "example": np.int32(n),
-                    "role": np.int32(role),
-                    "text": text_digest(item),
-                }
-            )
-            for item, (n, role, _) in zip(items, parts, strict=True)
-        ]
+    def fitted(self, data: Any) -> Self:
+        """Fills in the targets. This is slow, so `prepare` and `plan` go without."""
+        if data.source.dry_run:
+            return self
+        # A resumed run's start has no weights.
+        start = data.start if data.start.weights else load_model(self.config.init, on_host=True)
+        mesh = Mesh(jax.local_devices())
+        compute = choose_precision(self.config.compute.precision, mesh.device)
+        model_def = ModelDef.of(start.architecture, {self.head: self.spec}, compute)
+        weights = mesh.replicate({name: start.weights[name] for name in model_def.shapes})
+        runner = Runner(self, model_def, mesh, weights)
 
+        def embedded(texts: list[str], items: list[Item], what: str) -> teacher.Embedded:
+            vectors = [np.stack(runner(some)) for some in with_progress(items, f"Embedding {what}")]
+            return teacher.Embedded(texts, [item.tokens for item in items], np.concatenate(vectors))
 
-def _sample(sections: Iterator[Section]) -> list[Section]:
-    """Each different one, or of a larger corpus those with the least digests, whatever its order."""
-    kept: dict[int, Section] = {}
-    for section in sections:
-        kept[xxhash.xxh64_intdigest(" ".join(section).encode())] = section
-        if len(kept) == 2 * MAX_SECTIONS:
-            kept = dict(sorted(kept.items())[:MAX_SECTIONS])
-    return [section for _, section in sorted(kept.items())[:MAX_SECTIONS]]
+        sections = list(map(" ".join, data.source.train))
+        targets = teacher.targets(
+            embedded(data.sentences, data.items, "sentences"),
+            embedded(sections, self.frame(sections, [self.spec.document_prefix] * len(sections)), "sections"),
+            self.config.seed,
+            is_retriever=embeds_sentences(self.config.init),
+        )
+        for item, target in zip(data.items, targets, strict=True):
+            item.labels["target"][:] = target
+        return self
+
+    def terms(self, model: Model, batch: Batch, dropout_keys: Array | None) -> dict[str, Term]:
+        """The squared error over the target's squared length, which for unit vectors is 2 - 2 cos."""
+        errors = jnp.square(self.outputs(model, batch, dropout_keys) - batch["target"]).sum(axis=-1)
+        lengths = jnp.where(batch["filled"], jnp.square(batch["target"]).sum(axis=-1), 1)
+        return {"loss": Term.of(errors / lengths, batch["filled"])}

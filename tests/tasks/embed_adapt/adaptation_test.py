@@ -1,11 +1,12 @@
 import functools
 import random
+from unittest import mock
 
 import numpy as np
 from absl.testing import absltest, parameterized
 
 import mlm
-from mlm.tasks.embed_adapt import data
+from mlm.tasks.embed_adapt import data, teacher
 from tests import task_models, toy_run
 from tests.marks import slow
 
@@ -45,11 +46,23 @@ class DataTest(parameterized.TestCase):
         kept, valid = data.hold_out([each for n in range(200) for each in data.sections_of(document(n, 2))])
         self.assertEqual((len(valid.queries), sum(len(each) == 2 for each in kept)), (50, 150))
 
-    def test_each_section_is_in_one_group_with_those_of_its_topic(self):
-        sections = [(f"topic{n % 5} item{n}", "more words") for n in range(20)]
-        groups = list(data.neighbourhoods(sections, np.random.default_rng(0)))
-        self.assertCountEqual([each for group in groups for each in group], sections)
-        self.assertEqual([len({each[0].split()[0] for each in group}) for group in groups], [1] * 5)
+
+class TeacherTest(absltest.TestCase):
+    def test_vectors_that_know_nothing_come_to_rank_by_shared_words(self):
+        rng = np.random.default_rng(0)
+        words = np.arange(160).reshape(20, 8)  # Each section has its own.
+
+        def embedded(tokens):
+            texts = [" ".join(f"w{token}" for token in each) for each in tokens]
+            return teacher.Embedded(texts, tokens, 9 + rng.normal(size=(len(tokens), 32)).astype(np.float32))
+
+        sentences = embedded([rng.choice(own, 6, replace=False) for own in words for _ in range(4)])
+        with mock.patch.object(teacher, "KEYWORD_WEIGHT", 0.5):  # Such short sections have low scores.
+            targets = teacher.targets(sentences, embedded(list(words)), 0, is_retriever=False)
+        lengths = np.linalg.norm(targets, axis=1)
+        np.testing.assert_allclose(lengths, np.linalg.norm(sentences.vectors, axis=1), rtol=1e-5)
+        cosines = (targets / lengths[:, None]) @ (targets / lengths[:, None]).T - 2 * np.eye(80)
+        np.testing.assert_array_equal(cosines.argmax(axis=1) // 4, np.arange(80) // 4)
 
 
 class TrainingTest(absltest.TestCase):
@@ -62,6 +75,12 @@ class TrainingTest(absltest.TestCase):
         before, after = toy_run.metrics(workdir)[0], mlm.load(workdir).metrics
         self.assertGreater(after["valid_ndcg_at_10"], before["valid_ndcg_at_10"] + 0.2)
 
+        # A run that has only its checkpoint makes the same targets again.
+        more = adapt(workdir, "--config.train.learning_rate=0.01", "--config.train.steps=70", "--extend")
+        self.assertEqual(more.status, 0, more.err)
+        losses = {line["step"]: line.get("loss") for line in toy_run.metrics(workdir)}
+        self.assertLess(losses[61], 1.5 * losses[60])
+
     @slow
     def test_the_start_is_kept_unless_it_is_beaten(self):
         flags = "--config.train.learning_rate=1e-6", "--config.train.steps=6", "--config.checkpoint.keep=1"
@@ -69,6 +88,11 @@ class TrainingTest(absltest.TestCase):
             self.assertIn("did not clearly beat its start", result.err)
         start = task_models.loaded("bare")
         np.testing.assert_array_equal(mlm.load(workdir).embed(["a b"]), start.embed(["a b"]))
+
+    def test_a_plan_embeds_nothing(self):
+        start = f"--config.init={task_models.saved('bare')[0]}", f"--config.data.train={corpus()}"
+        result = toy_run.command("plan", "--config=embed_adapt", *start, "--device=h100")
+        self.assertEqual(result.status, 0, result.err)
 
     def test_too_few_documents_are_refused(self):
         (file := toy_run.scratch() / "lines.txt").write_text("a short line\n" * 99)

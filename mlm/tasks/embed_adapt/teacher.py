@@ -1,0 +1,75 @@
+"""Target vectors for a corpus's sentences: those of the start, moved so that they rank as hybrid search does.
+
+The teacher adds the mean of a table of token vectors to a text's frozen vector. With no encoder to run, each
+sentence can be ranked against every section, which gives far more signal than in-batch negatives do.
+In names, Q is the sentences of a step and N the sections.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+
+from mlm.console import Progress
+from mlm.models.heads import unit_length
+from mlm.tasks.embed.keywords import Keywords
+from mlm.tasks.embed.vectors import normalised
+
+STEPS, SENTENCES_A_STEP = 100, 1_024
+RATE, RETRIEVERS_RATE = 0.05, 0.01  # A retriever has less to gain from keywords, and more to lose.
+KEYWORD_WEIGHT = 0.05  # Of a BM25 score, beside a cosine.
+# Inverse temperatures. Soft labels order the other sections too, and gain twice what hard ones do.
+LABEL_SCALE, SCALE = 5.0, 10.0
+
+
+class Embedded(NamedTuple):
+    texts: Sequence[str]
+    tokens: Sequence[np.ndarray]
+    vectors: np.ndarray
+
+
+def targets(sentences: Embedded, sections: Embedded, seed: int, *, is_retriever: bool) -> np.ndarray:
+    """One for each of the `sentences`, as long as its own vector."""
+    # Some models' vectors all point one way. Centred, their cosines spread as the constants assume.
+    centre = normalised(sections.vectors).mean(axis=0)
+    queries, documents = (normalised(normalised(each.vectors) - centre) for each in (sentences, sections))
+    bags = _bags([*sentences.tokens, *sections.tokens])
+    query_bags, document_bags = bags[: len(queries)], bags[len(queries) :]
+    keywords, order = Keywords.of(sections.texts), np.random.default_rng(seed).permutation(len(queries))
+
+    table = np.zeros((bags.shape[1], queries.shape[1]), np.float32)
+    optimizer = optax.adam(RETRIEVERS_RATE if is_retriever else RATE)
+    state, update = optimizer.init(table), jax.jit(optimizer.update)
+    with Progress("Fitting the teacher", STEPS, unit="steps") as progress:
+        for step, rows in enumerate(np.resize(order, (STEPS, min(SENTENCES_A_STEP, len(order)))), 1):
+            bm25_QN = np.stack([keywords.scores(sentences.texts[row]) for row in rows])
+            hybrid_QN = queries[rows] @ documents.T + KEYWORD_WEIGHT * bm25_QN
+            moved = queries[rows] + query_bags[rows] @ table, documents + document_bags @ table
+            of_queries, of_documents = jax.device_get(_gradients(moved, hybrid_QN))
+            change, state = update(query_bags[rows].T @ of_queries + document_bags.T @ of_documents, state)
+            table = table + np.asarray(change)
+            progress.update(step)
+    return normalised(queries + query_bags @ table) * np.linalg.norm(sentences.vectors, axis=1, keepdims=True)
+
+
+@jax.jit
+@jax.grad
+def _gradients(vectors: tuple[Array, Array], hybrid_QN: Array) -> Array:
+    queries, documents = map(unit_length, vectors)
+    labels_QN = jax.nn.softmax(LABEL_SCALE * hybrid_QN)
+    return optax.softmax_cross_entropy(SCALE * queries @ documents.T, labels_QN).mean()
+
+
+def _bags(texts: Sequence[np.ndarray]) -> Any:
+    """A sparse matrix of each token's share of each text, with columns only for tokens that occur."""
+    import scipy.sparse
+
+    sizes, (_, columns) = (
+        np.array(list(map(len, texts))),
+        np.unique(np.concatenate(texts), return_inverse=True),
+    )
+    rows = np.repeat(np.arange(len(texts)), sizes)
+    return scipy.sparse.csr_array(((1 / sizes).astype(np.float32)[rows], (rows, columns)))
