@@ -39,7 +39,7 @@ from mlm.text.store.copies import canonical
 
 MAX_EXAMPLES = 5_000
 MAX_EXAMPLES_A_CLASS = 64  # On average.
-EPOCHS, FEWEST_STEPS = 3, 12
+EPOCHS, FEWEST_STEPS = 3, 30
 SOFTENING = 0.5  # The probe fits its examples, and would leave the encoder no gradient.
 
 _NEVER_HELD_OUT = -1
