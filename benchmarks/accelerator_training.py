@@ -16,7 +16,7 @@ from mlm.console import log
 from mlm.workdir.directory import Workdir
 
 MAIN = Path(__file__).resolve().parents[1] / "main.py"
-# Adapting needs a model to start from, and has the loss of `embed`.
+# Adapting needs a model to start from.
 RECIPES = sorted({path.stem for path in SHIPPED.glob("*.py")} - {"embed_adapt"})
 _LOSS_SPREAD = 0.05  # A GPU adds in no fixed order, so two runs drift apart.
 
