@@ -66,7 +66,7 @@ def hold_out(sections: Sequence[Section]) -> tuple[list[Section], Collection]:
     The choice goes by the text, so every seed is measured alike. No copy of a query stays in any section.
     """
     drawn = sorted((_digest(section), row) for row, section in enumerate(sections))
-    # A section of two sentences would be left with its query alone, so those come last, and at most a quarter.
+    # A section of two sentences would lose half its text, so those come last, and at most a quarter.
     fit = [each for each in drawn if len(sections[each[1]]) > 2]
     fit += [each for each in drawn if len(sections[each[1]]) == 2][: len(sections) // 4]
     chosen = {sections[row][digest % len(sections[row])]: row for digest, row in fit[:MAX_HELD_OUT]}
