@@ -35,9 +35,11 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--rows={arguments.rows} must be between 0 and 1,000.")
     arguments.config.mesh.shards = arguments.config.mesh.tensor = None  # This may be a smaller machine.
     arguments.config.compute.attention = "plain"  # No kernel need be timed for this.
-    objective = arguments.config.objective
-    if objective in TASK_LENGTHS or (experiment := Experiment.of(arguments.config)).data.unit != "rows":
-        raise UserError(f"objective={objective} corrupts nothing; `prepare` checks its examples.")
+    if arguments.config.objective in TASK_LENGTHS:  # Before the experiment, which may embed a whole corpus.
+        raise _corrupts_nothing(arguments.config)
+    experiment = Experiment.of(arguments.config)
+    if experiment.data.unit != "rows":
+        raise _corrupts_nothing(experiment.config)
     if experiment.config.teacher and not (experiment.config.distil.soft or experiment.config.distil.hard):
         raise UserError("without distil.soft or distil.hard nothing is masked; `prepare` checks the text.")
     tokenizer = experiment.start.tokenizer
@@ -110,6 +112,10 @@ def _print_shares(tokens: int, shares: dict[str, float], masking: Config) -> Non
         print(
             f"{shares['paired']:.1%} of the rows have a pair; {shares['strangers']:.1%} of those are random."
         )
+
+
+def _corrupts_nothing(config: Config) -> UserError:
+    return UserError(f"objective={config.objective} corrupts nothing; `prepare` checks its examples.")
 
 
 def _first_rows(experiment: Experiment, count: int) -> Rows:
