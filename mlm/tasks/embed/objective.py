@@ -97,10 +97,6 @@ class Embedding(Contrastive[Related]):
         super().__init__(config, tokenizer, spec)
         self.sizes = _read_sizes(config.task.sizes)
 
-    @property
-    def queries_in_a_batch(self) -> int:
-        return self.config.train.batch
-
     @classmethod
     def read(cls, source: str, reading: Reading, *, labelled: bool = True, **_: Any) -> Iterator[Related]:
         return (read_related if labelled else read_pairs)(source, reading)
@@ -149,7 +145,7 @@ class Embedding(Contrastive[Related]):
         slots: Batch = {
             name: batch[name].ravel() for name in ("role", "example", "text", "score") if name in batch
         }
-        queries = jnp.argsort(slots["role"] != QUERY)[: self.queries_in_a_batch]
+        queries = jnp.argsort(slots["role"] != QUERY)[: self.config.train.batch]
         asked = {name: values[queries] for name, values in slots.items()}
         own_QN = (asked["example"][:, None] == slots["example"]) & (slots["role"] == POSITIVE)
         rank = _rank_by_score if "score" in slots else _rank_candidates

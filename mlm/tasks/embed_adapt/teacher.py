@@ -67,9 +67,7 @@ def _bags(texts: Sequence[np.ndarray]) -> Any:
     """A sparse matrix of each token's share of each text, with columns only for tokens that occur."""
     import scipy.sparse
 
-    sizes, (_, columns) = (
-        np.array(list(map(len, texts))),
-        np.unique(np.concatenate(texts), return_inverse=True),
-    )
+    sizes = np.array(list(map(len, texts)))
+    _, columns = np.unique(np.concatenate(texts), return_inverse=True)
     rows = np.repeat(np.arange(len(texts)), sizes)
     return scipy.sparse.csr_array(((1 / sizes).astype(np.float32)[rows], (rows, columns)))
