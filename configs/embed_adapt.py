@@ -16,6 +16,7 @@ def get_config(size: str = "") -> mlm.Config:
 
     # The targets are exact vectors, so dropout is only noise. Rare words are learnt in the token table.
     config.model.dropout = config.model.attention_dropout = 0.0
-    config.train.layer_decay, config.train.embedding_rate_factor = 1.0, 6.0
+    config.train.layer_decay, config.train.embedding_rate_factor = 1.0, 8.0
+    config.train.batch = 48  # Sentences.
     config.train.warmup, config.train.decay = 0.05, 0.5
     return config

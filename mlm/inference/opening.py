@@ -4,8 +4,6 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax
-
 from mlm.config import default_config
 from mlm.config.checks import check
 from mlm.console import log
@@ -13,9 +11,6 @@ from mlm.errors import UserError
 from mlm.hub.loaded_model import LoadedModel
 from mlm.inference.generate import Generator
 from mlm.models.architecture import HeadSpec
-from mlm.models.model import ModelDef
-from mlm.runtime.choices import choose_compute
-from mlm.runtime.mesh import Mesh
 from mlm.tasks.answer.predict import Answerer
 from mlm.tasks.base import Task
 from mlm.tasks.embed.keywords import check_method
@@ -96,15 +91,9 @@ def refuse_skipped_prefix(spec: HeadSpec | None) -> None:
 def _in_jax(
     loaded: LoadedModel, task: Task[Any], precision: str, *, beams: int, max_tokens: int
 ) -> Predictor[Any, Any]:
-    arch, mesh = loaded.architecture, Mesh(jax.local_devices())
-    without_dropout = dataclasses.replace(arch, attention_dropout=0.0)  # Which would rule some kernels out.
-    attention = "plain" if precision == "float32" else "auto"
-    compute = choose_compute(without_dropout, task.framer.length, mesh.device, precision, attention)
-    model_def = ModelDef.of(arch, {task.head: task.spec}, compute)
-    weights = mesh.replicate({key: loaded.weights[key] for key in model_def.shapes})
-    predictor = task.predictor(task, Runner(task, model_def, mesh, weights))
+    predictor = task.predictor(task, runner := Runner.of(task, loaded, precision))
     if isinstance(predictor, Rewriter):
-        write = Generator(loaded, compute).generate_ids
+        write = Generator(loaded, runner.compute).generate_ids
         predictor.generate = functools.partial(write, beams=beams, max_tokens=max_tokens)
     return predictor
 

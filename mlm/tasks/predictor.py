@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import jax
 import numpy as np
@@ -11,10 +11,11 @@ from jax import Array
 
 from mlm.console import Progress
 from mlm.errors import UserError
+from mlm.hub.loaded_model import LoadedModel
 from mlm.models.model import ModelDef, Weights
 from mlm.objectives.terms import Batch
 from mlm.pipeline.items import SHORTEST_BUCKET, Arrangement, Item, Pool, Shape, bucket, lay_out
-from mlm.runtime.choices import compiler_options
+from mlm.runtime.choices import choose_compute, compiler_options
 from mlm.runtime.mesh import Mesh
 from mlm.text.readers.examples import Labelled
 
@@ -54,13 +55,25 @@ class Runner:
     def __init__(
         self, task: "Task[Any]", model_def: ModelDef, mesh: Mesh, weights: Weights | None = None
     ) -> None:
-        self._task, self._mesh, self._weights = task, mesh, weights
+        self._task, self._mesh, self._weights, self.compute = task, mesh, weights, model_def.compute
         self._tokens = _TOKENS_AT_ONCE.get(mesh.device.platform, _ON_ACCELERATORS)
 
         def outputs(weights: Weights, batch: Batch) -> Array:
             return task.outputs(model_def.bind(weights), batch)
 
         self._outputs = jax.jit(outputs, compiler_options=compiler_options(mesh.device))
+
+    @classmethod
+    def of(cls, task: "Task[Any]", loaded: LoadedModel, precision: str) -> Self:
+        """With a loaded model's weights, on this host's devices."""
+        arch, mesh = loaded.architecture, Mesh(jax.local_devices())
+        # Attention dropout would rule some kernels out.
+        without_dropout = dataclasses.replace(arch, attention_dropout=0.0)
+        attention = "plain" if precision == "float32" else "auto"
+        compute = choose_compute(without_dropout, task.framer.length, mesh.device, precision, attention)
+        model_def = ModelDef.of(arch, {task.head: task.spec}, compute)
+        weights = mesh.replicate({key: loaded.weights[key] for key in model_def.shapes})
+        return cls(task, model_def, mesh, weights)
 
     @contextlib.contextmanager
     def using(self, weights: Weights) -> Iterator[None]:

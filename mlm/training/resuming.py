@@ -129,11 +129,9 @@ def as_it_began(config: Config, workdir: Workdir) -> Config:
         return config
     recorded = flatten(workdir.record().config)
     config = with_earlier_defaults(config, recorded)
-    # These choices need `init`, which may be gone.
+    # This choice needs `init`, which may be gone.
     if config.task.few_shot is None and recorded["objective"] == "classify":
         config.task.few_shot = bool(recorded.get("task.few_shot"))
-    if config.train.learning_rate is None and recorded["objective"] == "embed_adapt":
-        config.train.learning_rate = recorded["train.learning_rate"]
     if recorded.get("data.version") == 1:
         config.data.version = 1
     return config

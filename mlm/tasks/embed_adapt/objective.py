@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,10 +12,9 @@ from mlm.config import Config
 from mlm.errors import UserError
 from mlm.hub.load import embeds_sentences, load_model
 from mlm.hub.loaded_model import LoadedModel
-from mlm.models.model import Model, ModelDef
+from mlm.models.model import Model
 from mlm.objectives.terms import Batch, Term
 from mlm.pipeline.items import Item
-from mlm.runtime.choices import choose_precision
 from mlm.runtime.mesh import Mesh
 from mlm.tasks.dataset import Examples, TaskData, reading_of
 from mlm.tasks.embed.objective import MEAN_POOLED, Embedding
@@ -26,9 +24,10 @@ from mlm.tasks.fingerprint import fingerprint
 from mlm.tasks.held_out import MIN_HELD_OUT
 from mlm.tasks.predictor import Runner, with_progress
 
-# The budget, in tokens times the layers' weights, is one epoch of MiniLM over 5,000 abstracts. A token also
-# has a cost that no small model escapes.
-USUAL_WORK, LEAST_WEIGHTS, MAX_EPOCHS = 2e13, 1.5e6, 4
+# The budget, in tokens times the layers' weights, is most of an epoch of MiniLM over 5,000 abstracts. A token
+# also has a cost that no small model escapes.
+USUAL_WORK, LEAST_WEIGHTS = 1.9e13, 1.5e6
+MIN_EPOCHS, MAX_EPOCHS = 0.8, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +38,6 @@ class Sections(Examples):
 class AdaptationData(TaskData):
     margin_over_start = 0.005
     source: Sections
-    sentences: list[str]
     items: list[Item]
     start: LoadedModel
 
@@ -47,7 +45,7 @@ class AdaptationData(TaskData):
         arch = self.start.architecture
         layer_weights = arch.layers * arch.width * (4 * arch.width + 2 * arch.ffn_width)
         epochs = USUAL_WORK / (layer_weights + LEAST_WEIGHTS) / self.sizes["tokens"]
-        return min(max(1, epochs), MAX_EPOCHS) * self.steps_per_epoch
+        return min(max(MIN_EPOCHS, epochs), MAX_EPOCHS) * self.steps_per_epoch
 
     def usual_save_interval(self, steps: int) -> int:
         return steps  # Held-out sentences cannot tell the last checkpoint from a worse one before it.
@@ -118,7 +116,7 @@ class Adaptation(Embedding):
         ]
         examples = dataclasses.replace(source, train=sentences)
         made = AdaptationData(self, examples, [[item] for item in items], start, mesh)
-        made.source, made.sentences, made.items, made.start = source, sentences, items, start
+        made.source, made.items, made.start = source, items, start
         return made
 
     def fitted(self, data: Any) -> Self:
@@ -127,20 +125,12 @@ class Adaptation(Embedding):
             return self
         # A resumed run's start has no weights.
         start = data.start if data.start.weights else load_model(self.config.init, on_host=True)
-        mesh = Mesh(jax.local_devices())
-        compute = choose_precision(self.config.compute.precision, mesh.device)
-        model_def = ModelDef.of(start.architecture, {self.head: self.spec}, compute)
-        weights = mesh.replicate({name: start.weights[name] for name in model_def.shapes})
-        runner = Runner(self, model_def, mesh, weights)
-
-        def embedded(texts: list[str], items: list[Item], what: str) -> teacher.Embedded:
-            vectors = [np.stack(runner(some)) for some in with_progress(items, f"Embedding {what}")]
-            return teacher.Embedded(texts, [item.tokens for item in items], np.concatenate(vectors))
-
-        sections = list(map(" ".join, data.source.train))
+        runner = Runner.of(self, start, self.config.compute.precision)
+        vectors = [np.stack(runner(some)) for some in with_progress(data.items, "Embedding sentences")]
         targets = teacher.targets(
-            embedded(data.sentences, data.items, "sentences"),
-            embedded(sections, self.frame(sections, [self.spec.document_prefix] * len(sections)), "sections"),
+            data.source.train,
+            [item.tokens for item in data.items],
+            np.concatenate(vectors),
             self.config.seed,
             is_retriever=embeds_sentences(self.config.init),
         )

@@ -6,7 +6,7 @@ In names, Q is the sentences of a step and N the sections.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,42 +17,48 @@ from mlm.console import Progress
 from mlm.models.heads import unit_length
 from mlm.tasks.embed.keywords import Keywords
 from mlm.tasks.embed.vectors import normalised
+from mlm.tasks.embed_adapt.data import Section
 
-STEPS, SENTENCES_A_STEP = 100, 1_024
-RATE, RETRIEVERS_RATE = 0.05, 0.01  # A retriever has less to gain from keywords, and more to lose.
+STEPS, SENTENCES_A_STEP = 60, 1_024
+RATE, RETRIEVERS_RATE = 0.08, 0.016  # A retriever has less to gain from keywords, and more to lose.
 KEYWORD_WEIGHT = 0.05  # Of a BM25 score, beside a cosine.
 # Inverse temperatures. Soft labels order the other sections too, and gain twice what hard ones do.
 LABEL_SCALE, SCALE = 5.0, 10.0
 
 
-class Embedded(NamedTuple):
-    texts: Sequence[str]
-    tokens: Sequence[np.ndarray]
-    vectors: np.ndarray
-
-
-def targets(sentences: Embedded, sections: Embedded, seed: int, *, is_retriever: bool) -> np.ndarray:
-    """One for each of the `sentences`, as long as its own vector."""
+def targets(
+    sections: Sequence[Section],
+    tokens: Sequence[np.ndarray],
+    vectors: np.ndarray,
+    seed: int,
+    *,
+    is_retriever: bool,
+) -> np.ndarray:
+    """One for each sentence of the `sections`, as long as its own of the `vectors`."""
+    sentences, sizes = [each for section in sections for each in section], np.array(list(map(len, tokens)))
+    _, columns = np.unique(np.concatenate(tokens), return_inverse=True)  # Only the tokens that occur.
+    query_bags = _shares(sizes, columns, np.ones(len(columns)))
+    # The mean of a section's sentences teaches as well as its own vector would, and is free.
+    members = _shares(list(map(len, sections)), np.arange(len(sizes)), sizes)
+    document_bags, means = members @ query_bags, normalised(members @ normalised(vectors))
     # Some models' vectors all point one way. Centred, their cosines spread as the constants assume.
-    centre = normalised(sections.vectors).mean(axis=0)
-    queries, documents = (normalised(normalised(each.vectors) - centre) for each in (sentences, sections))
-    bags = _bags([*sentences.tokens, *sections.tokens])
-    query_bags, document_bags = bags[: len(queries)], bags[len(queries) :]
-    keywords, order = Keywords.of(sections.texts), np.random.default_rng(seed).permutation(len(queries))
+    queries, documents = (normalised(each - means.mean(axis=0)) for each in (normalised(vectors), means))
+    keywords = Keywords.of(list(map(" ".join, sections)))
+    order = np.random.default_rng(seed).permutation(len(sentences))
 
-    table = np.zeros((bags.shape[1], queries.shape[1]), np.float32)
+    table = np.zeros((query_bags.shape[1], queries.shape[1]), np.float32)
     optimizer = optax.adam(RETRIEVERS_RATE if is_retriever else RATE)
     state, update = optimizer.init(table), jax.jit(optimizer.update)
     with Progress("Fitting the teacher", STEPS, unit="steps") as progress:
         for step, rows in enumerate(np.resize(order, (STEPS, min(SENTENCES_A_STEP, len(order)))), 1):
-            bm25_QN = np.stack([keywords.scores(sentences.texts[row]) for row in rows])
+            bm25_QN = np.stack([keywords.scores(sentences[row]) for row in rows])
             hybrid_QN = queries[rows] @ documents.T + KEYWORD_WEIGHT * bm25_QN
             moved = queries[rows] + query_bags[rows] @ table, documents + document_bags @ table
             of_queries, of_documents = jax.device_get(_gradients(moved, hybrid_QN))
             change, state = update(query_bags[rows].T @ of_queries + document_bags.T @ of_documents, state)
             table = table + np.asarray(change)
             progress.update(step)
-    return normalised(queries + query_bags @ table) * np.linalg.norm(sentences.vectors, axis=1, keepdims=True)
+    return normalised(queries + query_bags @ table) * np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 @jax.jit
@@ -63,11 +69,10 @@ def _gradients(vectors: tuple[Array, Array], hybrid_QN: Array) -> Array:
     return optax.softmax_cross_entropy(SCALE * queries @ documents.T, labels_QN).mean()
 
 
-def _bags(texts: Sequence[np.ndarray]) -> Any:
-    """A sparse matrix of each token's share of each text, with columns only for tokens that occur."""
+def _shares(counts: Any, columns: np.ndarray, weights: np.ndarray) -> Any:
+    """A sparse matrix whose rows take `counts` of the `weights` in turn, and sum to 1."""
     import scipy.sparse
 
-    sizes = np.array(list(map(len, texts)))
-    _, columns = np.unique(np.concatenate(texts), return_inverse=True)
-    rows = np.repeat(np.arange(len(texts)), sizes)
-    return scipy.sparse.csr_array(((1 / sizes).astype(np.float32)[rows], (rows, columns)))
+    rows = np.repeat(np.arange(len(counts)), counts)
+    shares = weights / np.bincount(rows, weights)[rows]
+    return scipy.sparse.csr_array((shares.astype(np.float32), (rows, columns)))

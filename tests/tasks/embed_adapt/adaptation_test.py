@@ -52,15 +52,14 @@ class TeacherTest(absltest.TestCase):
         rng = np.random.default_rng(0)
         words = np.arange(160).reshape(20, 8)  # Each section has its own.
 
-        def embedded(tokens):
-            texts = [" ".join(f"w{token}" for token in each) for each in tokens]
-            return teacher.Embedded(texts, tokens, 9 + rng.normal(size=(len(tokens), 32)).astype(np.float32))
-
-        sentences = embedded([rng.choice(own, 6, replace=False) for own in words for _ in range(4)])
+        tokens = [rng.choice(own, 6, replace=False) for own in words for _ in range(4)]
+        texts = [" ".join(f"w{token}" for token in each) for each in tokens]
+        sections = [tuple(texts[first : first + 4]) for first in range(0, 80, 4)]
+        vectors = 9 + rng.normal(size=(80, 32)).astype(np.float32)
         with mock.patch.object(teacher, "KEYWORD_WEIGHT", 0.5):  # Such short sections have low scores.
-            targets = teacher.targets(sentences, embedded(list(words)), 0, is_retriever=False)
+            targets = teacher.targets(sections, tokens, vectors, 0, is_retriever=False)
         lengths = np.linalg.norm(targets, axis=1)
-        np.testing.assert_allclose(lengths, np.linalg.norm(sentences.vectors, axis=1), rtol=1e-5)
+        np.testing.assert_allclose(lengths, np.linalg.norm(vectors, axis=1), rtol=1e-5)
         cosines = (targets / lengths[:, None]) @ (targets / lengths[:, None]).T - 2 * np.eye(80)
         np.testing.assert_array_equal(cosines.argmax(axis=1) // 4, np.arange(80) // 4)
 
