@@ -19,7 +19,7 @@ from benchmarks.speedrun.trial import LENGTH, Trial
 from mlm.analysis.runs import Run
 
 ROOT = Path(__file__).parents[2]
-BATCH = 32
+BATCH, MICRO_BATCH = 32, 8  # So many rows stay in a CPU's cache. The peer is slower with them.
 MASKED_ALONE = {"loss.duplicates": 0, "data.sentences": 0}  # The peer has no other aim either.
 
 
@@ -41,7 +41,7 @@ def python(*arguments: str, **environment: str) -> str:
 def run_ours(trial: Trial, minutes: float, workdir: Path) -> Result:
     """Its time is the whole command's, with nothing compiled."""
     settings = trial.settings | {"train.minutes": minutes, "train.batch": BATCH, "checkpoint.every": 100_000}
-    settings |= MASKED_ALONE
+    settings |= MASKED_ALONE | {"train.micro_batch": MICRO_BATCH}
     flags = ["--config=mlm_fast:auto", *(f"--config.{key}={x}" for key, x in settings.items())]
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as cold:
