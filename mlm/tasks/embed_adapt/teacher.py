@@ -38,11 +38,12 @@ def targets(
     sentences, sizes = [each for section in sections for each in section], np.array(list(map(len, tokens)))
     _, columns = np.unique(np.concatenate(tokens), return_inverse=True)  # Only the tokens that occur.
     query_bags = _shares(sizes, columns, np.ones(len(columns)))
-    # The mean of a section's sentences teaches as well as its own vector would, and is free.
-    members = _shares(list(map(len, sections)), np.arange(len(sizes)), sizes)
-    document_bags, means = members @ query_bags, normalised(members @ normalised(vectors))
+    # A section is the mean of its sentences, which saves embedding the corpus a second time.
+    members, units = _shares(list(map(len, sections)), np.arange(len(sizes)), sizes), normalised(vectors)
+    document_bags, means = members @ query_bags, normalised(members @ units)
     # Some models' vectors all point one way. Centred, their cosines spread as the constants assume.
-    queries, documents = (normalised(each - means.mean(axis=0)) for each in (normalised(vectors), means))
+    centre = means.mean(axis=0)
+    queries, documents = normalised(units - centre), normalised(means - centre)
     keywords = Keywords.of(list(map(" ".join, sections)))
     order = np.random.default_rng(seed).permutation(len(sentences))
 
