@@ -8,8 +8,6 @@ It prints a line of JSON at every tenth of the run, and saves the model.
 import argparse
 import itertools
 import json
-import math
-import statistics
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -28,7 +26,7 @@ from mlm.training.experiment import Experiment
 # None changes the arithmetic beyond rounding. The last two pay only on a CPU with bfloat16.
 TUNINGS = ("allocator", "chosen logits", "torch.compile", "eager attention", "bf16")
 MASKING, BETAS, WARMUP = 0.3, (0.9, 0.98), 0.06
-COLD_STEPS, TIMED_STEPS = 5, 30
+COLD_STEPS = 5  # These compile, at a rate of 0 and on nobody's clock.
 
 
 def make_model(experiment: Experiment, tuning: Collection[str]) -> Any:
@@ -58,37 +56,33 @@ class Peer:
         self._masking, self._model = Masking(self._setup, tuning), make_model(self._setup, tuning)
         self._held_out = {name: torch.tensor(x).long() for name, x in trial.held_out().items()}
 
-    def seconds_per_step(self) -> float:
-        """At a rate of 0, so the weights stay as they are."""
-        return statistics.median(
-            itertools.islice(self.train(COLD_STEPS + TIMED_STEPS, 0.0), COLD_STEPS, None)
-        )
-
-    def train(self, steps: int, rate: float) -> Iterator[float]:
-        """Yields the seconds that each step took, the first one's compilation included."""
+    def train(self, seconds: float, rate: float) -> Iterator[float]:
+        """Yields the seconds spent after each step. The schedule follows them, since speed drifts."""
         weights = list(self._model.parameters())
         groups = [
             {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": 0.01},
             {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
         ]
         optimizer = torch.optim.AdamW(groups, rate, BETAS, 1e-6, fused=True)
-        # Counted from 1, so that neither the first step nor the last is wasted at a rate of 0.
-        rising = max(1, round(WARMUP * steps))
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min((step + 1) / rising, (steps - step) / max(1, steps - rising))
-        )
         loss_of = torch.compile(self._loss) if "torch.compile" in self._tuning else self._loss
-        for step in range(steps):
+        spent = 0.0
+        for step in itertools.count(-COLD_STEPS):
+            if (done := spent / seconds) >= 1:
+                return
+            for group in optimizer.param_groups:
+                group["lr"] = rate * min(done / WARMUP, (1 - done) / (1 - WARMUP))
             began = time.perf_counter()
-            batch = self._masking.corrupt(torch.tensor(self._setup.data.batches[step]["tokens"]).long())
+            rows = self._setup.data.batches[max(step, 0)]
+            batch = self._masking.corrupt(torch.tensor(rows["tokens"]).long())
             with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in self._tuning):
                 loss = loss_of(*batch)
             loss.backward()
             torch.nn.utils.clip_grad_norm_(weights, 1.0)
             optimizer.step()
-            schedule.step()
             optimizer.zero_grad()
-            yield time.perf_counter() - began
+            if step >= 0:
+                spent += time.perf_counter() - began
+                yield spent
 
     @torch.no_grad()
     def held_out_loss(self) -> float:
@@ -115,9 +109,7 @@ class Peer:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     Trial.add_arguments(parser)
-    budget = parser.add_mutually_exclusive_group(required=True)
-    budget.add_argument("--minutes", type=float, help="of steps; compiling and measuring are free")
-    budget.add_argument("--steps", type=int)
+    parser.add_argument("--minutes", type=float, required=True, help="compiling and measuring are free")
     parser.add_argument("--rate", type=float, default=1.5e-3)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--tuning", nargs="*", choices=TUNINGS, default=TUNINGS[:-2], help="none: as shipped")
@@ -129,13 +121,12 @@ def main() -> None:
     if "allocator" in asked.tuning:
         process.keep_freed_memory()
     peer = Peer(Trial(asked.data, asked.size), asked.batch, asked.tuning)
-    steps = asked.steps or math.ceil(60 * asked.minutes / peer.seconds_per_step())
-    times = []
-    for step, seconds in enumerate(peer.train(steps, asked.rate), 1):
-        times.append(seconds)
-        if step == steps or step % max(steps // 10, COLD_STEPS + TIMED_STEPS) == 0:
-            line = {"step": step, "tokens": step * asked.batch * LENGTH, "loss": peer.held_out_loss()}
-            print(json.dumps(line | {"seconds": step * statistics.median(times)}), flush=True)
+    budget, tenths = 60 * asked.minutes, 0
+    for step, seconds in enumerate(peer.train(budget, asked.rate), 1):
+        if (reached := int(10 * (seconds / budget))) > tenths:
+            tenths = reached
+            line = {"step": step, "tokens": step * asked.batch * LENGTH, "seconds": seconds}
+            print(json.dumps(line | {"loss": peer.held_out_loss()}), flush=True)
     peer.save(asked.workdir / "peer")
 
 
