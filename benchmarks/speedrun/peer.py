@@ -23,7 +23,8 @@ from benchmarks.speedrun.trial import LENGTH, Trial
 from mlm.runtime import process
 from mlm.training.experiment import Experiment
 
-# None changes the arithmetic beyond rounding. The last two pay only on a CPU with bfloat16.
+# None changes the arithmetic beyond rounding. The last two pay only on a CPU with bfloat16, where
+# compiling can cost: try each for a few steps.
 TUNINGS = ("allocator", "chosen logits", "torch.compile", "eager attention", "bf16")
 MASKING, BETAS, WARMUP = 0.3, (0.9, 0.98), 0.06
 COLD_STEPS = 5  # These compile, at a rate of 0 and on nobody's clock.
